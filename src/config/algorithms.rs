@@ -1,0 +1,111 @@
+//! The TLS versions, cipher suites and key exchange groups that can be chosen, and their names.
+
+use std::str::FromStr;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Version {
+    Tls12,
+    Tls13,
+}
+
+impl Version {
+    pub const ALL: [Self; 2] = [Self::Tls13, Self::Tls12];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tls12 => "TLSv1.2",
+            Self::Tls13 => "TLSv1.3",
+        }
+    }
+}
+
+impl FromStr for Version {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().trim_start_matches("tls").trim_start_matches(['v', ' ']) {
+            "1.2" => Ok(Self::Tls12),
+            "1.3" => Ok(Self::Tls13),
+            _ => Err(format!("{text:?} is not a TLS version that Ringbolt speaks: use \"1.2\" or \"1.3\"")),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Cipher {
+    /// The number in IANA's registry.
+    pub id: u16,
+    pub version: Version,
+    pub openssl_name: &'static str,
+    pub iana_name: &'static str,
+}
+
+impl Cipher {
+    /// In the default order of preference. AES-128 leads because it is the cheapest.
+    pub const ALL: [Self; 9] = [
+        Self::tls13(0x1301, "TLS_AES_128_GCM_SHA256"),
+        Self::tls13(0x1302, "TLS_AES_256_GCM_SHA384"),
+        Self::tls13(0x1303, "TLS_CHACHA20_POLY1305_SHA256"),
+        Self::tls12(0xc02b, "ECDHE-ECDSA-AES128-GCM-SHA256", "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256"),
+        Self::tls12(0xc02f, "ECDHE-RSA-AES128-GCM-SHA256", "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256"),
+        Self::tls12(0xc02c, "ECDHE-ECDSA-AES256-GCM-SHA384", "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384"),
+        Self::tls12(0xc030, "ECDHE-RSA-AES256-GCM-SHA384", "TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384"),
+        Self::tls12(0xcca9, "ECDHE-ECDSA-CHACHA20-POLY1305", "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256"),
+        Self::tls12(0xcca8, "ECDHE-RSA-CHACHA20-POLY1305", "TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256"),
+    ];
+
+    const fn tls13(id: u16, name: &'static str) -> Self {
+        Self { id, version: Version::Tls13, openssl_name: name, iana_name: name }
+    }
+
+    const fn tls12(id: u16, openssl_name: &'static str, iana_name: &'static str) -> Self {
+        Self { id, version: Version::Tls12, openssl_name, iana_name }
+    }
+}
+
+impl FromStr for Cipher {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_named =
+            |cipher: &Self| [cipher.openssl_name, cipher.iana_name].iter().any(|n| n.eq_ignore_ascii_case(text));
+        Self::ALL.into_iter().find(is_named).ok_or_else(|| {
+            format!("unknown cipher {text:?}: choose from {}", Self::ALL.map(|cipher| cipher.openssl_name).join(", "))
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Group {
+    X25519MlKem768,
+    X25519,
+    P256,
+    P384,
+}
+
+impl Group {
+    pub const ALL: [Self; 4] = [Self::X25519MlKem768, Self::X25519, Self::P256, Self::P384];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::X25519MlKem768 => "X25519MLKEM768",
+            Self::X25519 => "X25519",
+            Self::P256 => "P-256",
+            Self::P384 => "P-384",
+        }
+    }
+}
+
+impl FromStr for Group {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "x25519mlkem768" => Ok(Self::X25519MlKem768),
+            "x25519" => Ok(Self::X25519),
+            "p-256" | "secp256r1" | "prime256v1" => Ok(Self::P256),
+            "p-384" | "secp384r1" => Ok(Self::P384),
+            _ => Err(format!("unknown group {text:?}: choose from {}", Self::ALL.map(Self::name).join(", "))),
+        }
+    }
+}

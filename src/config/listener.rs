@@ -1,0 +1,305 @@
+//! Settings of one listener and its routes, and their defaults.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+use super::{Cipher, Group, Version};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listener {
+    pub address: SocketAddr,
+    pub socket: SocketOptions,
+    /// `None` for a listener that takes plain TCP.
+    pub tls: Option<Tls>,
+    pub accept_proxy: bool,
+    /// Who may send a PROXY header. Empty means anyone.
+    pub trusted_proxies: Vec<IpNet>,
+    /// For connections that no route claims.
+    pub service: Service,
+    pub routes: Vec<Route>,
+}
+
+impl Listener {
+    pub fn new(address: SocketAddr, service: Service) -> Self {
+        Self {
+            address,
+            socket: SocketOptions::default(),
+            tls: Some(Tls::default()),
+            accept_proxy: false,
+            trusted_proxies: Vec::new(),
+            service,
+            routes: Vec::new(),
+        }
+    }
+
+    /// The listener's own service, then each route's.
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        std::iter::once(&self.service).chain(self.routes.iter().map(|route| &route.service))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SocketOptions {
+    /// Unless set, `[::]` takes IPv4 too, if no other listener has the same port on IPv4.
+    pub ipv6_only: bool,
+    /// The kernel lowers this to `net.core.somaxconn`.
+    pub backlog: u32,
+    /// Silence before TCP keepalive probes start; `None` sends none.
+    pub keepalive: Option<Duration>,
+    pub receive_buffer: Option<usize>,
+    pub send_buffer: Option<usize>,
+    pub fast_open: bool,
+}
+
+impl Default for SocketOptions {
+    fn default() -> Self {
+        Self {
+            ipv6_only: false,
+            backlog: 65_535,
+            keepalive: None,
+            receive_buffer: None,
+            send_buffer: None,
+            fast_open: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tls {
+    pub versions: Vec<Version>,
+    /// In order of preference, for both versions. A version with no cipher here is not spoken.
+    pub ciphers: Vec<Cipher>,
+    pub groups: Vec<Group>,
+    pub prefer_server_ciphers: bool,
+    /// Refuse a name that no certificate has. A client that sends no name is still served.
+    pub refuse_unknown_names: bool,
+}
+
+impl Default for Tls {
+    fn default() -> Self {
+        Self {
+            versions: Version::ALL.to_vec(),
+            ciphers: Cipher::ALL.to_vec(),
+            groups: Group::ALL.to_vec(),
+            prefer_server_ciphers: false,
+            refuse_unknown_names: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Route {
+    /// Lower case, exact or `*.` wildcard. A route with neither names nor protocols takes its certificates' names.
+    pub names: Vec<String>,
+    /// If not empty, the client must offer one of these by ALPN.
+    pub protocols: Vec<String>,
+    /// Whole: what the route left out has been filled in from its listener.
+    pub service: Service,
+}
+
+/// What a connection gets: how its handshake goes, and what answers it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Service {
+    /// The first is the default. With none, a TLS listener makes up a self-signed one.
+    pub certs: Vec<CertSource>,
+    pub alpn: Vec<String>,
+    pub client_auth: Option<ClientAuth>,
+    pub target: Target,
+}
+
+impl Service {
+    pub fn new(certs: Vec<CertSource>, target: Target) -> Self {
+        Self { certs, alpn: Vec::new(), client_auth: None, target }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CertSource {
+    /// A file, a pipe or a folder.
+    pub cert: PathBuf,
+    /// Unless set, the key is looked for in the certificate's file and then beside it.
+    pub key: Option<KeySource>,
+    pub passphrase_file: Option<PathBuf>,
+    pub ocsp_file: Option<PathBuf>,
+}
+
+impl CertSource {
+    pub fn new(cert: PathBuf) -> Self {
+        Self { cert, key: None, passphrase_file: None, ocsp_file: None }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum KeySource {
+    File(PathBuf),
+    /// An RFC 7512 URI. `pin_file` is its `pin-source`, as a path that can be opened.
+    Token {
+        uri: String,
+        pin_file: Option<PathBuf>,
+    },
+}
+
+impl KeySource {
+    /// Reads a path or a `pkcs11:` URI. Relative paths start at `folder`.
+    pub fn parse(text: &str, folder: &std::path::Path) -> Self {
+        if !text.get(..7).is_some_and(|scheme| scheme.eq_ignore_ascii_case("pkcs11:")) {
+            return Self::File(folder.join(text));
+        }
+        let pin_file = text.split(['?', '&', ';']).find_map(|part| part.strip_prefix("pin-source=")).map(|source| {
+            let source = percent_encoding::percent_decode_str(source).decode_utf8_lossy();
+            folder.join(source.strip_prefix("file://").or(source.strip_prefix("file:")).unwrap_or(&source))
+        });
+        Self::Token { uri: text.to_owned(), pin_file }
+    }
+}
+
+/// A URI can carry a PIN, so it is never shown.
+impl fmt::Debug for KeySource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => path.fmt(f),
+            Self::Token { .. } => f.write_str("a PKCS#11 key"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ClientAuth {
+    pub ca: PathBuf,
+    pub crl: Option<PathBuf>,
+    /// Otherwise a client may show no certificate; one that it does show must still be good.
+    pub required: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    Backends(Backends),
+    Files(Files),
+    /// The built-in page of a bare `ringbolt serve`.
+    Welcome,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Files {
+    pub root: PathBuf,
+    pub cache_control: Option<String>,
+    pub precompressed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Backends {
+    pub members: Vec<Backend>,
+    pub balance: Balance,
+    /// How often host names are looked up again; `None` for only at start and on reload.
+    pub resolve_every: Option<Duration>,
+    pub health_check: Option<HealthCheck>,
+    pub send_proxy: Option<SendProxy>,
+    pub proxy_fields: Vec<ProxyField>,
+    pub tls: Option<BackendTls>,
+}
+
+impl Backends {
+    pub fn new(addresses: impl IntoIterator<Item = BackendAddress>) -> Self {
+        Self {
+            members: addresses.into_iter().map(|address| Backend { address, weight: 1, backup: false }).collect(),
+            balance: Balance::RoundRobin,
+            resolve_every: Some(Duration::from_secs(30)),
+            health_check: None,
+            send_proxy: None,
+            proxy_fields: vec![ProxyField::Alpn, ProxyField::Sni, ProxyField::Tls, ProxyField::ClientCn],
+            tls: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Backend {
+    pub address: BackendAddress,
+    pub weight: u32,
+    pub backup: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum BackendAddress {
+    Ip(SocketAddr),
+    Unix(PathBuf),
+    Name { host: String, port: u16 },
+}
+
+impl fmt::Display for BackendAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(address) => address.fmt(f),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+            Self::Name { host, port } => write!(f, "{host}:{port}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Balance {
+    RoundRobin,
+    LeastConnections,
+    ClientHash,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HealthCheck {
+    /// An HTTP `GET` of this path must get 2xx or 3xx. With none, connecting is enough.
+    pub path: Option<String>,
+    pub host: Option<String>,
+    pub interval: Duration,
+    pub timeout: Duration,
+}
+
+/// What a backend is told about the client, ahead of the client's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SendProxy {
+    V1,
+    V2,
+    /// The PROXY header that came in, byte for byte.
+    Forward,
+    /// One byte of address family, then the client's address.
+    Address,
+}
+
+/// An optional part of a PROXY v2 header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProxyField {
+    Alpn,
+    Sni,
+    /// Version, cipher and the state of the client's certificate.
+    Tls,
+    ClientCn,
+    /// The whole client certificate, as PEM.
+    ClientCert,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct BackendTls {
+    pub verify: bool,
+    /// The system's roots unless set.
+    pub ca: Option<PathBuf>,
+    pub crl: Option<PathBuf>,
+    /// The name to send and verify; the backend's host name or address unless set.
+    pub name: Option<String>,
+    pub cert: Option<CertSource>,
+    pub alpn: Vec<String>,
+    pub versions: Vec<Version>,
+    pub ciphers: Vec<Cipher>,
+}
+
+impl Default for BackendTls {
+    fn default() -> Self {
+        let Tls { versions, ciphers, .. } = Tls::default();
+        Self { verify: true, ca: None, crl: None, name: None, cert: None, alpn: Vec::new(), versions, ciphers }
+    }
+}

@@ -1,0 +1,24 @@
+//! Every kind of input becomes one typed [`Config`]. Nothing above this module knows which it was.
+
+mod algorithms;
+mod listener;
+mod process;
+pub mod text;
+
+pub use algorithms::{Cipher, Group, Version};
+pub use listener::*;
+pub use process::*;
+
+use crate::sys::disk::Disk;
+
+/// Where the configuration comes from. It is asked again on every reload.
+pub trait Source {
+    fn load(&self, disk: &dyn Disk) -> anyhow::Result<Loaded>;
+}
+
+#[derive(Debug)]
+pub struct Loaded {
+    pub config: Config,
+    /// What the operator should hear about, though it stops nothing.
+    pub warnings: Vec<String>,
+}

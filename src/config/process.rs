@@ -1,0 +1,193 @@
+//! Settings of the whole process, and their defaults.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::Listener;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Config {
+    /// One for each allowed CPU unless set.
+    pub shards: Option<usize>,
+    pub pidfile: Option<PathBuf>,
+    pub user: Option<String>,
+    pub group: Option<String>,
+    pub chroot: Option<PathBuf>,
+    /// Detach, and let the command return once the server accepts connections.
+    pub daemon: bool,
+    pub ktls: Ktls,
+    pub admin: Option<SocketAddr>,
+    pub timeouts: Timeouts,
+    pub limits: Limits,
+    pub sessions: Sessions,
+    pub log: Log,
+    pub ocsp: Ocsp,
+    pub listeners: Vec<Listener>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ktls {
+    pub mode: KtlsMode,
+    /// In `auto`, the bytes that make a connection bulk.
+    pub threshold: u64,
+    /// In `auto`, also hand over TLS 1.3 where the kernel cannot change keys.
+    pub without_rekey: bool,
+    pub records_per_key: u64,
+}
+
+impl Ktls {
+    /// AES-GCM's confidentiality limit (RFC 8446, section 5.5), rounded down.
+    pub const MOST_RECORDS_PER_KEY: u64 = 1 << 24;
+}
+
+impl Default for Ktls {
+    fn default() -> Self {
+        Self {
+            mode: KtlsMode::Auto,
+            threshold: 256 << 10,
+            without_rekey: false,
+            records_per_key: Self::MOST_RECORDS_PER_KEY,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum KtlsMode {
+    /// Once a connection proves to be bulk
+    Auto,
+    /// Right after the handshake
+    Always,
+    /// Never
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Timeouts {
+    pub handshake: Duration,
+    /// For each backend that is tried.
+    pub connect: Duration,
+    pub idle: Duration,
+    /// For the head of an HTTP request, from its first byte.
+    pub request: Duration,
+    pub drain: Duration,
+    /// How long a stopping process goes on accepting, so that balancers notice first.
+    pub drain_delay: Duration,
+    /// How long the old process may take to finish after an upgrade. Unlimited unless set.
+    pub upgrade_drain: Option<Duration>,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            handshake: Duration::from_secs(10),
+            connect: Duration::from_secs(5),
+            idle: Duration::from_secs(600),
+            request: Duration::from_secs(10),
+            drain: Duration::from_secs(30),
+            drain_delay: Duration::ZERO,
+            upgrade_drain: None,
+        }
+    }
+}
+
+/// For the whole process. What is not set is drawn from the descriptor limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub connections: Option<usize>,
+    pub connections_per_client: Option<usize>,
+    pub handshakes: Option<usize>,
+    pub cached_files: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sessions {
+    /// Entries in each shard's cache.
+    pub cache_size: usize,
+    pub tickets: bool,
+    pub rotate: Duration,
+    pub lifetime: Duration,
+    pub ticket_key_file: Option<PathBuf>,
+}
+
+impl Default for Sessions {
+    fn default() -> Self {
+        Self {
+            cache_size: 20_000,
+            tickets: true,
+            rotate: Duration::from_secs(3600),
+            lifetime: Duration::from_secs(12 * 3600),
+            ticket_key_file: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Log {
+    pub level: LogLevel,
+    /// Instead of standard error. Reopened on reload, and when it has been renamed.
+    pub file: Option<PathBuf>,
+    /// Also log to syslog, under this facility.
+    pub syslog: Option<Facility>,
+    /// The access log: a file, or `-` for standard output.
+    pub access: Option<PathBuf>,
+    pub access_format: AccessFormat,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Off,
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AccessFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+/// A syslog facility (RFC 5424, section 6.2.1).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Facility {
+    pub name: &'static str,
+    pub code: u8,
+}
+
+impl std::str::FromStr for Facility {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const SYSTEM: [&str; 11] =
+            ["user", "mail", "daemon", "auth", "syslog", "lpr", "news", "uucp", "cron", "authpriv", "ftp"];
+        const LOCAL: [&str; 8] = ["local0", "local1", "local2", "local3", "local4", "local5", "local6", "local7"];
+        let mut all = SYSTEM.into_iter().zip(1..).chain(LOCAL.into_iter().zip(16..));
+        all.find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(name, code)| Self { name, code }).ok_or_else(|| {
+            format!("unknown syslog facility {text:?}: choose from {}, or local0 to local7", SYSTEM.join(", "))
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ocsp {
+    /// Fetch staples from each certificate's responder.
+    pub fetch: bool,
+    /// The longest time between two fetches of one staple.
+    pub refresh: Duration,
+    pub timeout: Duration,
+}
+
+impl Default for Ocsp {
+    fn default() -> Self {
+        Self { fetch: false, refresh: Duration::from_secs(3600), timeout: Duration::from_secs(10) }
+    }
+}

@@ -1,0 +1,14 @@
+//! Ringbolt is a program, not a library: [`run`] is the only public item.
+//!
+//! Imports go only down this list of modules. `docs/architecture.md` follows a connection through them.
+
+mod cli;
+
+mod config;
+
+mod sys;
+
+/// Runs the command line of this process and returns its exit status.
+pub fn run() -> std::process::ExitCode {
+    cli::run()
+}
