@@ -1,0 +1,180 @@
+//! Which files of a folder are certificates, and where each one's key, issuer and staple lie.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::sys::disk::{Disk, Kind};
+
+const CERTIFICATE_ENDINGS: [&str; 10] = ["pem", "crt", "cer", "cert", "der", "p12", "pfx", "p7b", "rsa", "ecdsa"];
+const OTHER_ENDINGS: [&str; 21] = [
+    "key", "ocsp", "issuer", "sctl", "csr", "crl", "srl", "conf", "cnf", "json", "toml", "md", "bak", "old", "orig",
+    "new", "tmp", "swp", "disabled", "rpmnew", "rpmsave",
+];
+/// Up to this many key files in a folder are all tried for a certificate whose name leads to none.
+const FEW_KEYS: usize = 4;
+
+/// A file that may hold a certificate.
+pub struct Place {
+    pub path: PathBuf,
+    around: Around,
+}
+
+enum Around {
+    Folder(Arc<Listing>),
+    /// Only files that start with its stem can be reached once privileges are dropped.
+    File,
+    Pipe,
+}
+
+struct Listing {
+    sorted: Vec<PathBuf>,
+    few_keys: Vec<PathBuf>,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    pub is_folder: bool,
+    pub places: Vec<Place>,
+    pub unreadable: Vec<(PathBuf, io::Error)>,
+}
+
+impl Survey {
+    pub fn of(path: &Path, disk: &dyn Disk) -> Self {
+        let mut survey = Self::default();
+        match disk.stamp(path).map(|stamp| stamp.kind) {
+            Ok(Kind::Folder) => {
+                survey.is_folder = true;
+                survey.add_folder(path, true, disk);
+            }
+            Ok(Kind::File) => survey.places.push(Place { path: path.to_owned(), around: Around::File }),
+            Ok(Kind::Stream) => survey.places.push(Place { path: path.to_owned(), around: Around::Pipe }),
+            Err(error) => survey.unreadable.push((path.to_owned(), error)),
+        }
+        survey
+    }
+
+    /// Goes one level down, which is where certbot and acme.sh keep each site.
+    fn add_folder(&mut self, folder: &Path, descend: bool, disk: &dyn Disk) {
+        let listing = match disk.list(folder) {
+            Ok(sorted) => Arc::new(Listing::new(sorted)),
+            Err(error) => return self.unreadable.push((folder.to_owned(), error)),
+        };
+        for path in listing.sorted.iter().filter(|path| !is_hidden(path) && !listing.has_full_chain_for(path)) {
+            // A site's folder can end in anything, such as the country code "md".
+            match disk.stamp(path).map(|stamp| stamp.kind) {
+                Ok(Kind::Folder) if descend => self.add_folder(path, false, disk),
+                Ok(Kind::File) if !ends_in(path, &OTHER_ENDINGS) => {
+                    self.places.push(Place { path: path.clone(), around: Around::Folder(listing.clone()) });
+                }
+                Err(error) if !ends_in(path, &OTHER_ENDINGS) => self.unreadable.push((path.clone(), error)),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Listing {
+    fn new(sorted: Vec<PathBuf>) -> Self {
+        let is_key = |path: &&PathBuf| {
+            let name = name(path);
+            !is_hidden(path) && (name.ends_with(".key") || name.starts_with("privkey") || name.ends_with("key.pem"))
+        };
+        let keys: Vec<PathBuf> = sorted.iter().filter(is_key).take(FEW_KEYS + 1).cloned().collect();
+        Self { few_keys: if keys.len() <= FEW_KEYS { keys } else { Vec::new() }, sorted }
+    }
+
+    fn has(&self, path: &Path) -> bool {
+        self.sorted.binary_search_by(|entry| entry.as_path().cmp(path)).is_ok()
+    }
+
+    /// certbot's `cert.pem` must never be served in place of its `fullchain.pem`, even in the middle of a renewal.
+    fn has_full_chain_for(&self, path: &Path) -> bool {
+        name(path).strip_prefix("cert").is_some_and(|rest| self.has(&path.with_file_name(format!("fullchain{rest}"))))
+    }
+}
+
+impl Place {
+    pub fn is_in_folder(&self) -> bool {
+        matches!(self.around, Around::Folder(_))
+    }
+
+    pub fn is_named_like_a_certificate(&self) -> bool {
+        ends_in(&self.path, &CERTIFICATE_ENDINGS)
+    }
+
+    /// Key files that are named after this one.
+    pub fn own_keys(&self, disk: &dyn Disk) -> Vec<PathBuf> {
+        let mut paths = self.with_ending("key");
+        paths.extend([".key.pem", "-key.pem", "_key.pem"].map(|ending| self.with_stem(ending)));
+        if self.is_in_folder() {
+            let name = name(&self.path);
+            let swaps = [("fullchain", "privkey"), ("cert", "privkey"), ("cert", "key"), ("crt", "key")];
+            paths.extend(swaps.map(|(from, to)| self.path.with_file_name(name.replace(from, to))));
+        }
+        self.existing(paths, disk)
+    }
+
+    pub fn other_keys(&self) -> &[PathBuf] {
+        if let Around::Folder(listing) = &self.around { &listing.few_keys } else { &[] }
+    }
+
+    pub fn issuers(&self, disk: &dyn Disk) -> Vec<PathBuf> {
+        let mut paths = self.with_ending("issuer");
+        if self.is_in_folder() {
+            paths.push(self.with_stem(".issuer.crt"));
+            match &*name(&self.path) {
+                "cert.pem" => paths.push(self.path.with_file_name("chain.pem")),
+                "tls.crt" => paths.push(self.path.with_file_name("ca.crt")),
+                _ => {}
+            }
+        }
+        self.existing(paths, disk)
+    }
+
+    pub fn staple(&self, disk: &dyn Disk) -> Option<PathBuf> {
+        self.existing(self.with_ending("ocsp"), disk).into_iter().next()
+    }
+
+    /// `site.pem.ENDING`, then `site.ENDING`.
+    fn with_ending(&self, ending: &str) -> Vec<PathBuf> {
+        let mut paths = vec![self.path.with_added_extension(ending)];
+        paths.extend(self.is_named_like_a_certificate().then(|| self.path.with_extension(ending)));
+        paths
+    }
+
+    fn with_stem(&self, ending: &str) -> PathBuf {
+        let mut name = self.path.file_stem().unwrap_or_default().to_owned();
+        name.push(ending);
+        self.path.with_file_name(name)
+    }
+
+    fn existing(&self, paths: Vec<PathBuf>, disk: &dyn Disk) -> Vec<PathBuf> {
+        let exists = |path: &Path| match &self.around {
+            Around::Folder(listing) => listing.has(path),
+            Around::File => disk.stamp(path).is_ok(),
+            Around::Pipe => false,
+        };
+        let mut found = Vec::new();
+        for path in paths {
+            if path != self.path && !found.contains(&path) && exists(&path) {
+                found.push(path);
+            }
+        }
+        found
+    }
+}
+
+/// Also Kubernetes' `..data`, and what editors and package managers leave behind.
+fn is_hidden(path: &Path) -> bool {
+    let name = name(path);
+    name.starts_with(['.', '#']) || name.ends_with('~') || name.contains(".dpkg-") || name == "lost+found"
+}
+
+fn ends_in(path: &Path, endings: &[&str]) -> bool {
+    path.extension().is_some_and(|ending| endings.iter().any(|known| ending.eq_ignore_ascii_case(known)))
+}
+
+fn name(path: &Path) -> std::borrow::Cow<'_, str> {
+    path.file_name().unwrap_or_default().to_string_lossy()
+}

@@ -1,0 +1,177 @@
+//! Loads lists of certificate sources, and remembers across reloads what each file gave.
+
+mod file;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::SystemTime;
+
+use ahash::HashMap;
+
+use self::file::{Good, Job, Outcome};
+use super::Certificate;
+use super::assemble::Wrap;
+use super::key::unreadable;
+use super::layout::Survey;
+use super::x509::date;
+use crate::config::CertSource;
+use crate::sys::disk::Disk;
+
+/// Gives the same `Arc<Certificate>`, with its staple and token session, for as long as the bytes are unchanged.
+pub struct Library {
+    wrap: Wrap,
+    shelves: HashMap<CertSource, Shelf>,
+}
+
+#[derive(Default)]
+struct Shelf {
+    files: BTreeMap<PathBuf, Arc<Good>>,
+    is_wanted: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Found {
+    pub certificates: Vec<Arc<Certificate>>,
+    pub problems: Vec<Problem>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Problem {
+    /// Names the file and the mend.
+    pub message: String,
+    /// It is one file among others in a folder, which can be served without it.
+    pub in_folder: bool,
+}
+
+impl Default for Library {
+    fn default() -> Self {
+        Self::new(|key, _, _| key)
+    }
+}
+
+impl Library {
+    /// `wrap` is applied once to every signing key.
+    pub fn new(wrap: Wrap) -> Self {
+        Self { wrap, shelves: HashMap::default() }
+    }
+
+    /// Keeps the order given, a folder's sorted. A file that has gone bad yields a problem and its last good
+    /// certificate.
+    pub fn load(&mut self, sources: &[CertSource], disk: &dyn Disk) -> Found {
+        let surveys: Vec<Survey> = sources.iter().map(|source| Survey::of(&source.cert, disk)).collect();
+        let secrets = file::read_passphrases(sources, disk);
+        let mut jobs = Vec::new();
+        for (source, survey) in sources.iter().zip(&surveys) {
+            let files = self.shelves.get(source).map(|shelf| &shelf.files);
+            jobs.extend(survey.places.iter().map(|place| {
+                let last_good = files.and_then(|files| files.get(&place.path));
+                Job { source, place, last_good, passphrases: &secrets, wrap: self.wrap, disk }
+            }));
+        }
+        let mut outcomes = in_parallel(&jobs, Job::run).into_iter();
+
+        let mut found = Found::default();
+        for (source, survey) in sources.iter().zip(&surveys) {
+            let shelf = self.shelves.entry(source.clone()).or_default();
+            shelf.restock(source, survey, outcomes.by_ref().take(survey.places.len()), &mut found);
+        }
+        let now = SystemTime::now();
+        found.warnings.extend(found.certificates.iter().filter_map(|certificate| out_of_date(certificate, now)));
+        found
+    }
+
+    /// Forgets what no `load` since the previous sweep asked for.
+    pub fn sweep(&mut self) {
+        self.shelves.retain(|_, shelf| std::mem::take(&mut shelf.is_wanted));
+    }
+}
+
+impl Shelf {
+    fn restock(
+        &mut self,
+        source: &CertSource,
+        survey: &Survey,
+        outcomes: impl Iterator<Item = Outcome>,
+        found: &mut Found,
+    ) {
+        self.is_wanted = true;
+        let before = std::mem::take(&mut self.files);
+        let problems_before = found.problems.len();
+        for (path, error) in &survey.unreadable {
+            let message = unreadable(path, error).to_string();
+            found.problems.push(Problem { message, in_folder: *path != source.cert });
+            let below = before.range(path.clone()..).take_while(|(file, _)| file.starts_with(path));
+            self.files.extend(below.map(|(file, good)| (file.clone(), good.clone())));
+        }
+        for (place, outcome) in survey.places.iter().zip(outcomes) {
+            self.files.extend(outcome.good.map(|good| (place.path.clone(), good)));
+            found.problems.extend(outcome.problem.map(|message| Problem { message, in_folder: survey.is_folder }));
+            found.warnings.extend(outcome.warnings);
+        }
+        if self.files.is_empty() && found.problems[problems_before..].iter().all(|problem| problem.in_folder) {
+            let folder = source.cert.display();
+            let message = format!("{folder}: this folder holds no usable certificate: add one, with its private key");
+            found.problems.push(Problem { message, in_folder: false });
+        }
+        found.certificates.extend(self.distinct().into_iter().cloned());
+    }
+
+    /// Tools save one certificate several times over, with and without its chain. The fullest copy counts.
+    fn distinct(&self) -> Vec<&Arc<Certificate>> {
+        let mut kept: Vec<&Arc<Certificate>> = Vec::new();
+        let mut positions: HashMap<&[u8], usize> = HashMap::default();
+        for certificate in self.files.values().flat_map(|good| &good.assembled.certificates) {
+            match positions.entry(&certificate.chain()[0]) {
+                Entry::Vacant(position) => {
+                    position.insert(kept.len());
+                    kept.push(certificate);
+                }
+                Entry::Occupied(position) if kept[*position.get()].chain().len() < certificate.chain().len() => {
+                    kept[*position.get()] = certificate;
+                }
+                Entry::Occupied(_) => {}
+            }
+        }
+        kept
+    }
+}
+
+fn out_of_date(certificate: &Certificate, now: SystemTime) -> Option<String> {
+    let file = certificate.origin.display();
+    if now > certificate.not_after {
+        Some(format!("{file}: the certificate expired at {}: renew it", date(certificate.not_after)))
+    } else if now < certificate.not_before {
+        Some(format!("{file}: the certificate is not valid until {}: check the clock", date(certificate.not_before)))
+    } else {
+        None
+    }
+}
+
+/// Checking an RSA key or opening an encrypted one takes milliseconds, and there can be thousands.
+fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    const ITEMS_A_THREAD: usize = 32;
+    let next = AtomicUsize::new(0);
+    let take_turns = || {
+        let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        indexes.map_while(|index| Some((index, work(items.get(index)?)))).collect::<Vec<_>>()
+    };
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(items.len() / ITEMS_A_THREAD);
+    let mut results = thread::scope(|scope| {
+        let others: Vec<_> =
+            (1..threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, take_turns)).collect();
+        let mut results = take_turns();
+        for other in others {
+            results.extend(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        }
+        results
+    });
+    results.sort_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}

@@ -1,0 +1,262 @@
+//! What Ringbolt needs to know about a certificate, and the signature check that certificates, CRLs and OCSP share.
+
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use aws_lc_rs::signature::{RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY, UnparsedPublicKey};
+use rustls::crypto::WebPkiSupportedAlgorithms;
+use rustls::pki_types::{CertificateDer, alg_id};
+use x509_cert::der::asn1::AnyRef;
+use x509_cert::der::{Decode, Reader, SliceReader};
+use x509_parser::asn1_rs::Tag;
+use x509_parser::oid_registry::OID_PKIX_ACCESS_DESCRIPTOR_OCSP;
+use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, ParsedExtension, X509Certificate, X509Name};
+
+use super::KeyKind;
+
+pub static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> =
+    LazyLock::new(|| rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms);
+
+/// Read from a certificate of any version. Nothing here says that it is to be trusted.
+#[derive(Clone, Debug)]
+pub struct Facts {
+    pub der: CertificateDer<'static>,
+    pub subject: Name,
+    pub issuer: Name,
+    pub serial: Vec<u8>,
+    pub common_name: Option<String>,
+    pub dns_names: Vec<String>,
+    pub not_before: SystemTime,
+    pub not_after: SystemTime,
+    pub public_key: PublicKey,
+    pub is_ca: bool,
+    pub signs_ocsp: bool,
+    pub responder: Option<String>,
+    key_id: Option<Vec<u8>>,
+    issuer_key_id: Option<Vec<u8>>,
+}
+
+impl Facts {
+    /// Ignores what follows the certificate, such as OpenSSL's trust settings.
+    pub fn parse(der: &[u8]) -> Option<Self> {
+        let (rest, parsed) = X509Certificate::from_der(der).ok()?;
+        let mut facts = Self {
+            der: der[..der.len() - rest.len()].to_vec().into(),
+            subject: Name::new(parsed.subject()),
+            issuer: Name::new(parsed.issuer()),
+            serial: parsed.raw_serial().to_vec(),
+            common_name: common_name(parsed.subject()),
+            dns_names: Vec::new(),
+            not_before: time(parsed.validity().not_before),
+            not_after: time(parsed.validity().not_after),
+            public_key: PublicKey::parse(parsed.public_key().raw)?,
+            is_ca: false,
+            signs_ocsp: false,
+            responder: None,
+            key_id: None,
+            issuer_key_id: None,
+        };
+        parsed.extensions().iter().for_each(|extension| facts.note(extension.parsed_extension()));
+        Some(facts)
+    }
+
+    fn note(&mut self, extension: &ParsedExtension<'_>) {
+        match extension {
+            ParsedExtension::SubjectAlternativeName(names) => {
+                self.dns_names.extend(names.general_names.iter().filter_map(|name| match name {
+                    GeneralName::DNSName(name) => Some((*name).to_owned()),
+                    _ => None,
+                }));
+            }
+            ParsedExtension::BasicConstraints(constraints) => self.is_ca = constraints.ca,
+            ParsedExtension::ExtendedKeyUsage(usage) => self.signs_ocsp = usage.ocsp_signing,
+            ParsedExtension::SubjectKeyIdentifier(id) => self.key_id = Some(id.0.to_vec()),
+            ParsedExtension::AuthorityKeyIdentifier(authority) => {
+                self.issuer_key_id = authority.key_identifier.as_ref().map(|id| id.0.to_vec());
+            }
+            ParsedExtension::AuthorityInfoAccess(access) => {
+                let responders = access.iter().filter(|entry| entry.access_method == OID_PKIX_ACCESS_DESCRIPTOR_OCSP);
+                let urls = responders.filter_map(|entry| match entry.access_location {
+                    GeneralName::URI(url) => Some(url),
+                    _ => None,
+                });
+                self.responder = urls.min_by_key(|url| !url.starts_with("http:")).map(str::to_owned);
+            }
+            _ => {}
+        }
+    }
+
+    /// The host names it serves: lower case, without a trailing dot or repeats.
+    pub fn names(&self) -> Vec<String> {
+        let given = if self.dns_names.is_empty() { self.common_name.as_slice() } else { &self.dns_names };
+        let mut seen = ahash::HashSet::default();
+        let names = given.iter().map(|name| name.trim_end_matches('.').to_ascii_lowercase());
+        names.filter(|name| seen.insert(name.clone())).collect()
+    }
+
+    /// By names and key identifiers alone, which is enough to order a chain.
+    pub fn names_as_issuer(&self, other: &Self) -> bool {
+        let keys_differ = matches!((&self.issuer_key_id, &other.key_id), (Some(wanted), Some(id)) if wanted != id);
+        self.issuer == other.subject && !keys_differ
+    }
+
+    pub fn is_signed_by(&self, other: &Self) -> bool {
+        self.issuer == other.subject && Signed::parse(&self.der).is_some_and(|signed| signed.is_by(&other.public_key))
+    }
+
+    pub fn is_self_issued(&self) -> bool {
+        self.names_as_issuer(self)
+    }
+
+    /// `openssl req -x509` marks a self-signed server certificate as a CA too, so the names have a say.
+    pub fn is_only_an_authority(&self) -> bool {
+        let is_host = |name: &String| name == "localhost" || name.contains('.') && !name.contains(' ');
+        let serves_itself = self.is_self_issued() && self.common_name.as_ref().is_some_and(is_host);
+        self.is_ca && self.dns_names.is_empty() && !serves_itself
+    }
+
+    pub fn is_valid_at(&self, now: SystemTime) -> bool {
+        (self.not_before..=self.not_after).contains(&now)
+    }
+}
+
+fn common_name(subject: &X509Name<'_>) -> Option<String> {
+    let value = subject.iter_common_name().next()?.attr_value();
+    Some(match (value.tag(), str::from_utf8(value.data)) {
+        (Tag::BmpString, _) => {
+            let units: Vec<u16> = value.data.chunks_exact(2).map(|two| u16::from_be_bytes([two[0], two[1]])).collect();
+            String::from_utf16_lossy(&units)
+        }
+        (_, Ok(text)) => text.to_owned(),
+        // A TeletexString is Latin-1 in practice.
+        (_, Err(_)) => value.data.iter().copied().map(char::from).collect(),
+    })
+}
+
+pub fn time(time: ASN1Time) -> SystemTime {
+    UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0))
+}
+
+pub fn date(time: SystemTime) -> impl std::fmt::Display {
+    humantime::format_rfc3339_seconds(time)
+}
+
+/// A distinguished name. Letter case and string types do not count (RFC 5280, section 7.1).
+#[derive(Clone, Debug)]
+pub struct Name {
+    pub der: Vec<u8>,
+    text: String,
+}
+
+impl Name {
+    pub fn new(name: &X509Name<'_>) -> Self {
+        Self { der: name.as_raw().to_vec(), text: name.to_string() }
+    }
+}
+
+impl PartialEq for Name {
+    fn eq(&self, other: &Self) -> bool {
+        self.text.eq_ignore_ascii_case(&other.text)
+    }
+}
+
+/// Quoted and escaped, since a client may have chosen it.
+impl std::fmt::Display for Name {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?}", self.text.chars().take(200).collect::<String>())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PublicKey {
+    algorithm: Vec<u8>,
+    pub bits: Vec<u8>,
+}
+
+impl PublicKey {
+    /// Reads a SubjectPublicKeyInfo.
+    pub fn parse(der: &[u8]) -> Option<Self> {
+        let [algorithm, bits] = children(der)?[..] else { return None };
+        Some(Self { algorithm: contents(algorithm)?.to_vec(), bits: contents(bits)?.get(1..)?.to_vec() })
+    }
+
+    /// Fails for a key that cannot serve.
+    pub fn kind(&self) -> anyhow::Result<KeyKind> {
+        let is = |id: rustls::pki_types::AlgorithmIdentifier| self.algorithm == id.as_ref();
+        Ok(match () {
+            () if is(alg_id::ECDSA_P256) => KeyKind::P256,
+            () if is(alg_id::ECDSA_P384) => KeyKind::P384,
+            () if is(alg_id::ECDSA_P521) => KeyKind::P521,
+            () if is(alg_id::ED25519) => KeyKind::Ed25519,
+            () if is(alg_id::RSA_ENCRYPTION) => {
+                let modulus = children(&self.bits).and_then(|numbers| contents(numbers.first()?));
+                rsa_kind(modulus.context("its RSA key is damaged: restore the file")?)?
+            }
+            () => bail!("its kind of key is not supported: {USABLE_KEYS}"),
+        })
+    }
+
+    /// Checks a signature as TLS 1.3 makes them.
+    pub fn verifies(&self, scheme: rustls::SignatureScheme, message: &[u8], signature: &[u8]) -> bool {
+        let algorithms = ALGORITHMS.mapping.iter().filter(|(known, _)| *known == scheme);
+        algorithms.flat_map(|(_, algorithms)| *algorithms).any(|algorithm| {
+            algorithm.public_key_alg_id().as_ref() == self.algorithm
+                && algorithm.verify_signature(&self.bits, message, signature).is_ok()
+        })
+    }
+}
+
+pub const USABLE_KEYS: &str = "get a certificate for an RSA (2048 to 8192 bits), P-256, P-384, P-521 or Ed25519 key, with the curve given by name";
+
+pub fn rsa_kind(modulus: &[u8]) -> anyhow::Result<KeyKind> {
+    let first = modulus.iter().position(|&byte| byte != 0).ok_or_else(|| anyhow!("its RSA key is empty"))?;
+    let bits = (modulus.len() - first) as u32 * 8 - modulus[first].leading_zeros();
+    ensure!(bits >= 2048, "its RSA key has {bits} bits, which is too weak: get a certificate for 2048 bits or more");
+    ensure!(bits <= 8192, "its RSA key has {bits} bits: {USABLE_KEYS}");
+    Ok(KeyKind::Rsa(bits))
+}
+
+/// The envelope of a certificate, a CRL or an OCSP response.
+pub struct Signed<'a> {
+    body: &'a [u8],
+    algorithm: &'a [u8],
+    signature: &'a [u8],
+}
+
+impl<'a> Signed<'a> {
+    /// Private CAs and responders still sign CRLs and OCSP responses so. No client's chain is checked with it.
+    const SHA1_WITH_RSA: &'static [u8] = b"\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x01\x05";
+
+    pub fn parse(der: &'a [u8]) -> Option<Self> {
+        let [body, algorithm, signature, ..] = children(der)?[..] else { return None };
+        Some(Self { body, algorithm: contents(algorithm)?, signature: contents(signature)?.get(1..)? })
+    }
+
+    pub fn is_by(&self, key: &PublicKey) -> bool {
+        if self.algorithm.starts_with(Self::SHA1_WITH_RSA) {
+            let key = UnparsedPublicKey::new(&RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY, &key.bits);
+            return key.verify(self.body, self.signature).is_ok();
+        }
+        ALGORITHMS.all.iter().any(|algorithm| {
+            algorithm.signature_alg_id().as_ref() == self.algorithm
+                && algorithm.public_key_alg_id().as_ref() == key.algorithm
+                && algorithm.verify_signature(&key.bits, self.body, self.signature).is_ok()
+        })
+    }
+}
+
+/// The whole DER values inside a constructed one.
+pub fn children(der: &[u8]) -> Option<Vec<&[u8]>> {
+    values(contents(der)?)
+}
+
+/// Splits DER values that follow one another.
+pub fn values(der: &[u8]) -> Option<Vec<&[u8]>> {
+    let mut reader = SliceReader::new(der).ok()?;
+    std::iter::from_fn(|| (!reader.is_finished()).then(|| reader.tlv_bytes().ok())).collect()
+}
+
+fn contents(der: &[u8]) -> Option<&[u8]> {
+    AnyRef::from_der(der).ok().map(AnyRef::value)
+}

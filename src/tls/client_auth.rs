@@ -1,0 +1,114 @@
+//! Which clients' certificates are accepted, and how to say why one was not.
+
+mod revocation;
+#[cfg(test)]
+mod tests;
+mod verifier;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use aws_lc_rs::digest::{self, SHA256};
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, UnixTime};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::{CertificateError, Error};
+
+use self::verifier::{Refusal, Verifier};
+use super::certs::x509::{Facts, date};
+
+pub struct ClientPolicy {
+    pub verifier: Arc<dyn ClientCertVerifier>,
+    /// Of the mode, the CAs and the CRLs by content, so that it is the same on every node.
+    pub digest: [u8; 32],
+    /// When the next CA or CRL lapses. No session made under this policy may be resumed after that.
+    pub expires: Option<SystemTime>,
+}
+
+impl ClientPolicy {
+    pub fn new(
+        required: bool,
+        mut cas: Vec<CertificateDer<'static>>,
+        mut crls: Vec<CertificateRevocationListDer<'static>>,
+    ) -> anyhow::Result<Self> {
+        cas.sort_by(|a, b| a[..].cmp(b));
+        cas.dedup();
+        crls.sort_by(|a, b| a[..].cmp(b));
+        crls.dedup();
+        let verifier = Verifier::new(required, &cas, &crls)?;
+        let now = SystemTime::now();
+        let lapsed = verifier.deadlines().filter(|&deadline| deadline < now).count();
+        let expires = verifier.deadlines().filter(|&deadline| deadline >= now).min();
+
+        let mut all = digest::Context::new(&SHA256);
+        all.update(&[required.into()]);
+        // Once something has lapsed the same files are a stricter policy, which older sessions must not meet.
+        all.update(&(lapsed as u64).to_be_bytes());
+        // DER carries its own lengths, and no CRL is also a certificate.
+        cas.iter().for_each(|ca| all.update(ca));
+        crls.iter().for_each(|crl| all.update(crl));
+        Ok(Self { verifier: Arc::new(verifier), digest: all.finish().as_ref().try_into()?, expires })
+    }
+}
+
+/// When the first of these certificates expires.
+pub fn chain_expiry(leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'_>]) -> Option<SystemTime> {
+    let others = intermediates.iter().filter_map(|der| Facts::parse(der)).map(|facts| facts.not_after);
+    Some(others.fold(Facts::parse(leaf)?.not_after, SystemTime::min))
+}
+
+/// As the client wrote it, control characters included.
+pub fn common_name(cert: &CertificateDer<'_>) -> Option<String> {
+    Facts::parse(cert)?.common_name
+}
+
+/// Says in plain words why a client's certificate was refused. `None` if `error` is not about one.
+pub fn explain(error: &Error) -> Option<String> {
+    use CertificateError::*;
+    let error = match error {
+        Error::NoCertificatesPresented => return Some("the client sent no certificate, and one is required".into()),
+        Error::InvalidCertificate(error) => error,
+        _ => return None,
+    };
+    let reason = match error {
+        ExpiredContext { not_after, .. } => format!("expired at {}: issue a new one", date(system_time(*not_after))),
+        NotValidYetContext { not_before, .. } => {
+            format!("is not valid until {}: check the clocks", date(system_time(*not_before)))
+        }
+        Revoked => "has been revoked, or a CA above it has".into(),
+        UnknownIssuer => "was not issued by a CA in client_ca, or came without its intermediate CA".into(),
+        BadSignature => {
+            "has a wrong signature: it is from another CA of the same name, or the client lacks its key".into()
+        }
+        BadEncoding => "is malformed".into(),
+        InvalidPurpose => "is not meant for clients: reissue it with extendedKeyUsage=clientAuth".into(),
+        Other(other) => match (other.0.downcast_ref::<Refusal>(), other.0.downcast_ref()) {
+            (Some(refusal), _) => format!("is refused because {refusal}"),
+            (_, Some(error)) => explain_webpki(error),
+            _ => format!("is refused: {other}"),
+        },
+        other => format!("is refused: {other}"),
+    };
+    Some(format!("the client's certificate {reason}"))
+}
+
+fn explain_webpki(error: &webpki::Error) -> String {
+    use webpki::Error::*;
+    match error {
+        UnsupportedCertVersion => "is X.509 version 1, and version 3 is needed: reissue it with an extension, as in \
+             `openssl x509 -req -in client.csr -CA ca.pem -CAkey ca.key -extfile <(echo extendedKeyUsage=clientAuth)`"
+            .into(),
+        CaUsedAsEndEntity => "is a CA's: reissue it with basicConstraints=CA:FALSE".into(),
+        EndEntityUsedAsCa => "was issued by a certificate that is no CA".into(),
+        UnsupportedCriticalExtension => "has a critical extension that is not understood: reissue it without".into(),
+        NameConstraintViolation => "has a name that its CA may not issue".into(),
+        PathLenConstraintViolated | MaximumPathDepthExceeded => "has a longer chain than its CAs allow".into(),
+        UnsupportedSignatureAlgorithmContext(_) | UnsupportedSignatureAlgorithmForPublicKeyContext(_) => {
+            "is signed in a way that is not supported, such as with SHA-1: reissue it with SHA-256".into()
+        }
+        other => format!("is refused: {other:?}"),
+    }
+}
+
+fn system_time(time: UnixTime) -> SystemTime {
+    UNIX_EPOCH + Duration::from_secs(time.as_secs())
+}

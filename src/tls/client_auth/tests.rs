@@ -1,0 +1,101 @@
+use rcgen::{CertificateParams, CertificateRevocationListParams, KeyIdMethod, RevokedCertParams, date_time_ymd};
+
+use super::*;
+use crate::tls::certs::samples::Sample;
+
+fn crl(ca: &Sample, revoked: &[&Sample], last_year: i32) -> CertificateRevocationListDer<'static> {
+    let entry = |sample: &&Sample| RevokedCertParams {
+        serial_number: Facts::parse(&sample.der()).unwrap().serial.into(),
+        revocation_time: date_time_ymd(2001, 1, 1),
+        reason_code: None,
+        invalidity_date: None,
+    };
+    let params = CertificateRevocationListParams {
+        this_update: date_time_ymd(2001, 1, 1),
+        next_update: date_time_ymd(last_year, 1, 1),
+        crl_number: 1.into(),
+        issuing_distribution_point: None,
+        revoked_certs: revoked.iter().map(entry).collect(),
+        key_identifier_method: KeyIdMethod::Sha256,
+    };
+    params.signed_by(&ca.as_issuer()).unwrap().into()
+}
+
+fn policy(cas: &[&Sample], crls: &[CertificateRevocationListDer<'static>]) -> ClientPolicy {
+    ClientPolicy::new(true, cas.iter().map(|ca| ca.der()).collect(), crls.to_vec()).unwrap()
+}
+
+fn verdict(policy: &ClientPolicy, chain: &[&Sample]) -> String {
+    let chain: Vec<_> = chain.iter().map(|link| link.der()).collect();
+    let result = policy.verifier.verify_client_cert(&chain[0], &chain[1..], UnixTime::now());
+    result.map_or_else(|error| explain(&error).unwrap(), |_| "accepted".into())
+}
+
+#[test]
+fn a_crl_touches_only_its_own_ca() {
+    let (ca, namesake, other) = (Sample::authority("CA"), Sample::authority("CA"), Sample::authority("Other"));
+    let [good, bad] = [(); 2].map(|()| ca.issue(&["client"]));
+    for (last_year, for_good) in [(3000, "accepted"), (2002, "CRL of \"CN=CA\" expired")] {
+        let policy = policy(&[&ca, &namesake, &other], &[crl(&ca, &[&bad], last_year)]);
+        assert!(verdict(&policy, &[&good]).contains(for_good));
+        assert!(verdict(&policy, &[&bad]).contains("revoked"));
+        assert_eq!(verdict(&policy, &[&namesake.issue(&["client"])]), "accepted");
+        assert_eq!(verdict(&policy, &[&other.issue(&["client"])]), "accepted");
+    }
+    let error = ClientPolicy::new(true, vec![namesake.der()], vec![crl(&ca, &[], 3000)]).err().unwrap();
+    assert!(error.to_string().contains("not signed by"));
+}
+
+#[test]
+fn every_list_of_a_ca_counts() {
+    let ca = Sample::authority("CA");
+    let [good, early, late] = [(); 3].map(|()| ca.issue(&["client"]));
+    let policy = policy(&[&ca], &[crl(&ca, &[&early], 2002), crl(&ca, &[&late], 3000)]);
+    assert_eq!(verdict(&policy, &[&good]), "accepted");
+    assert!([early, late].iter().all(|client| verdict(&policy, &[client]).contains("revoked")));
+}
+
+#[test]
+fn revocation_reaches_through_an_intermediate() {
+    let root = Sample::authority("Root");
+    let middle = root.sign(Sample::authority_params("Middle"));
+    let client = middle.issue(&["client"]);
+    for cas in [&[&root][..], &[&root, &middle]] {
+        assert_eq!(verdict(&policy(cas, &[crl(&root, &[], 3000)]), &[&client, &middle]), "accepted");
+        for list in [crl(&root, &[&middle], 3000), crl(&middle, &[&client], 3000)] {
+            assert!(verdict(&policy(cas, &[list]), &[&client, &middle]).contains("revoked"));
+        }
+    }
+    let forged = crl(&Sample::authority("Middle"), &[], 3000);
+    assert!(verdict(&policy(&[&root], &[forged]), &[&client, &middle]).contains("not signed by"));
+}
+
+#[test]
+fn dates_and_purpose_are_checked() {
+    let root = Sample::authority("Root");
+    let expired = |mut params: CertificateParams| {
+        params.not_after = date_time_ymd(2002, 1, 1);
+        root.sign(params)
+    };
+    let (old_ca, old_client) = (expired(Sample::authority_params("Old")), expired(CertificateParams::default()));
+    assert!(verdict(&policy(&[&old_ca], &[]), &[&old_ca.issue(&["client"])]).contains("\"CN=Old\" is valid only"));
+    assert!(verdict(&policy(&[&root], &[]), &[&old_client]).contains("expired at 2002-01-01"));
+    assert!(verdict(&policy(&[&old_ca], &[]), &[&root.issue(&["client"])]).contains("not issued by"));
+    let mut server = CertificateParams::default();
+    server.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth];
+    assert!(verdict(&policy(&[&root], &[]), &[&root.sign(server)]).contains("clientAuth"));
+
+    let expiry = chain_expiry(&old_ca.issue(&["client"]).der(), &[old_ca.der()]).unwrap();
+    assert_eq!(date(expiry).to_string(), "2002-01-01T00:00:00Z");
+}
+
+#[test]
+fn the_digest_follows_content_and_not_order() {
+    let (one, two) = (Sample::authority("One"), Sample::authority("Two"));
+    let plain = policy(&[&one, &two], &[]);
+    assert_eq!(plain.digest, policy(&[&two, &one, &two], &[]).digest);
+    let with_crl = policy(&[&one, &two], &[crl(&one, &[], 3000)]);
+    assert_eq!(date(with_crl.expires.unwrap()).to_string(), "3000-01-01T00:00:00Z");
+    let optional = ClientPolicy::new(false, vec![one.der(), two.der()], Vec::new()).unwrap();
+    assert!([with_crl, optional, policy(&[&one], &[])].iter().all(|other| other.digest != plain.digest));
+}

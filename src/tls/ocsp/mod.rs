@@ -1,0 +1,8 @@
+//! OCSP stapling (RFC 6960): checking a response, and fetching fresh ones away from the shards.
+
+mod http;
+mod staple;
+mod stapler;
+
+pub(super) use staple::Staple;
+pub use stapler::Stapler;

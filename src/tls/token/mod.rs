@@ -1,0 +1,39 @@
+//! Keys that stay inside a PKCS#11 token. Signing blocks, so it must run away from the shards.
+
+mod device;
+mod key;
+mod uri;
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use rustls::SignatureScheme;
+use rustls::sign::SigningKey;
+
+use self::key::TokenKey;
+use self::uri::Uri;
+use super::certs::KeyKind;
+
+/// A call into a module cannot be cancelled, so one that hangs is left behind on its thread after this long.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Opened {
+    pub signer: Arc<dyn SigningKey>,
+    pub kind: KeyKind,
+    pub token_id: u64,
+    /// How the probe was signed.
+    pub scheme: SignatureScheme,
+    pub signature: Vec<u8>,
+}
+
+/// Finds the key that `uri` names and has it sign `probe`. No error holds the PIN.
+pub fn open(uri: &str, pin_file: Option<&[u8]>, probe: &'static [u8]) -> anyhow::Result<Opened> {
+    let uri = Uri::parse(uri, pin_file).context("its PKCS#11 URI cannot be used")?;
+    let (sender, receiver) = mpsc::channel();
+    thread::Builder::new().name("token-open".into()).spawn(move || sender.send(TokenKey::open(uri, probe)).is_ok())?;
+    receiver.recv_timeout(OPEN_TIMEOUT).map_err(|_| {
+        anyhow!("the PKCS#11 token did not answer within {} seconds: check the device", OPEN_TIMEOUT.as_secs())
+    })?
+}
