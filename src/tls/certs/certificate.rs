@@ -64,7 +64,7 @@ impl Certificate {
         params.distinguished_name.push(rcgen::DnType::CommonName, *names.first().unwrap_or(&"Ringbolt"));
         let now = rcgen::date_time_ymd(1970, 1, 1) + SystemTime::now().duration_since(UNIX_EPOCH)?;
         (params.not_before, params.not_after) = (now - DAY, now + 365 * DAY);
-        let pair = rcgen::KeyPair::generate()?;
+        let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let leaf = Facts::parse(params.self_signed(&pair)?.der()).context("cannot make a self-signed certificate")?;
         let key = Key::from_der(&Zeroizing::new(pair.serialize_der()))?;
         Ok(Self::new("(self-signed)".into(), &[&leaf], None, key))

@@ -1,0 +1,103 @@
+//! A whole TLS 1.3 handshake in memory, of which only the server's side is timed.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::bail;
+use rustls::client::Resumption;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::version::TLS13;
+use rustls::{
+    ClientConfig, ClientConnection, Connection, DigitallySignedStruct, Error, ServerConfig, ServerConnection,
+    SignatureScheme,
+};
+
+use super::timed;
+use crate::tls::certs::{Certificate, Key};
+
+pub struct Pair {
+    client: Arc<ClientConfig>,
+    server: Arc<ServerConfig>,
+}
+
+impl Pair {
+    pub fn new(key: &Key) -> anyhow::Result<Self> {
+        let provider = CryptoProvider { kx_groups: vec![aws_lc_rs::kx_group::X25519], ..aws_lc_rs::default_provider() };
+        let provider = Arc::new(provider);
+        // The key comes without a certificate, and any will do for a client that checks nothing.
+        let chain = Certificate::self_signed(&["localhost"])?.certified_key(SystemTime::now()).cert.clone();
+        let mut server = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key.signer.clone()))));
+        server.send_tls13_tickets = 0;
+        let mut client = ClientConfig::builder_with_provider(provider)
+            .with_protocol_versions(&[&TLS13])?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Trusting(key.kind.schemes()[0])))
+            .with_no_client_auth();
+        client.resumption = Resumption::disabled();
+        Ok(Self { client: client.into(), server: server.into() })
+    }
+
+    pub fn shake(&self) -> anyhow::Result<Duration> {
+        let mut client = ClientConnection::new(self.client.clone(), "localhost".try_into()?)?.into();
+        let mut server = ServerConnection::new(self.server.clone())?.into();
+        let (mut flight, mut spent) = (Vec::new(), Duration::ZERO);
+        for _round_trip in 0..2 {
+            take_turn(&mut client, &mut flight)?;
+            spent += timed(|| take_turn(&mut server, &mut flight))?;
+        }
+        if client.is_handshaking() || server.is_handshaking() {
+            bail!("the handshake did not finish");
+        }
+        Ok(spent)
+    }
+}
+
+/// Replaces the peer's flight with the answer to it.
+fn take_turn(side: &mut Connection, flight: &mut Vec<u8>) -> anyhow::Result<()> {
+    let mut unread = &flight[..];
+    while !unread.is_empty() {
+        side.read_tls(&mut unread)?;
+        side.process_new_packets()?;
+    }
+    flight.clear();
+    while side.wants_write() {
+        side.write_tls(flight)?;
+    }
+    Ok(())
+}
+
+#[derive(Debug)]
+struct Trusting(SignatureScheme);
+
+type Valid = Result<HandshakeSignatureValid, Error>;
+
+impl ServerCertVerifier for Trusting {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Valid {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Valid {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        vec![self.0]
+    }
+}
