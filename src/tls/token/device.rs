@@ -1,6 +1,7 @@
 //! Modules, tokens and their sessions. No lock that two tokens share is held during a call to either.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -32,8 +33,15 @@ pub struct Token {
     idle: Mutex<Vec<Lease>>,
     /// Goes up whenever sessions and object handles may have been lost.
     epoch: AtomicU64,
-    /// Digests of PINs that the token turned down. A few more tries would lock it.
-    refused_pins: Mutex<Vec<Vec<u8>>>,
+    pins: Mutex<Pins>,
+}
+
+/// As digests.
+#[derive(Default)]
+struct Pins {
+    accepted: Vec<u8>,
+    /// A few more tries with one of these would lock the token.
+    refused: Vec<Vec<u8>>,
 }
 
 pub struct Lease {
@@ -60,11 +68,12 @@ impl Token {
             [] => bail!("no PKCS#11 token matches the URI: set token= to one of {labels}"),
             _ => bail!("several PKCS#11 tokens match the URI: add serial=, or set token= to one of {labels}"),
         };
+        let key = (path, identity(info));
+        let id = BuildHasherDefault::<DefaultHasher>::new().hash_one(&key);
         let mut known = lock(&TOKENS);
-        let id = known.len() as u64;
-        let token = known.entry((path, identity(info))).or_insert_with(|| {
-            let (idle, epoch, refused_pins) = Default::default();
-            Arc::new(Self { id, module, identity: identity(info), slot: Mutex::new(*slot), idle, epoch, refused_pins })
+        let token = known.entry(key).or_insert_with(|| {
+            let (idle, epoch, pins) = Default::default();
+            Arc::new(Self { id, module, identity: identity(info), slot: Mutex::new(*slot), idle, epoch, pins })
         });
         Ok(token.clone())
     }
@@ -93,12 +102,24 @@ impl Token {
     pub fn log_in(&self, session: &Session, pin: &str) -> anyhow::Result<()> {
         const WRONG: &str = "the PIN is wrong: correct it (this one is not tried again before a restart)";
         let fingerprint = digest(&SHA256, pin.as_bytes()).as_ref().to_vec();
-        let mut refused = lock(&self.refused_pins);
-        ensure!(!refused.contains(&fingerprint), WRONG);
+        let mut pins = lock(&self.pins);
+        ensure!(!pins.refused.contains(&fingerprint), WRONG);
         match session.login(UserType::User, Some(&AuthPin::from(pin))) {
-            Ok(()) | Err(Error::Pkcs11(RvError::UserAlreadyLoggedIn, _)) => Ok(()),
+            Ok(()) => {
+                pins.accepted = fingerprint;
+                Ok(())
+            }
+            Err(Error::Pkcs11(RvError::UserAlreadyLoggedIn, _)) => {
+                if pins.accepted != fingerprint {
+                    let label = self.label();
+                    log::warn!(
+                        "PKCS#11 token {label:?} is logged in with another PIN: try this one with `ringbolt check`"
+                    );
+                }
+                Ok(())
+            }
             Err(Error::Pkcs11(RvError::PinIncorrect | RvError::PinInvalid | RvError::PinLenRange, _)) => {
-                refused.push(fingerprint);
+                pins.refused.push(fingerprint);
                 bail!(WRONG)
             }
             Err(Error::Pkcs11(RvError::PinLocked, _)) => bail!("the PIN is locked: have the security officer reset it"),

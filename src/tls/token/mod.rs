@@ -2,6 +2,8 @@
 
 mod device;
 mod key;
+#[cfg(test)]
+mod tests;
 mod uri;
 
 use std::sync::{Arc, mpsc};
