@@ -60,8 +60,8 @@ impl Material {
     }
 
     fn add_file(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
-        // Text can start with "0" too, but no text goes on with a length of this form.
-        let is_binary = matches!(bytes, [SEQUENCE, 0x80..=0x84, ..] | [SEQUENCE, _, 0x02 | SEQUENCE, ..]);
+        // Text can start with "0" too, but it has none of the small tags that follow in DER.
+        let is_binary = bytes.first() == Some(&SEQUENCE) && bytes.iter().take(24).any(|byte| (1..=6).contains(byte));
         if is_binary && self.add_binary(bytes)? {
             return Ok(());
         }

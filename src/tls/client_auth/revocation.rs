@@ -99,6 +99,10 @@ impl Crl {
             serials: revoked.map(|entry| entry.raw_serial().to_vec()).collect(),
         };
         let mut namesakes = cas.iter().filter(|ca| ca.subject == crl.issuer).peekable();
+        if namesakes.peek().is_none() {
+            let issuer = &crl.issuer;
+            log::warn!("the CRL of {issuer} is from no CA in client_ca: if that is an intermediate CA, add it there");
+        }
         ensure!(
             namesakes.peek().is_none() || namesakes.any(|ca| crl.is_signed_by(&ca.public_key)),
             "the CRL of {} is not signed by the CA of that name in client_ca: get that CA's own CRL",

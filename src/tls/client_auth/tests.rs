@@ -71,6 +71,16 @@ fn revocation_reaches_through_an_intermediate() {
 }
 
 #[test]
+fn a_self_signed_client_can_be_listed_itself() {
+    let client = Sample::authority("Client");
+    let policy = policy(&[&client], &[]);
+    assert_eq!(verdict(&policy, &[&client]), "accepted");
+    for other in [Sample::authority("Client"), client.sign(Sample::authority_params("Below"))] {
+        assert!(verdict(&policy, &[&other]).contains("CA:FALSE"));
+    }
+}
+
+#[test]
 fn dates_and_purpose_are_checked() {
     let root = Sample::authority("Root");
     let expired = |mut params: CertificateParams| {

@@ -72,7 +72,16 @@ impl Verifier {
 
     fn check_path(&self, path: &VerifiedPath<'_>, now: SystemTime) -> Result<(), CertificateError> {
         let anchor = self.anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
-        let anchor = anchor.ok_or(CertificateError::UnknownIssuer)?;
+        let sent = [path.end_entity().der()].into_iter().chain(path.intermediate_certificates().map(|ca| ca.der()));
+        self.check_chain(sent, anchor.ok_or(CertificateError::UnknownIssuer)?, now)
+    }
+
+    fn check_chain<'a>(
+        &self,
+        sent: impl Iterator<Item = CertificateDer<'a>>,
+        anchor: usize,
+        now: SystemTime,
+    ) -> Result<(), CertificateError> {
         // An intermediate in the bundle ends webpki's path, but the root above it can still revoke it.
         let above = std::iter::successors(Some(anchor), |&index| self.parents[index]).take(self.cas.len());
         let trusted: Vec<&Facts> = above.map(|index| &self.cas[index]).collect();
@@ -83,7 +92,6 @@ impl Verifier {
         if self.crls.is_empty() {
             return Ok(());
         }
-        let sent = [path.end_entity().der()].into_iter().chain(path.intermediate_certificates().map(|ca| ca.der()));
         let sent: Option<Vec<Facts>> = sent.map(|der| Facts::parse(&der)).collect();
         let sent = sent.ok_or(CertificateError::BadEncoding)?;
         let chain: Vec<&Facts> = sent.iter().chain(trusted).collect();
@@ -115,10 +123,14 @@ impl ClientCertVerifier for Verifier {
             })
         };
         let (leaf, usage) = (EndEntityCert::try_from(leaf).map_err(translate)?, KeyUsage::client_auth());
-        match leaf.verify_for_usage(ALGORITHMS.all, &self.anchors, intermediates, now, usage, None, Some(&check)) {
-            Ok(_) => Ok(ClientCertVerified::assertion()),
-            Err(error) => Err(own_reason.take().unwrap_or_else(|| translate(error)).into()),
+        let path = leaf.verify_for_usage(ALGORITHMS.all, &self.anchors, intermediates, now, usage, None, Some(&check));
+        if let Err(error) = path {
+            // `openssl req -x509` marks a client's own certificate as a CA. Its key could issue any other anyway.
+            let own = self.cas.iter().position(|ca| error == webpki::Error::CaUsedAsEndEntity && ca.der == leaf.der());
+            let own = own.ok_or_else(|| own_reason.take().unwrap_or_else(|| translate(error)))?;
+            self.check_chain([leaf.der()].into_iter(), own, system_time(now))?;
         }
+        Ok(ClientCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
