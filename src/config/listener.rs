@@ -182,6 +182,8 @@ pub enum Target {
     Files(Files),
     /// The built-in page of a bare `ringbolt serve`.
     Welcome,
+    /// For a listener whose routes do all the work: a client that none of them claims is turned away.
+    Refuse,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -2,6 +2,7 @@
 
 mod algorithms;
 mod listener;
+pub mod native;
 mod process;
 pub mod text;
 

@@ -1,0 +1,253 @@
+//! Turns a `[[listener]]` table into a [`Listener`], and refuses settings that contradict each other.
+
+use std::path::Path;
+use std::time::Duration;
+
+use toml::Spanned;
+
+use super::Mistake;
+use super::schema::{self, ClientVerify, ServiceKeys};
+use super::values::{Delay, Parsed, WireText};
+use crate::config::*;
+
+pub fn read(spanned: &Spanned<schema::Listener>, folder: &Path) -> Result<Listener, Mistake> {
+    let table = spanned.get_ref();
+    let mut listener = bare_listener(table, folder).map_err(Mistake::at(spanned.span()))?;
+    for spanned in table.route.iter().flatten() {
+        let route = route(spanned.get_ref(), table, &listener, folder).map_err(Mistake::at(spanned.span()))?;
+        listener.routes.push(route);
+    }
+    Ok(listener)
+}
+
+fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, String> {
+    let size = |bytes: super::values::Bytes| bytes.0.min(1 << 30) as usize;
+    let listener = Listener {
+        address: table.address.0.0,
+        socket: SocketOptions {
+            ipv6_only: table.ipv6_only.unwrap_or(false),
+            backlog: table.backlog.map_or(SocketOptions::default().backlog, |count| count.0 as u32),
+            keepalive: table.keepalive.and_then(Delay::unless_zero),
+            receive_buffer: table.receive_buffer.map(size),
+            send_buffer: table.send_buffer.map(size),
+            fast_open: table.fast_open.unwrap_or(false),
+        },
+        tls: table.tls.unwrap_or(true).then(|| tls(table)).transpose()?,
+        accept_proxy: table.accept_proxy.unwrap_or(false),
+        trusted_proxies: table.trusted_proxies.iter().flatten().map(|network| network.0.0).collect(),
+        service: service(table.service_keys(), folder)?,
+        routes: Vec::new(),
+    };
+    let has_routes = table.route.as_ref().is_some_and(|routes| !routes.is_empty());
+    let service = &listener.service;
+    let uses_tls = !service.certs.is_empty() || !service.alpn.is_empty() || service.client_auth.is_some();
+    if listener.tls.is_none() && (uses_tls || has_routes) {
+        return Err("a listener with tls = false cannot have certs, alpn, client_ca or routes: remove them".into());
+    }
+    if listener.tls.is_some() && service.certs.is_empty() {
+        return Err("this listener has no certificate: add certs = [\"site.pem\"], or tls = false for plain TCP".into());
+    }
+    if service.target == Target::Refuse && !has_routes {
+        return Err(
+            "this listener has nothing to serve: add backends = [\"127.0.0.1:8000\"] or root = \"/srv/www\"".into()
+        );
+    }
+    if table.trusted_proxies.is_some() && (!listener.accept_proxy || listener.trusted_proxies.is_empty()) {
+        return Err("trusted_proxies needs accept_proxy = true and at least one network".into());
+    }
+    check_forwarding(service, &listener)?;
+    Ok(listener)
+}
+
+fn tls(table: &schema::Listener) -> Result<Tls, String> {
+    let default = Tls::default();
+    let (versions, ciphers) = versions_and_ciphers(&table.versions, &table.ciphers)?;
+    let groups = list(&table.groups).unwrap_or(default.groups);
+    if groups.is_empty() {
+        return Err("groups is empty: name at least one, or remove the key".into());
+    }
+    let speaks_tls13 = versions.contains(&Version::Tls13) && ciphers.iter().any(|c| c.version == Version::Tls13);
+    if groups == [Group::X25519MlKem768] && !speaks_tls13 {
+        return Err("X25519MLKEM768 works only with TLS 1.3: add another group".into());
+    }
+    Ok(Tls {
+        versions,
+        ciphers,
+        groups,
+        prefer_server_ciphers: table.prefer_server_ciphers.unwrap_or(default.prefer_server_ciphers),
+        refuse_unknown_names: table.refuse_unknown_names.unwrap_or(default.refuse_unknown_names),
+    })
+}
+
+fn versions_and_ciphers(
+    versions: &Option<Vec<Parsed<Version>>>,
+    ciphers: &Option<Vec<Parsed<Cipher>>>,
+) -> Result<(Vec<Version>, Vec<Cipher>), String> {
+    let versions = list(versions).unwrap_or(Version::ALL.to_vec());
+    let ciphers = list(ciphers).unwrap_or(Cipher::ALL.to_vec());
+    if !ciphers.iter().any(|cipher| versions.contains(&cipher.version)) {
+        return Err("no cipher in ciphers belongs to a version in versions: add one, or remove a key".into());
+    }
+    Ok((versions, ciphers))
+}
+
+fn route(
+    table: &schema::Route,
+    parent: &schema::Listener,
+    listener: &Listener,
+    folder: &Path,
+) -> Result<Route, String> {
+    let (own, mut inherited) = (table.service_keys(), parent.service_keys());
+    let names: Vec<String> = table.names.iter().flatten().map(|name| name.0.0.clone()).collect();
+    let protocols = texts(&own.alpn);
+    if names.is_empty() && protocols.is_empty() && own.certs.is_none() {
+        return Err("nothing chooses this route: add names = [\"api.example.com\"] or alpn = [\"h2\"]".into());
+    }
+    if own.root.is_some() || own.backends.is_some() {
+        (inherited.root, inherited.backends) = (None, None);
+    }
+    // A route that names a CA must not be left open by its listener's "none".
+    if own.client_ca.is_some() && inherited.client_verify == Some(ClientVerify::None) {
+        inherited.client_verify = None;
+    }
+    let service = service(own.or(inherited), folder)?;
+    if service.target == Target::Refuse {
+        return Err("this route has nothing to serve: add backends or root, here or to its listener".into());
+    }
+    if service.certs.is_empty() {
+        return Err("certs is empty: name a certificate, or remove the key to use the listener's".into());
+    }
+    check_forwarding(&service, listener)?;
+    for earlier in listener.routes.iter().filter(|earlier| earlier.protocols == protocols) {
+        if let Some(name) = names.iter().find(|name| earlier.names.contains(name)) {
+            return Err(format!("an earlier route has the name {name} too: keep it in one of them"));
+        }
+        if names.is_empty() && earlier.names.is_empty() && !protocols.is_empty() {
+            return Err("an earlier route has the same alpn: merge them, or give one of them names".into());
+        }
+    }
+    Ok(Route { names, protocols, service })
+}
+
+fn check_forwarding(service: &Service, listener: &Listener) -> Result<(), String> {
+    match &service.target {
+        Target::Backends(pool) if pool.send_proxy == Some(SendProxy::Forward) && !listener.accept_proxy => {
+            Err("send_proxy = \"forward\" passes on a header that came in: add accept_proxy = true".into())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn service(keys: ServiceKeys, folder: &Path) -> Result<Service, String> {
+    let client_auth = match (&keys.client_ca, keys.client_verify) {
+        (_, Some(ClientVerify::None)) => None,
+        (Some(ca), verify) => Some(ClientAuth {
+            ca: folder.join(ca),
+            crl: keys.client_crl.as_ref().map(|crl| folder.join(crl)),
+            required: verify != Some(ClientVerify::Optional),
+        }),
+        (None, None) if keys.client_crl.is_none() => None,
+        (None, _) => return Err("client_verify and client_crl need a CA: add client_ca = \"clients.pem\"".into()),
+    };
+    let target = match (&keys.backends, &keys.root) {
+        (Some(_), Some(_)) => return Err("both backends and root are set: keep one, or give each a route".into()),
+        (Some(_), None) => Target::Backends(backends(&keys, folder)?),
+        (None, Some(root)) => Target::Files(Files {
+            root: folder.join(root),
+            cache_control: text(&keys.cache_control),
+            precompressed: keys.precompressed.unwrap_or(false),
+        }),
+        (None, None) => Target::Refuse,
+    };
+    let certs = keys.certs.iter().flatten().map(|cert| cert_source(&cert.0, folder)).collect();
+    Ok(Service { certs, alpn: texts(&keys.alpn), client_auth, target })
+}
+
+fn cert_source(table: &schema::Cert, folder: &Path) -> CertSource {
+    CertSource {
+        cert: folder.join(&table.cert),
+        key: table.key.as_ref().map(|key| KeySource::parse(key, folder)),
+        passphrase_file: table.passphrase_file.as_ref().map(|path| folder.join(path)),
+        ocsp_file: table.ocsp_file.as_ref().map(|path| folder.join(path)),
+    }
+}
+
+fn backends(keys: &ServiceKeys, folder: &Path) -> Result<Backends, String> {
+    let members: Vec<Backend> = keys.backends.iter().flatten().map(|table| backend(&table.0, folder)).collect();
+    if members.is_empty() {
+        return Err("backends is empty: name at least one, such as \"127.0.0.1:8000\"".into());
+    }
+    let default = Backends::new([]);
+    Ok(Backends {
+        members,
+        balance: keys.balance.unwrap_or(default.balance),
+        resolve_every: keys.resolve_every.map_or(default.resolve_every, Delay::unless_zero),
+        health_check: keys.health_check.as_ref().and_then(|switch| switch.0.as_ref()).map(health_check).transpose()?,
+        send_proxy: match keys.send_proxy {
+            Some(schema::SendProxy::V1) => Some(SendProxy::V1),
+            Some(schema::SendProxy::V2) => Some(SendProxy::V2),
+            Some(schema::SendProxy::Forward) => Some(SendProxy::Forward),
+            Some(schema::SendProxy::Address) => Some(SendProxy::Address),
+            Some(schema::SendProxy::None) | None => None,
+        },
+        proxy_fields: keys.proxy_fields.clone().unwrap_or(default.proxy_fields),
+        tls: keys
+            .backend_tls
+            .as_ref()
+            .and_then(|switch| switch.0.as_ref())
+            .map(|t| backend_tls(t, folder))
+            .transpose()?,
+    })
+}
+
+fn backend(table: &schema::Backend, folder: &Path) -> Backend {
+    let address = match table.address.0.clone() {
+        BackendAddress::Unix(path) => BackendAddress::Unix(folder.join(path)),
+        other => other,
+    };
+    Backend { address, weight: table.weight.map_or(1, |count| count.0 as u32), backup: table.backup.unwrap_or(false) }
+}
+
+fn health_check(table: &schema::HealthCheck) -> Result<HealthCheck, String> {
+    const USUAL: Duration = Duration::from_secs(2);
+    let path = text(&table.path);
+    if path.as_ref().is_some_and(|path| !path.starts_with('/') || path.contains(' ')) {
+        return Err("the path of health_check must start with / and hold no space".into());
+    }
+    Ok(HealthCheck {
+        path,
+        host: text(&table.host),
+        interval: table.interval.map_or(USUAL, |period| period.0),
+        timeout: table.timeout.map_or(USUAL, |period| period.0),
+    })
+}
+
+fn backend_tls(table: &schema::BackendTls, folder: &Path) -> Result<BackendTls, String> {
+    let verify = table.verify.unwrap_or(true);
+    if !verify && (table.ca.is_some() || table.crl.is_some()) {
+        return Err("backend_tls has verify = false beside a ca or crl: remove one or the other".into());
+    }
+    let (versions, ciphers) = versions_and_ciphers(&table.versions, &table.ciphers)?;
+    Ok(BackendTls {
+        verify,
+        ca: table.ca.as_ref().map(|path| folder.join(path)),
+        crl: table.crl.as_ref().map(|path| folder.join(path)),
+        name: text(&table.name),
+        cert: table.cert.as_ref().map(|cert| cert_source(&cert.0, folder)),
+        alpn: texts(&table.alpn),
+        versions,
+        ciphers,
+    })
+}
+
+fn list<T: Copy>(values: &Option<Vec<Parsed<T>>>) -> Option<Vec<T>> {
+    values.as_ref().map(|values| values.iter().map(|value| value.0).collect())
+}
+
+fn text(value: &Option<Parsed<WireText>>) -> Option<String> {
+    value.as_ref().map(|value| value.0.0.clone())
+}
+
+fn texts(values: &Option<Vec<Parsed<WireText>>>) -> Vec<String> {
+    values.iter().flatten().map(|value| value.0.0.clone()).collect()
+}

@@ -1,0 +1,132 @@
+//! Ringbolt's own TOML file.
+
+mod listener;
+mod schema;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+pub use values::ListenAddress;
+
+use super::{Config, Ktls, Limits, Log, Ocsp, Sessions, Timeouts, text};
+use crate::sys::disk::Disk;
+
+pub fn load(path: &Path, disk: &dyn Disk) -> anyhow::Result<Config> {
+    let bytes = disk.read(path).with_context(|| format!("cannot read the configuration {}", path.display()))?;
+    parse(&text::decode(&bytes), path)
+}
+
+/// Reads `text` as if it were the file at `path`.
+pub fn parse(text: &str, path: &Path) -> anyhow::Result<Config> {
+    let file = toml::from_str(text).map_err(|error| Mistake { place: error.span(), cause: error.message().into() });
+    let folder = path.parent().unwrap_or(Path::new(""));
+    file.and_then(|file| config(file, folder)).map_err(|mistake| mistake.locate(text, path))
+}
+
+struct Mistake {
+    place: Option<Range<usize>>,
+    cause: String,
+}
+
+impl Mistake {
+    fn at(place: Range<usize>) -> impl FnOnce(String) -> Self {
+        |cause| Self { place: Some(place), cause }
+    }
+
+    fn locate(self, text: &str, path: &Path) -> anyhow::Error {
+        let Some(before) = self.place.and_then(|place| text.get(..place.start)) else {
+            return anyhow!("{}: {}", path.display(), self.cause);
+        };
+        let number = before.matches('\n').count();
+        let line = text.lines().nth(number).unwrap_or("").trim();
+        // A token's URI can carry its PIN.
+        let shown =
+            if line.is_empty() || line.contains("pin-value") { String::new() } else { format!(" (at: {line:.100})") };
+        anyhow!("{}:{}: {}{shown}", path.display(), number + 1, self.cause)
+    }
+}
+
+fn config(file: schema::File, folder: &Path) -> Result<Config, Mistake> {
+    let path = |path: Option<PathBuf>| path.map(|path| folder.join(path));
+    let (ktls, timeouts, ocsp) = (Ktls::default(), Timeouts::default(), Ocsp::default());
+    let mut config = Config {
+        shards: file.shards.map(|count| count.0),
+        pidfile: path(file.pidfile),
+        user: file.user,
+        group: file.group,
+        chroot: path(file.chroot),
+        daemon: file.daemon.unwrap_or(false),
+        ktls: Ktls {
+            mode: file.ktls.unwrap_or(ktls.mode),
+            threshold: file.ktls_threshold.map_or(ktls.threshold, |bytes| bytes.0),
+            without_rekey: file.ktls_without_rekey.unwrap_or(ktls.without_rekey),
+            records_per_key: file.ktls_records_per_key.map_or(ktls.records_per_key, |count| count.0 as u64),
+        },
+        admin: file.admin.listen.map(|address| address.0.0),
+        timeouts: Timeouts {
+            handshake: file.timeouts.handshake.map_or(timeouts.handshake, |period| period.0),
+            connect: file.timeouts.connect.map_or(timeouts.connect, |period| period.0),
+            idle: file.timeouts.idle.map_or(timeouts.idle, |period| period.0),
+            request: file.timeouts.request.map_or(timeouts.request, |period| period.0),
+            drain: file.timeouts.drain.map_or(timeouts.drain, |delay| delay.0),
+            drain_delay: file.timeouts.drain_delay.map_or(timeouts.drain_delay, |delay| delay.0),
+            upgrade_drain: file.timeouts.upgrade_drain.and_then(values::Delay::unless_zero),
+        },
+        limits: Limits {
+            connections: file.limits.connections.map(|count| count.0),
+            connections_per_client: file.limits.connections_per_client.map(|count| count.0),
+            handshakes: file.limits.handshakes.map(|count| count.0),
+            cached_files: file.limits.cached_files.map(|count| count.0),
+        },
+        sessions: sessions(file.sessions, folder)?,
+        log: Log {
+            level: file.log.level.unwrap_or_default(),
+            file: path(file.log.file),
+            syslog: file.log.syslog.map(|facility| facility.0),
+            access: file.log.access.map(|path| if path == Path::new("-") { path } else { folder.join(path) }),
+            access_format: file.log.access_format.unwrap_or_default(),
+        },
+        ocsp: Ocsp {
+            fetch: file.ocsp.fetch.unwrap_or(ocsp.fetch),
+            refresh: file.ocsp.refresh.map_or(ocsp.refresh, |period| period.0),
+            timeout: file.ocsp.timeout.map_or(ocsp.timeout, |period| period.0),
+        },
+        listeners: Vec::new(),
+    };
+    for table in &file.listener {
+        let listener = listener::read(table, folder)?;
+        if config.listeners.iter().any(|earlier| earlier.address == listener.address) {
+            let cause = format!("an earlier listener has {} too: merge the two, with routes", listener.address);
+            return Err(Mistake::at(table.span())(cause));
+        }
+        config.listeners.push(listener);
+    }
+    if config.listeners.is_empty() {
+        let cause = "there is no listener: add a [[listener]] with address, certs, and backends or root";
+        return Err(Mistake { place: None, cause: cause.into() });
+    }
+    Ok(config)
+}
+
+fn sessions(table: schema::Sessions, folder: &Path) -> Result<Sessions, Mistake> {
+    // RFC 8446, section 4.6.1, forbids longer tickets.
+    const WEEK: Duration = Duration::from_secs(7 * 86_400);
+    let within_a_week = |period: Option<toml::Spanned<values::Period>>, default: Duration| match period {
+        None => Ok(default),
+        Some(period) if (Duration::from_secs(1)..=WEEK).contains(&period.get_ref().0) => Ok(period.get_ref().0),
+        Some(period) => Err(Mistake::at(period.span())("this must be from \"1s\" to \"7d\"".into())),
+    };
+    let default = Sessions::default();
+    Ok(Sessions {
+        cache_size: table.cache_size.map_or(default.cache_size, |count| count.0),
+        tickets: table.tickets.unwrap_or(default.tickets),
+        rotate: within_a_week(table.rotate, default.rotate)?,
+        lifetime: within_a_week(table.lifetime, default.lifetime)?,
+        ticket_key_file: table.ticket_key_file.map(|path| folder.join(path)),
+    })
+}

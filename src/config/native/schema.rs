@@ -1,0 +1,250 @@
+//! The native file, key for key.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::values::*;
+use crate::config::{
+    AccessFormat, BackendAddress, Balance, Cipher, Facility, Group, Ktls, KtlsMode, LogLevel, ProxyField, Version,
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct File {
+    pub shards: Option<Count<1, 4096>>,
+    pub pidfile: Option<PathBuf>,
+    pub user: Option<String>,
+    pub group: Option<String>,
+    pub chroot: Option<PathBuf>,
+    pub daemon: Option<bool>,
+    pub ktls: Option<KtlsMode>,
+    pub ktls_threshold: Option<Bytes>,
+    pub ktls_without_rekey: Option<bool>,
+    pub ktls_records_per_key: Option<Count<256, { Ktls::MOST_RECORDS_PER_KEY as usize }>>,
+    #[serde(default)]
+    pub admin: Admin,
+    #[serde(default)]
+    pub timeouts: Timeouts,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub sessions: Sessions,
+    #[serde(default)]
+    pub log: Log,
+    #[serde(default)]
+    pub ocsp: Ocsp,
+    #[serde(default)]
+    pub listener: Vec<Spanned<Listener>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Admin {
+    pub listen: Option<Parsed<ListenAddress>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Timeouts {
+    pub handshake: Option<Period>,
+    pub connect: Option<Period>,
+    pub idle: Option<Period>,
+    pub request: Option<Period>,
+    pub drain: Option<Delay>,
+    pub drain_delay: Option<Delay>,
+    pub upgrade_drain: Option<Delay>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    pub connections: Option<Count<1>>,
+    pub connections_per_client: Option<Count<1>>,
+    pub handshakes: Option<Count<1>>,
+    pub cached_files: Option<Count<0>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sessions {
+    pub cache_size: Option<Count<0>>,
+    pub tickets: Option<bool>,
+    pub rotate: Option<Spanned<Period>>,
+    pub lifetime: Option<Spanned<Period>>,
+    pub ticket_key_file: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Log {
+    pub level: Option<LogLevel>,
+    pub file: Option<PathBuf>,
+    pub syslog: Option<Parsed<Facility>>,
+    pub access: Option<PathBuf>,
+    pub access_format: Option<AccessFormat>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ocsp {
+    pub fetch: Option<bool>,
+    pub refresh: Option<Period>,
+    pub timeout: Option<Period>,
+}
+
+/// Declares a table with its own keys and the keys of a service. serde's `flatten` would do this,
+/// but it loses line numbers and lets unknown keys pass.
+macro_rules! service_tables {
+    ($shared:tt $(pub struct $table:ident $own:tt)*) => {
+        service_tables!(@keys $shared);
+        $(service_tables!(@table $table $own $shared);)*
+    };
+    (@keys { $($key:ident: $kind:ty,)* }) => {
+        #[derive(Clone)]
+        pub struct ServiceKeys {
+            $(pub $key: Option<$kind>,)*
+        }
+
+        impl ServiceKeys {
+            pub fn or(self, parent: Self) -> Self {
+                Self { $($key: self.$key.or(parent.$key),)* }
+            }
+        }
+    };
+    (@table $table:ident { $($own:ident: $own_kind:ty,)* } { $($key:ident: $kind:ty,)* }) => {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub struct $table {
+            $(pub $own: $own_kind,)*
+            $($key: Option<$kind>,)*
+        }
+
+        impl $table {
+            pub fn service_keys(&self) -> ServiceKeys {
+                ServiceKeys { $($key: self.$key.clone(),)* }
+            }
+        }
+    };
+}
+
+service_tables! {
+    {
+        certs: Vec<TextOrTable<Cert>>,
+        alpn: Vec<Parsed<WireText>>,
+        client_ca: PathBuf,
+        client_crl: PathBuf,
+        client_verify: ClientVerify,
+        backends: Vec<TextOrTable<Backend>>,
+        balance: Balance,
+        resolve_every: Delay,
+        health_check: Switch<HealthCheck>,
+        send_proxy: SendProxy,
+        proxy_fields: Vec<ProxyField>,
+        backend_tls: Switch<BackendTls>,
+        root: PathBuf,
+        cache_control: Parsed<WireText>,
+        precompressed: bool,
+    }
+
+    pub struct Listener {
+        address: Parsed<ListenAddress>,
+        ipv6_only: Option<bool>,
+        backlog: Option<Count<1>>,
+        keepalive: Option<Delay>,
+        receive_buffer: Option<Bytes>,
+        send_buffer: Option<Bytes>,
+        fast_open: Option<bool>,
+        tls: Option<bool>,
+        versions: Option<Vec<Parsed<Version>>>,
+        ciphers: Option<Vec<Parsed<Cipher>>>,
+        groups: Option<Vec<Parsed<Group>>>,
+        prefer_server_ciphers: Option<bool>,
+        refuse_unknown_names: Option<bool>,
+        accept_proxy: Option<bool>,
+        trusted_proxies: Option<Vec<Parsed<Network>>>,
+        route: Option<Vec<Spanned<Route>>>,
+    }
+
+    pub struct Route {
+        names: Option<Vec<Parsed<RouteName>>>,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ClientVerify {
+    Required,
+    Optional,
+    None,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SendProxy {
+    V1,
+    V2,
+    Forward,
+    Address,
+    None,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cert {
+    pub cert: PathBuf,
+    pub key: Option<String>,
+    pub passphrase_file: Option<PathBuf>,
+    pub ocsp_file: Option<PathBuf>,
+}
+
+impl FromStr for Cert {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.is_empty() {
+            return Err("the path is empty: name a certificate file or a folder".into());
+        }
+        Ok(Self { cert: text.into(), key: None, passphrase_file: None, ocsp_file: None })
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Backend {
+    pub address: Parsed<BackendAddress>,
+    pub weight: Option<Count<1, 1000>>,
+    pub backup: Option<bool>,
+}
+
+impl FromStr for Backend {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Ok(Self { address: Parsed(text.parse()?), weight: None, backup: None })
+    }
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HealthCheck {
+    pub path: Option<Parsed<WireText>>,
+    pub host: Option<Parsed<WireText>>,
+    pub interval: Option<Period>,
+    pub timeout: Option<Period>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BackendTls {
+    pub verify: Option<bool>,
+    pub ca: Option<PathBuf>,
+    pub crl: Option<PathBuf>,
+    pub name: Option<Parsed<WireText>>,
+    pub cert: Option<TextOrTable<Cert>>,
+    pub alpn: Option<Vec<Parsed<WireText>>>,
+    pub versions: Option<Vec<Parsed<Version>>>,
+    pub ciphers: Option<Vec<Parsed<Cipher>>>,
+}

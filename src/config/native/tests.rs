@@ -1,0 +1,92 @@
+use std::path::Path;
+
+use super::parse;
+use crate::config::*;
+
+const SAMPLE: &str = r#"
+shards = 2
+ktls_threshold = "1 MiB"
+[timeouts]
+idle = "10m"
+[[listener]]
+address = "0.0.0.0:443"
+certs = ["site.pem", { cert = "hsm.crt", key = "pkcs11:object=site?pin-source=pin.txt" }]
+backends = ["app.internal:8000", { address = "unix:app.sock", weight = 3, backup = true }]
+send_proxy = "v2"
+client_ca = "/ca.pem"
+[[listener.route]]
+names = ["API.example.com.", "*.api.example.com"]
+backends = ["[::1]:9000"]
+[[listener.route]]
+alpn = ["http/1.1"]
+root = "www"
+client_verify = "none"
+"#;
+
+fn error(text: &str) -> String {
+    parse(text, Path::new("/etc/r.toml")).unwrap_err().to_string()
+}
+
+#[test]
+fn routes_inherit_and_paths_start_at_the_file() {
+    let config = parse(SAMPLE, Path::new("/etc/r.toml")).unwrap();
+    assert_eq!(config.ktls.threshold, 1 << 20);
+    let listener = &config.listeners[0];
+    assert!(matches!(
+        &listener.service.certs[1].key,
+        Some(KeySource::Token { pin_file: Some(pin), .. }) if pin == Path::new("/etc/pin.txt")
+    ));
+    let Target::Backends(pool) = &listener.service.target else { panic!() };
+    assert_eq!(
+        pool.members[1],
+        Backend { address: BackendAddress::Unix("/etc/app.sock".into()), weight: 3, backup: true }
+    );
+
+    let [api, files] = &listener.routes[..] else { panic!() };
+    assert_eq!(api.names, ["api.example.com", "*.api.example.com"]);
+    assert_eq!(api.service.client_auth, listener.service.client_auth);
+    assert!(matches!(&api.service.target, Target::Backends(pool) if pool.send_proxy == Some(SendProxy::V2)));
+    assert_eq!(files.protocols, ["http/1.1"]);
+    assert_eq!(files.service.client_auth, None);
+    assert!(matches!(&files.service.target, Target::Files(files) if files.root == Path::new("/etc/www")));
+}
+
+#[test]
+fn mistakes_give_file_line_and_mend() {
+    for (right, wrong, expected) in [
+        ("shards = 2", "shard = 2", "/etc/r.toml:2: unknown field `shard`"),
+        ("shards = 2", "shards = 0", "/etc/r.toml:2: expected a whole number from 1"),
+        ("\"10m\"", "600", "/etc/r.toml:5: expected a duration with its unit"),
+        ("0.0.0.0:443", "443", "/etc/r.toml:7: \"443\" is not an address"),
+        ("app.internal:8000", "http://app", "/etc/r.toml:9: \"http://app\" is not a backend"),
+        ("weight = 3", "wait = 3", "/etc/r.toml:9: unknown field `wait`"),
+        ("client_ca = \"/ca.pem\"", "client_crl = \"x\"", "/etc/r.toml:6: client_verify and client_crl need a CA"),
+        ("client_ca = \"/ca.pem\"", "root = \"x\"", "/etc/r.toml:6: both backends and root"),
+        ("alpn = [\"http/1.1\"]", "", "/etc/r.toml:15: nothing chooses this route"),
+        ("alpn = [\"http/1.1\"]", "names = [\"api.example.com\"]", "/etc/r.toml:15: an earlier route has the name"),
+    ] {
+        let message = error(&SAMPLE.replace(right, wrong));
+        assert!(message.starts_with(expected), "{message}");
+    }
+    assert!(error("").contains("add a [[listener]]"));
+}
+
+#[test]
+fn a_pin_is_never_quoted() {
+    let message = error(&SAMPLE.replace("pin-source=pin.txt\"", "pin-value=4711\", oops = 1"));
+    assert!(message.contains("oops") && !message.contains("4711"), "{message}");
+}
+
+#[test]
+fn damaged_files_never_panic() {
+    let mut random = fastrand::Rng::with_seed(2);
+    for _ in 0..1000 {
+        let mut text = SAMPLE.to_owned();
+        let at = random.usize(..text.len());
+        let patch = random.choice(["", "é", "\"", "\n", "0", "99999999999999999999", "[", "-"]).unwrap();
+        text.replace_range(at..(at + random.usize(..4)).min(text.len()), patch);
+        if let Err(error) = parse(&text, Path::new("r.toml")) {
+            assert!(error.to_string().starts_with("r.toml:"), "{error}");
+        }
+    }
+}

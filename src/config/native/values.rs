@@ -1,0 +1,269 @@
+//! The kinds of value that the native file holds. Each checks itself, so an error points at its line.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Deserialize, Deserializer, Error, MapAccess, Visitor};
+
+use crate::config::BackendAddress;
+
+/// A string that `T` parses.
+#[derive(Clone)]
+pub struct Parsed<T>(pub T);
+
+impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.trim().parse().map(Self).map_err(D::Error::custom)
+    }
+}
+
+/// One value in any of TOML's simple forms, or a table, so that each type can say in its own words what it wants.
+enum Loose<T> {
+    Flag(bool),
+    Number(i64),
+    Text(String),
+    Table(T),
+}
+
+fn loose<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    deserializer: D,
+    wanted: &'static str,
+) -> Result<Loose<T>, D::Error> {
+    struct Any<T>(&'static str, PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for Any<T> {
+        type Value = Loose<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str(self.0)
+        }
+
+        fn visit_bool<E>(self, flag: bool) -> Result<Loose<T>, E> {
+            Ok(Loose::Flag(flag))
+        }
+
+        fn visit_i64<E>(self, number: i64) -> Result<Loose<T>, E> {
+            Ok(Loose::Number(number))
+        }
+
+        fn visit_str<E>(self, text: &str) -> Result<Loose<T>, E> {
+            Ok(Loose::Text(text.to_owned()))
+        }
+
+        fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<Loose<T>, M::Error> {
+            T::deserialize(MapAccessDeserializer::new(map)).map(Loose::Table)
+        }
+    }
+
+    deserializer.deserialize_any(Any(wanted, PhantomData))
+}
+
+type Scalar = Loose<serde::de::IgnoredAny>;
+
+/// A table, or a string that stands for its main key.
+#[derive(Clone)]
+pub struct TextOrTable<T>(pub T);
+
+impl<'de, T: Deserialize<'de> + FromStr<Err = String>> Deserialize<'de> for TextOrTable<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        const WANTED: &str = "a string in quotes, or a table in braces";
+        match loose(deserializer, WANTED)? {
+            Loose::Text(text) => text.parse().map(Self).map_err(D::Error::custom),
+            Loose::Table(table) => Ok(Self(table)),
+            _ => Err(D::Error::custom(format!("expected {WANTED}"))),
+        }
+    }
+}
+
+/// A table, `true` for its defaults, or `false` for none.
+#[derive(Clone)]
+pub struct Switch<T>(pub Option<T>);
+
+impl<'de, T: Deserialize<'de> + Default> Deserialize<'de> for Switch<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        const WANTED: &str = "true, false, or a table in braces";
+        match loose(deserializer, WANTED)? {
+            Loose::Flag(on) => Ok(Self(on.then(T::default))),
+            Loose::Table(table) => Ok(Self(Some(table))),
+            _ => Err(D::Error::custom(format!("expected {WANTED}"))),
+        }
+    }
+}
+
+/// A duration that may be zero.
+#[derive(Clone, Copy)]
+pub struct Delay(pub Duration);
+
+impl<'de> Deserialize<'de> for Delay {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        const WANTED: &str = "a duration with its unit, in quotes, such as \"500ms\", \"10s\" or \"1h\"";
+        // Keeps every sum of an instant and a duration far from overflow.
+        const LONGEST: Duration = Duration::from_secs(10 * 366 * 86_400);
+        let parsed = match loose(deserializer, WANTED)? {
+            Scalar::Text(text) => humantime::parse_duration(text.trim()).ok(),
+            Scalar::Number(0) => Some(Duration::ZERO),
+            _ => None,
+        };
+        match parsed {
+            Some(duration) if duration <= LONGEST => Ok(Self(duration)),
+            Some(_) => Err(D::Error::custom("this is longer than ten years: choose a shorter time")),
+            None => Err(D::Error::custom(format!("expected {WANTED}"))),
+        }
+    }
+}
+
+impl Delay {
+    /// For settings where zero means never.
+    pub fn unless_zero(self) -> Option<Duration> {
+        Some(self.0).filter(|duration| !duration.is_zero())
+    }
+}
+
+/// A duration above zero.
+#[derive(Clone, Copy)]
+pub struct Period(pub Duration);
+
+impl<'de> Deserialize<'de> for Period {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let duration = Delay::deserialize(deserializer)?.unless_zero();
+        duration.map(Self).ok_or_else(|| D::Error::custom("this must be longer than zero"))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Bytes(pub u64);
+
+impl<'de> Deserialize<'de> for Bytes {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        const WANTED: &str = "a number of bytes, or a size such as \"256KiB\" or \"1MiB\"";
+        let parsed = match loose(deserializer, WANTED)? {
+            Scalar::Number(number) => u64::try_from(number).ok(),
+            Scalar::Text(text) => size(&text),
+            _ => None,
+        };
+        parsed.map(Self).ok_or_else(|| D::Error::custom(format!("expected {WANTED}")))
+    }
+}
+
+fn size(text: &str) -> Option<u64> {
+    let digits = text.trim_end_matches(|c: char| !c.is_ascii_digit());
+    let shift = match text[digits.len()..].trim().to_ascii_lowercase().as_str() {
+        "" | "b" => 0,
+        "k" | "kib" => 10,
+        "m" | "mib" => 20,
+        "g" | "gib" => 30,
+        _ => return None,
+    };
+    digits.trim().parse::<u64>().ok()?.checked_mul(1 << shift)
+}
+
+/// A whole number from `LEAST` to `MOST`.
+#[derive(Clone, Copy)]
+pub struct Count<const LEAST: usize, const MOST: usize = { i32::MAX as usize }>(pub usize);
+
+impl<'de, const LEAST: usize, const MOST: usize> Deserialize<'de> for Count<LEAST, MOST> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match loose(deserializer, "a whole number")? {
+            Scalar::Number(number) if (LEAST as i64..=MOST as i64).contains(&number) => Ok(Self(number as usize)),
+            _ => Err(D::Error::custom(format!("expected a whole number from {LEAST} to {MOST}, without quotes"))),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct ListenAddress(pub SocketAddr);
+
+impl FromStr for ListenAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let on = |ip: Ipv4Addr, port: &str| port.parse().ok().map(|port| SocketAddr::from((ip, port)));
+        let address = match text.rsplit_once(':') {
+            Some(("" | "*", port)) => on(Ipv4Addr::UNSPECIFIED, port),
+            Some(("localhost", port)) => on(Ipv4Addr::LOCALHOST, port),
+            _ => text.parse().ok(),
+        };
+        address.map(Self).ok_or_else(|| {
+            format!("{text:?} is not an address to listen on: write it like \"0.0.0.0:443\" or \"[::]:443\"")
+        })
+    }
+}
+
+impl FromStr for BackendAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let parsed = if let Some(path) = text.strip_prefix("unix:") {
+            (!path.is_empty()).then(|| Self::Unix(path.into()))
+        } else if let Ok(address) = text.parse::<SocketAddr>() {
+            (address.port() != 0).then_some(Self::Ip(address))
+        } else {
+            text.rsplit_once(':').and_then(|(host, port)| {
+                let port = port.parse().ok().filter(|&port| port != 0)?;
+                is_host_name(host).then(|| Self::Name { host: host.to_owned(), port })
+            })
+        };
+        parsed.ok_or_else(|| {
+            format!(
+                "{text:?} is not a backend: write it like \"127.0.0.1:8000\", \"[::1]:8000\", \
+                 \"app.internal:8000\" or \"unix:/run/app.sock\""
+            )
+        })
+    }
+}
+
+fn is_host_name(text: &str) -> bool {
+    rustls::pki_types::DnsName::try_from(text).is_ok()
+}
+
+/// A name that a route claims.
+#[derive(Clone)]
+pub struct RouteName(pub String);
+
+impl FromStr for RouteName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        if is_host_name(name.strip_prefix("*.").unwrap_or(&name)) {
+            return Ok(Self(name));
+        }
+        Err(format!(
+            "{text:?} is not a name that a client can send: write it like \"api.example.com\" or \"*.example.com\", \
+             with no port, and international names in their xn-- form"
+        ))
+    }
+}
+
+#[derive(Clone)]
+pub struct Network(pub IpNet);
+
+impl FromStr for Network {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let network = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+        network.map(Self).ok_or_else(|| format!("{text:?} is not a network: write it like \"10.0.0.0/8\""))
+    }
+}
+
+/// Text that goes on the wire as it is: an ALPN protocol, or a part of an HTTP head.
+#[derive(Clone)]
+pub struct WireText(pub String);
+
+impl FromStr for WireText {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if (1..=255).contains(&text.len()) && text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+            return Ok(Self(text.to_owned()));
+        }
+        Err(format!("{text:?} must be 1 to 255 printable ASCII characters"))
+    }
+}
