@@ -4,6 +4,8 @@
 
 mod cli;
 
+mod tls;
+
 mod config;
 
 mod sys;

@@ -1,0 +1,41 @@
+//! Our names for algorithms, as rustls's implementations of them.
+
+use rustls::crypto::aws_lc_rs::{self, ALL_CIPHER_SUITES, kx_group};
+use rustls::crypto::{CryptoProvider, SupportedKxGroup};
+use rustls::{NamedGroup, SupportedCipherSuite, SupportedProtocolVersion};
+
+use crate::config::{Cipher, Group, Version};
+
+pub fn build(ciphers: &[Cipher], groups: &[Group]) -> CryptoProvider {
+    let suite = |cipher: &Cipher| ALL_CIPHER_SUITES.iter().find(|suite| u16::from(suite.suite()) == cipher.id).copied();
+    CryptoProvider {
+        cipher_suites: ciphers.iter().filter_map(suite).collect(),
+        kx_groups: groups.iter().map(|&group| exchange(group)).collect(),
+        ..aws_lc_rs::default_provider()
+    }
+}
+
+pub fn versions(versions: &[Version]) -> Vec<&'static SupportedProtocolVersion> {
+    let version = |version: &Version| match version {
+        Version::Tls12 => &rustls::version::TLS12,
+        Version::Tls13 => &rustls::version::TLS13,
+    };
+    versions.iter().map(version).collect()
+}
+
+pub fn cipher_of(suite: SupportedCipherSuite) -> Option<&'static Cipher> {
+    Cipher::ALL.iter().find(|cipher| cipher.id == u16::from(suite.suite()))
+}
+
+pub fn group_of(name: NamedGroup) -> Option<Group> {
+    Group::ALL.into_iter().find(|&group| exchange(group).name() == name)
+}
+
+fn exchange(group: Group) -> &'static dyn SupportedKxGroup {
+    match group {
+        Group::X25519MlKem768 => kx_group::X25519MLKEM768,
+        Group::X25519 => kx_group::X25519,
+        Group::P256 => kx_group::SECP256R1,
+        Group::P384 => kx_group::SECP384R1,
+    }
+}
