@@ -1,0 +1,238 @@
+//! `ringbolt bench`: drives any TLS server, and says how it did.
+
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use indicatif::{ProgressBar, ProgressState, ProgressStyle};
+use serde::Serialize;
+
+use crate::config::{Cipher, Group, Version};
+use crate::lab::load::ramp::{self, Ramp};
+use crate::lab::load::{self, CipherChoice, Offer, Pace, Plan, Resume, Size, Summary, Trust, Url, Watch};
+use crate::lab::{self, report};
+
+const JSON_FORMAT: u32 = 1;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to request, such as https://localhost:8443/. `{size}` in the path stands for --size in bytes
+    url: Url,
+    /// Start this many requests a second whatever the server does (an open loop)
+    #[arg(long, value_parser = parse_rate)]
+    rate: Option<f64>,
+    /// Find the highest rate with a mean response under 100 ms and under 0.1% lost
+    #[arg(long, conflicts_with = "rate")]
+    ramp: bool,
+    /// How long to run; with --ramp, each step [default: 10s, or 3s a step]
+    #[arg(long, value_parser = parse_duration)]
+    duration: Option<Duration>,
+    /// Requests under way at once [default: 32; with --rate or --ramp, up to 4096]
+    #[arg(long)]
+    clients: Option<NonZeroUsize>,
+    /// [default: one for each CPU]
+    #[arg(long)]
+    threads: Option<NonZeroUsize>,
+    /// A request is lost if it has not ended this long after it was due
+    #[arg(long, value_parser = parse_duration, default_value = "5s")]
+    timeout: Duration,
+    /// Send request after request on each connection
+    #[arg(long)]
+    keep_alive: bool,
+    /// Connections in each TLS session: one full handshake, then resumptions
+    #[arg(long, default_value = "1")]
+    per_session: NonZeroU64,
+    /// How sessions are resumed
+    #[arg(long, value_enum, default_value = "tickets")]
+    resume: Resume,
+    /// The size of each reply's body, such as 1KiB; any other is a failure
+    #[arg(long)]
+    size: Option<Size>,
+    /// Offer only this version: 1.2 or 1.3
+    #[arg(long, value_name = "VERSION")]
+    tls: Option<Version>,
+    /// Offer only aes128, aes256, chacha20, or one suite by its name
+    #[arg(long)]
+    cipher: Option<CipherChoice>,
+    /// The key exchange groups to offer
+    #[arg(long, value_delimiter = ',', default_value = "X25519,P-256,P-384")]
+    group: Vec<Group>,
+    /// Meanwhile keep this many connections open, idle after one reply
+    #[arg(long, value_name = "COUNT", default_value = "0")]
+    hold: usize,
+    /// Meanwhile keep this many connections open that stop reading their reply
+    #[arg(long, value_name = "COUNT", default_value = "0")]
+    stall: usize,
+    /// Connect from these addresses in turn, for more ports than one address has
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
+    source: Vec<IpAddr>,
+    /// Connect here instead of to the URL's host, which is still the name that is sent
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    connect: Option<SocketAddr>,
+    /// Trust the certificates in this PEM file instead of the system's
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// Accept any certificate
+    #[arg(long, short = 'k', conflicts_with = "ca")]
+    insecure: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Output<'a> {
+    format: u32,
+    #[serde(flatten)]
+    summary: &'a Summary,
+    held: usize,
+    held_closed: usize,
+    capacity: Option<f64>,
+    steps: &'a [Summary],
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    lab::allow_most_descriptors();
+    let watch = Arc::new(Watch::new(lab::catch_interruptions()?));
+    let plan = first_plan_that_works(&args, &watch)?;
+    let held = [load::hold(&plan, args.hold, false, &watch)?, load::hold(&plan, args.stall, true, &watch)?];
+
+    let progress = progress_line(Arc::downgrade(&watch));
+    let measured = measure(&args, &plan, &watch, &progress);
+    progress.finish_and_clear();
+    let steps = measured?;
+
+    let capacity = ramp::capacity(&steps).filter(|_| args.ramp);
+    let summary = capacity.or(steps.first()).context("interrupted before anything was measured")?;
+    let output = Output {
+        format: JSON_FORMAT,
+        summary,
+        held: args.hold + args.stall,
+        held_closed: held.iter().map(load::Held::closed).sum(),
+        capacity: capacity.map(|step| step.tps),
+        steps: if args.ramp { &steps } else { &[] },
+    };
+    let text = if args.json { serde_json::to_string(&output)? } else { describe(&output) };
+    writeln!(io::stdout(), "{text}").context("cannot print the result")?;
+    ensure!(summary.completed > 0, "no request succeeded");
+    ensure!(!args.ramp || capacity.is_some(), "no step had a mean response under 100 ms and under 0.1% lost");
+    Ok(())
+}
+
+/// A name such as `localhost` can have addresses where nothing listens.
+fn first_plan_that_works(args: &Args, watch: &Watch) -> anyhow::Result<Plan> {
+    let Url { host, port, .. } = &args.url;
+    ensure!(args.size.is_some() || !args.url.needs_size(), "the URL has {{size}} in it: set --size");
+    let addresses = match args.connect {
+        Some(address) => vec![address],
+        None => (host.as_str(), *port).to_socket_addrs().with_context(|| format!("cannot look up {host}"))?.collect(),
+    };
+    let fits_sources = |address: &SocketAddr| args.source.iter().all(|source| source.is_ipv4() == address.is_ipv4());
+    let mut problems = Vec::new();
+    for address in addresses.into_iter().filter(fits_sources) {
+        let plan = plan(args, address)?;
+        match load::try_once(&plan, watch) {
+            Ok(()) => return Ok(plan),
+            Err(error) => problems.push(format!("{address}: {error:#}")),
+        }
+    }
+    ensure!(!problems.is_empty(), "{host} has no address of the same family as every --source");
+    let problems = problems.join("; ");
+    let mend = if problems.contains("certificate") { " (trust it with --ca FILE, or pass --insecure)" } else { "" };
+    Err(anyhow!("the first request failed: {problems}{mend}"))
+}
+
+fn plan(args: &Args, address: SocketAddr) -> anyhow::Result<Plan> {
+    let version = args.tls.or((args.resume == Resume::Ids).then_some(Version::Tls12));
+    ensure!(args.resume != Resume::Ids || version == Some(Version::Tls12), "TLS 1.3 has no session ids: use --tls 1.2");
+    let ciphers = args.cipher.as_ref().map_or(&Cipher::ALL[..], |choice| &choice.0);
+    let offered = |candidate: &Version| {
+        version.is_none_or(|only| only == *candidate) && ciphers.iter().any(|cipher| cipher.version == *candidate)
+    };
+    let offer = Offer {
+        versions: &Version::ALL.into_iter().filter(offered).collect::<Vec<_>>(),
+        ciphers,
+        groups: &args.group,
+        trust: match &args.ca {
+            Some(path) => Trust::Authorities(path),
+            None if args.insecure => Trust::Anyone,
+            None => Trust::System,
+        },
+    };
+    Ok(Plan {
+        address,
+        url: args.url.clone(),
+        tls: args.url.secure.then(|| offer.to(&args.url.host)).transpose()?,
+        per_session: args.per_session.get(),
+        resume: args.resume,
+        keep_alive: args.keep_alive,
+        size: args.size,
+        timeout: args.timeout,
+        threads: args.threads.or(thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get),
+        sources: args.source.clone(),
+    })
+}
+
+fn measure(args: &Args, plan: &Plan, watch: &Watch, progress: &ProgressBar) -> anyhow::Result<Vec<Summary>> {
+    let clients = |default| args.clients.map_or(default, NonZeroUsize::get);
+    let duration = args.duration.unwrap_or(Duration::from_secs(if args.ramp { 3 } else { 10 }));
+    let run = |pace| {
+        progress.set_message(match pace {
+            Pace::Open { rate, .. } => format!("at {} a second", report::figure(rate)),
+            _ => format!("of {}", humantime::format_duration(duration)),
+        });
+        load::run(plan, pace, duration, watch)
+    };
+    match args.rate {
+        _ if args.ramp => {
+            Ramp { step: duration, clients: clients(load::OPEN_CLIENTS), refinements: 3 }.climb(plan, watch, run)
+        }
+        Some(rate) => Ok(vec![run(Pace::Open { rate, clients: clients(load::OPEN_CLIENTS) })?]),
+        None => Ok(vec![run(Pace::Closed { clients: clients(load::CLOSED_CLIENTS) })?]),
+    }
+}
+
+/// Drawn only on a terminal.
+fn progress_line(watch: Weak<Watch>) -> ProgressBar {
+    let counts = move |_: &ProgressState, line: &mut dyn std::fmt::Write| {
+        let Some(watch) = watch.upgrade() else { return };
+        let [completed, failed] = [&watch.completed, &watch.failed].map(|count| count.load(Ordering::Relaxed));
+        let _ = write!(line, "{completed} completed, {failed} failed");
+    };
+    let style = ProgressStyle::with_template("{spinner} {elapsed} {msg}: {counts}").expect("the template is valid");
+    let progress = ProgressBar::new_spinner().with_style(style.with_key("counts", counts));
+    progress.enable_steady_tick(Duration::from_millis(200));
+    progress
+}
+
+fn describe(output: &Output) -> String {
+    let mut lines = report::text::steps(output.steps);
+    lines.extend(output.capacity.map(|tps| format!("capacity     {} a second, at this step:", report::figure(tps))));
+    lines.extend(report::text::summary(output.summary));
+    if output.held > 0 {
+        lines.push(format!("held         {}, of which the server closed {}", output.held, output.held_closed));
+    }
+    if output.summary.client_limited {
+        lines.push("The load generator was itself the bottleneck, so the server may do more.".into());
+        lines.push("Give it more --threads, or CPUs or a machine of its own.".into());
+    }
+    lines.join("\n")
+}
+
+fn parse_rate(text: &str) -> Result<f64, String> {
+    let rate = text.parse().ok().filter(|rate| *rate > 0.0 && *rate <= 1e9);
+    rate.ok_or_else(|| "give a number of requests a second, above zero".into())
+}
+
+/// A bare number is seconds.
+pub(super) fn parse_duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or(humantime::parse_duration(text).ok()).filter(|duration| !duration.is_zero());
+    duration.ok_or_else(|| "give a time above zero, such as 500ms, 10s or 2m".into())
+}

@@ -1,0 +1,96 @@
+//! What the clients offer in a handshake, and whom they trust.
+
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, ensure};
+use rustls::client::{Resumption, Tls12Resumption};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Cipher, Group, Version, text};
+use crate::sys::disk::{Disk, LocalDisk};
+use crate::tls::client::AcceptAnyCertificate;
+use crate::tls::provider;
+
+pub struct Offer<'a> {
+    pub versions: &'a [Version],
+    pub ciphers: &'a [Cipher],
+    pub groups: &'a [Group],
+    pub trust: Trust<'a>,
+}
+
+pub enum Trust<'a> {
+    System,
+    Authorities(&'a Path),
+    Anyone,
+}
+
+impl Offer<'_> {
+    pub fn to(&self, host: &str) -> anyhow::Result<(ClientConfig, ServerName<'static>)> {
+        let builder = ClientConfig::builder_with_provider(provider::build(self.ciphers, self.groups).into())
+            .with_protocol_versions(&provider::versions(self.versions))
+            .context("the TLS version, cipher and group do not go together")?;
+        let builder = match self.trust {
+            Trust::Anyone => builder.dangerous().with_custom_certificate_verifier(AcceptAnyCertificate::new()),
+            Trust::System => builder.with_root_certificates(roots(rustls_native_certs::load_native_certs().certs)),
+            Trust::Authorities(path) => builder.with_root_certificates(read_roots(path)?),
+        };
+        let name = ServerName::try_from(host.to_owned()).with_context(|| format!("{host:?} is not a host name"))?;
+        Ok((builder.with_no_client_auth(), name))
+    }
+}
+
+fn read_roots(path: &Path) -> anyhow::Result<RootCertStore> {
+    let bytes = LocalDisk.read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let roots = roots(CertificateDer::pem_slice_iter(text::decode(&bytes).as_bytes()).flatten().collect());
+    ensure!(!roots.is_empty(), "{} holds no PEM certificate", path.display());
+    Ok(roots)
+}
+
+fn roots(certificates: Vec<CertificateDer<'static>>) -> RootCertStore {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates);
+    roots
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Resume {
+    /// Session tickets, or ids where a TLS 1.2 server gives no ticket
+    Tickets,
+    /// Session ids, which only TLS 1.2 has
+    Ids,
+}
+
+impl Resume {
+    pub(super) fn empty_store(self) -> Resumption {
+        Resumption::in_memory_sessions(32).tls12_resumption(match self {
+            Self::Tickets => Tls12Resumption::SessionIdOrTickets,
+            Self::Ids => Tls12Resumption::SessionIdOnly,
+        })
+    }
+}
+
+/// One suite by its name, or every suite of a bulk cipher, so that a choice fits any version and key.
+#[derive(Clone, Debug)]
+pub struct CipherChoice(pub Vec<Cipher>);
+
+impl FromStr for CipherChoice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let part = match text.to_ascii_lowercase().replace('-', "").as_str() {
+            "aes128" => "AES_128",
+            "aes256" => "AES_256",
+            "chacha20" => "CHACHA20",
+            _ => {
+                let suite = text.parse().map_err(|error| format!("{error}; or aes128, aes256 or chacha20"))?;
+                return Ok(Self(vec![suite]));
+            }
+        };
+        Ok(Self(Cipher::ALL.into_iter().filter(|cipher| cipher.iana_name.contains(part)).collect()))
+    }
+}

@@ -1,0 +1,88 @@
+//! report.html: one page that needs no other file.
+
+use std::collections::BTreeSet;
+
+use super::table::{self, Entry, Table};
+use super::{Plot, figure};
+use crate::lab::tune::{Cell, Comparison, Metric, Results};
+
+pub fn page(results: &Results, plots: &[Vec<Plot>]) -> String {
+    let (title, style) = (escape(&results.title), include_str!("style.css"));
+    let description = paragraph("lead", &results.description);
+    let cautions: String = table::cautions(results).iter().map(|caution| paragraph("caution", caution)).collect();
+    let tables: String = table::tables(results).iter().map(overview).collect();
+    let legend = paragraph("legend", &table::legend(results));
+    let sections: String = results.comparisons.iter().zip(plots).map(section).collect();
+    let fact = |(name, value): (&str, String)| format!("<dt>{name}</dt><dd>{}</dd>", escape(&value));
+    let facts: String = table::conditions(results).into_iter().map(fact).collect();
+    format!(
+        "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
+         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+         <title>{title}</title>\n<style>\n{style}</style>\n<main>\n<h1>{title}</h1>\n{description}{cautions}\
+         <dl>{facts}</dl>\n<h2>Results</h2>\n{legend}{tables}{sections}</main>\n</html>\n"
+    )
+}
+
+fn overview(table: &Table) -> String {
+    let rows = table.rows.iter().map(|row| {
+        let (name, label, unit) = (row.comparison, escape(row.label), row.metric.label());
+        let entries: String = row.entries.iter().map(entry).collect();
+        format!("<tr><th><a href=\"#{name}\">{name}</a> {label}</th><td class=\"unit\">{unit}</td>{entries}</tr>\n")
+    });
+    grid("overview", ["", ""].into_iter().chain(table.columns.iter().copied()), rows)
+}
+
+fn entry(Entry { value, spread, ratio, within_noise, is_measured }: &Entry) -> String {
+    if !is_measured {
+        return format!("<td class=\"absent\">{value}</td>");
+    }
+    let noise = if *within_noise { ", within noise" } else { "" };
+    format!("<td><b>{value}</b> <small>{spread}</small><small class=\"ratio\">{ratio}{noise}</small></td>")
+}
+
+fn section((comparison, plots): (&Comparison, &Vec<Plot>)) -> String {
+    let (name, description) = (&comparison.name, paragraph("lead", &comparison.description));
+    let plots: String = plots.iter().map(|plot| format!("<figure>{}</figure>\n", plot.svg)).collect();
+    let notes: String = table::notes(comparison).iter().map(|note| format!("<li>{}</li>\n", escape(note))).collect();
+    let details = details(comparison);
+    format!(
+        "<section id=\"{name}\">\n<h2>{name}</h2>\n{description}<div class=\"plots\">\n{plots}</div>\n\
+         <ul>{notes}</ul>\n<details><summary>Every figure and setting</summary>\n{details}</details>\n</section>\n"
+    )
+}
+
+/// A column for each cell.
+fn details(comparison: &Comparison) -> String {
+    let cells = &comparison.cells;
+    let row = |name: &str, text: &dyn Fn(&Cell) -> Option<String>| {
+        let texts = cells.iter().map(|cell| format!("<td>{}</td>", escape(&text(cell).unwrap_or("–".into()))));
+        format!("<tr><th>{name}</th>{}</tr>\n", texts.collect::<String>())
+    };
+    let mut rows = vec![row("repeats", &|cell| Some(cell.samples.len().to_string()))];
+    for metric in cells.iter().flat_map(|cell| cell.metrics.keys()).collect::<BTreeSet<&Metric>>() {
+        rows.push(row(metric.label(), &|cell| cell.metrics.get(metric).map(|spread| figure(spread.value))));
+    }
+    rows.push(row("negotiated", &|cell| cell.samples.first()?.negotiated.clone()));
+    let settings = |cell: &Cell| toml::Table::try_from(&cell.settings).unwrap_or_default();
+    for key in cells.iter().flat_map(settings).map(|(key, _)| key).collect::<BTreeSet<_>>() {
+        rows.push(row(&format!("<code>{key}</code>"), &|cell| Some(settings(cell).get(&key)?.to_string())));
+    }
+    let names: Vec<String> = cells.iter().map(Cell::name).collect();
+    grid("details", [""].into_iter().chain(names.iter().map(String::as_str)), rows.into_iter())
+}
+
+fn grid<'a>(class: &str, headings: impl Iterator<Item = &'a str>, rows: impl Iterator<Item = String>) -> String {
+    let headings: String = headings.map(|heading| format!("<th>{}</th>", escape(heading))).collect();
+    let rows: String = rows.collect();
+    format!(
+        "<div class=\"{class}\"><table>\n<thead><tr>{headings}</tr></thead>\n<tbody>\n{rows}</tbody></table></div>\n"
+    )
+}
+
+fn paragraph(class: &str, text: &str) -> String {
+    if text.is_empty() { String::new() } else { format!("<p class=\"{class}\">{}</p>\n", escape(text.trim())) }
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}

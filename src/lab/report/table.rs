@@ -1,0 +1,117 @@
+//! The result table and its remarks, apart from how they are drawn.
+
+use super::figure;
+use crate::lab::tune::{Cell, Comparison, Metric, Results, Spread, Statistic, Status};
+
+/// Consecutive rows that have the same columns.
+pub struct Table<'a> {
+    pub columns: Vec<&'a str>,
+    pub rows: Vec<Row<'a>>,
+}
+
+pub struct Row<'a> {
+    pub comparison: &'a str,
+    pub label: &'a str,
+    pub metric: Metric,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Default)]
+pub struct Entry {
+    /// The figure, or why there is none.
+    pub value: String,
+    /// Half the range of the repeats.
+    pub spread: String,
+    /// Over the row's first figure.
+    pub ratio: String,
+    pub within_noise: bool,
+    pub is_measured: bool,
+}
+
+pub fn tables(results: &Results) -> Vec<Table<'_>> {
+    let mut tables: Vec<Table> = Vec::new();
+    for comparison in &results.comparisons {
+        for &metric in &comparison.show {
+            for cells in comparison.rows() {
+                let columns: Vec<&str> = cells.iter().map(|cell| cell.column.as_str()).collect();
+                let entries = (0..cells.len()).map(|place| Entry::new(cells, place, metric)).collect();
+                let row = Row { comparison: &comparison.name, label: &cells[0].row, metric, entries };
+                match tables.last_mut() {
+                    Some(table) if table.columns == columns => table.rows.push(row),
+                    _ => tables.push(Table { columns, rows: vec![row] }),
+                }
+            }
+        }
+    }
+    tables
+}
+
+impl Entry {
+    pub fn new(row: &[Cell], place: usize, metric: Metric) -> Self {
+        let cell = &row[place];
+        let Some(own @ Spread { value, median, min, max, count }) = cell.metrics.get(&metric) else {
+            let why = if cell.status == Status::Measured { "n/a" } else { cell.status.name() };
+            return Self { value: why.into(), ..Self::default() };
+        };
+        let base = row[0].metrics.get(&metric).filter(|base| place > 0 && base.value > 0.0);
+        Self {
+            value: figure(*value),
+            spread: if *count > 1 && *median > 0.0 {
+                format!("±{:.0}%", 50.0 * (max - min) / median)
+            } else {
+                "".into()
+            },
+            ratio: base.map(|base| format!("×{:.2}", value / base.value)).unwrap_or_default(),
+            within_noise: base.and_then(|base| own.is_within_noise_of(base)).unwrap_or(false),
+            is_measured: true,
+        }
+    }
+}
+
+pub fn legend(results: &Results) -> String {
+    let statistic = if results.statistic == Statistic::Best { "best" } else { "median" };
+    format!(
+        "Each figure is the {statistic} of its repeats, ± half their range; without ± there was one repeat, \
+         and the noise is unknown. × is the ratio to the first column."
+    )
+}
+
+/// Why the figures of a whole run should not be trusted.
+pub fn cautions(results: &Results) -> Vec<&'static str> {
+    let cautions = [
+        (results.quick, "This was a quick run: it shows that the experiment works, and its figures mean little."),
+        (results.host.debug_build, "This is a debug build of Ringbolt: build with --release to measure speed."),
+        (results.count(Status::Unfinished) > 0, "The run was interrupted: the same command finishes it."),
+    ];
+    cautions.into_iter().filter_map(|(applies, caution)| applies.then_some(caution)).collect()
+}
+
+/// Each note once, after the names of the cells that it is about.
+pub fn notes(comparison: &Comparison) -> Vec<String> {
+    let mut notes: Vec<(&String, Vec<String>)> = Vec::new();
+    for cell in &comparison.cells {
+        for note in &cell.notes {
+            match notes.iter_mut().find(|(known, _)| *known == note) {
+                Some((_, cells)) => cells.push(cell.name()),
+                None => notes.push((note, vec![cell.name()])),
+            }
+        }
+    }
+    let line = |(note, cells): (&String, Vec<String>)| match cells.len() {
+        count if count > 1 && count == comparison.cells.len() => format!("all: {note}"),
+        _ => format!("{}: {note}", cells.join(", ")),
+    };
+    notes.into_iter().map(line).collect()
+}
+
+/// Names and values of what the results were measured on.
+pub fn conditions(results: &Results) -> Vec<(&'static str, String)> {
+    let host = &results.host;
+    let mut facts = vec![
+        ("CPU", format!("{}, {} in use", host.cpu, host.cpus.len())),
+        ("kernel", format!("Linux {}, {} descriptors a process", host.kernel, host.descriptor_limit)),
+        ("memory", host.memory_measure.describe().to_owned()),
+    ];
+    facts.extend(results.programs.iter().map(|(kind, program)| (kind.name(), program.version.clone())));
+    facts
+}

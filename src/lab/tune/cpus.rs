@@ -1,0 +1,56 @@
+//! Who runs on which CPU. Threads and children inherit what is set here for the calling thread.
+
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use rustix::thread::{CpuSet, Pid, gettid, sched_getaffinity, sched_setaffinity};
+
+use super::settings::{Placement, Settings};
+
+pub struct Layout {
+    pub server: Vec<usize>,
+    /// For the clients and the backend.
+    pub load: Vec<usize>,
+}
+
+impl Layout {
+    pub fn new(settings: &Settings, allowed: &[usize]) -> Self {
+        let wanted = settings.cpus.unwrap_or(settings.shards).get();
+        // The first CPU tends to take the interrupts, so the server gets the last ones.
+        let (rest, server) = allowed.split_at(allowed.len().saturating_sub(wanted));
+        let load = if settings.placement == Placement::Shared || rest.is_empty() { server } else { rest };
+        Self { server: server.to_vec(), load: load.to_vec() }
+    }
+}
+
+pub fn allowed() -> anyhow::Result<Vec<usize>> {
+    let set = sched_getaffinity(None).context("cannot list the CPUs")?;
+    Ok((0..CpuSet::MAX_CPU).filter(|cpu| set.is_set(*cpu)).collect())
+}
+
+pub fn move_to(cpus: &[usize]) -> anyhow::Result<()> {
+    sched_setaffinity(None, &set_of(cpus)).with_context(|| format!("cannot move to CPUs {cpus:?}"))
+}
+
+/// Some servers, hitch among them, pin themselves outside the CPUs that they inherit.
+pub fn bring_back(thread: Pid, cpus: &[usize]) {
+    let has_strayed = |set: CpuSet| (0..CpuSet::MAX_CPU).any(|cpu| set.is_set(cpu) && !cpus.contains(&cpu));
+    if sched_getaffinity(Some(thread)).is_ok_and(has_strayed) {
+        // It may have ended, or be a kernel worker.
+        let _ = sched_setaffinity(Some(thread), &set_of(cpus));
+    }
+}
+
+pub fn use_batch_scheduling() -> anyhow::Result<()> {
+    let thread = gettid().as_raw_nonzero().to_string();
+    let chrt = Command::new("chrt").args(["--batch", "--pid", "0", &thread]).output();
+    let chrt = chrt.context("placement \"shared\" needs the program chrt: install util-linux")?;
+    ensure!(chrt.status.success(), "{}", String::from_utf8_lossy(&chrt.stderr).trim());
+    Ok(())
+}
+
+fn set_of(cpus: &[usize]) -> CpuSet {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|cpu| set.set(*cpu));
+    set
+}

@@ -1,0 +1,81 @@
+//! The machine that the results come from.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::cpus;
+
+#[derive(Serialize)]
+pub struct Host {
+    pub kernel: String,
+    pub cpu: String,
+    /// Those that this process may use.
+    pub cpus: Vec<usize>,
+    pub descriptor_limit: u64,
+    pub memory_measure: MemoryMeasure,
+    /// Of the program that generates the load.
+    pub build: String,
+    pub debug_build: bool,
+}
+
+/// The same for every server of a run.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MemoryMeasure {
+    /// `Pss` of /proc/PID/smaps_rollup, which divides shared pages among their users.
+    Pss,
+    /// `VmRSS` of /proc/PID/status, which counts them for each.
+    Rss,
+}
+
+impl MemoryMeasure {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Pss => "Pss from /proc/PID/smaps_rollup, without the kernel's socket buffers",
+            Self::Rss => "VmRSS from /proc/PID/status, without the kernel's socket buffers",
+        }
+    }
+}
+
+impl Host {
+    pub fn describe() -> anyhow::Result<Self> {
+        let system = rustix::system::uname();
+        let machine = || system.machine().to_string_lossy().into_owned();
+        Ok(Self {
+            kernel: system.release().to_string_lossy().into_owned(),
+            cpu: field("/proc/cpuinfo", "model name").unwrap_or_else(machine),
+            cpus: cpus::allowed()?,
+            descriptor_limit: crate::lab::allow_most_descriptors(),
+            // Ringbolt makes itself non-dumpable, which closes its smaps_rollup to those who may not trace.
+            memory_measure: if may_trace_anyone() { MemoryMeasure::Pss } else { MemoryMeasure::Rss },
+            build: build_of(Path::new("/proc/self/exe")),
+            debug_build: cfg!(debug_assertions),
+        })
+    }
+}
+
+fn may_trace_anyone() -> bool {
+    const CAP_SYS_PTRACE: u64 = 1 << 19;
+    let capabilities = field("/proc/self/status", "CapEff").and_then(|bits| u64::from_str_radix(&bits, 16).ok());
+    rustix::process::geteuid().is_root() && capabilities.is_some_and(|bits| bits & CAP_SYS_PTRACE != 0)
+}
+
+/// Tells two builds of one version apart.
+pub fn build_of(program: &Path) -> String {
+    fs::metadata(program).map(|file| format!("{}-{}", file.len(), file.mtime())).unwrap_or_default()
+}
+
+/// Connections that the kernel has encrypted for since it started, if it can do that at all.
+pub fn kernel_tls_connections() -> Option<u64> {
+    ["TlsTxSw", "TlsTxDevice"].iter().map(|name| field("/proc/net/tls_stat", name)?.parse::<u64>().ok()).sum()
+}
+
+/// The value in the first line of a /proc file that starts with `name`.
+pub fn field(path: &str, name: &str) -> Option<String> {
+    let text = fs::read_to_string(path).ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(value.trim_start().trim_start_matches(':').trim().to_owned())
+}

@@ -1,0 +1,210 @@
+//! What an experiment found. This is `results.json`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Job;
+use super::experiment::{self, Experiment};
+use super::host::Host;
+use super::metric::{Metric, Statistic};
+use super::servers::{Kind, Program};
+use super::settings::Settings;
+use crate::lab::load::Summary;
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize)]
+pub struct Results {
+    format: u32,
+    pub title: String,
+    pub description: String,
+    pub statistic: Statistic,
+    pub quick: bool,
+    pub host: Host,
+    /// Those that were found.
+    pub programs: BTreeMap<Kind, Program>,
+    pub comparisons: Vec<Comparison>,
+}
+
+#[derive(Serialize)]
+pub struct Comparison {
+    pub name: String,
+    pub description: String,
+    pub show: Vec<Metric>,
+    /// Row by row.
+    pub cells: Vec<Cell>,
+}
+
+#[derive(Serialize)]
+pub struct Cell {
+    pub row: String,
+    pub column: String,
+    pub server: Kind,
+    pub settings: Settings,
+    pub status: Status,
+    pub notes: Vec<String>,
+    pub metrics: BTreeMap<Metric, Spread>,
+    pub samples: Vec<Sample>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Measured,
+    /// Interrupted before its last repeat.
+    Unfinished,
+    Missing,
+    Unsupported,
+    Failed,
+}
+
+/// One repeat of one cell.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Sample {
+    pub metrics: BTreeMap<Metric, f64>,
+    pub notes: Vec<String>,
+    pub negotiated: Option<String>,
+    /// The share of the server's CPU time that each of its busiest threads had.
+    pub shard_percent: Vec<f64>,
+    /// Of a ramp, in order of rate.
+    pub steps: Vec<Summary>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Spread {
+    /// The experiment's statistic.
+    pub value: f64,
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+    pub count: usize,
+}
+
+impl Results {
+    pub(super) fn gather(
+        experiment: &Experiment,
+        host: Host,
+        programs: BTreeMap<Kind, Result<Program, String>>,
+        jobs: &[Job],
+    ) -> Self {
+        let cell = |cell| Some(Cell::gather(cell, jobs.iter().find(|job| job.measures(cell))?, experiment.statistic));
+        let comparisons = experiment.comparisons.iter().map(|comparison| Comparison {
+            name: comparison.name.clone(),
+            description: comparison.description.clone(),
+            show: comparison.show.clone(),
+            cells: comparison.cells.iter().filter_map(cell).collect(),
+        });
+        Self {
+            format: FORMAT,
+            title: experiment.title.clone(),
+            description: experiment.description.clone(),
+            statistic: experiment.statistic,
+            quick: experiment.quick,
+            host,
+            programs: programs.into_iter().filter_map(|(kind, program)| Some((kind, program.ok()?))).collect(),
+            comparisons: comparisons.collect(),
+        }
+    }
+
+    pub fn count(&self, status: Status) -> usize {
+        self.comparisons.iter().flat_map(|comparison| &comparison.cells).filter(|cell| cell.status == status).count()
+    }
+}
+
+impl Comparison {
+    pub fn rows(&self) -> impl Iterator<Item = &[Cell]> {
+        self.cells.chunk_by(|a, b| a.row == b.row)
+    }
+}
+
+impl Cell {
+    fn gather(cell: &experiment::Cell, job: &Job, statistic: Statistic) -> Self {
+        let (status, obstacle) = match &job.obstacle {
+            Some((status, why)) => (*status, Some(why)),
+            None if job.samples.len() < job.repeats => (Status::Unfinished, None),
+            None => (Status::Measured, None),
+        };
+        let remarks: BTreeSet<&String> = job.samples.iter().flat_map(|sample| &sample.notes).collect();
+        let mut values: BTreeMap<Metric, Vec<f64>> = BTreeMap::new();
+        for (metric, value) in job.samples.iter().flat_map(|sample| &sample.metrics) {
+            values.entry(*metric).or_default().push(*value);
+        }
+        Self {
+            row: cell.row.clone(),
+            column: cell.column.clone(),
+            server: cell.server,
+            settings: cell.settings.clone(),
+            status,
+            notes: obstacle.into_iter().chain(&cell.note).chain(remarks).cloned().collect(),
+            metrics: values
+                .into_iter()
+                .map(|(metric, values)| (metric, Spread::of(values, metric, statistic)))
+                .collect(),
+            samples: job.samples.clone(),
+        }
+    }
+
+    pub fn name(&self) -> String {
+        cell_name(&self.row, &self.column)
+    }
+
+    /// The repeat whose rate is nearest the cell's.
+    pub fn typical_sample(&self) -> Option<&Sample> {
+        let typical = self.metrics.get(&Metric::Tps)?.value;
+        let distance = |sample: &Sample| sample.metrics.get(&Metric::Tps).map_or(f64::MAX, |tps| (tps - typical).abs());
+        self.samples.iter().min_by(|a, b| distance(a).total_cmp(&distance(b)))
+    }
+}
+
+pub(super) fn cell_name(row: &str, column: &str) -> String {
+    format!("{row} {column}").trim_start().to_owned()
+}
+
+impl Status {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Measured => "measured",
+            Self::Unfinished => "unfinished",
+            Self::Missing => "missing",
+            Self::Unsupported => "unsupported",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+impl Spread {
+    fn of(mut values: Vec<f64>, metric: Metric, statistic: Statistic) -> Self {
+        values.sort_by(f64::total_cmp);
+        let count = values.len();
+        let (min, median, max) = (values[0], values[(count - 1) / 2].midpoint(values[count / 2]), values[count - 1]);
+        let value = match statistic {
+            Statistic::Median => median,
+            Statistic::Best if metric.more_is_better() => max,
+            Statistic::Best => min,
+        };
+        Self { value, median, min, max, count }
+    }
+
+    /// Whether the two differ by no more than the repeats of either do. One repeat cannot tell.
+    pub fn is_within_noise_of(&self, other: &Self) -> Option<bool> {
+        let noise = (self.max - self.min).max(other.max - other.min);
+        let overlap = self.min <= other.max && other.min <= self.max;
+        (self.count > 1 && other.count > 1).then_some(overlap || (self.median - other.median).abs() <= noise)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Metric, Spread, Statistic};
+
+    #[test]
+    fn a_difference_counts_only_beyond_the_spread() {
+        let of = |values: &[f64]| Spread::of(values.to_vec(), Metric::CpuUs, Statistic::Best);
+        let base = of(&[104.0, 100.0, 102.0]);
+        assert_eq!((base.value, base.median), (100.0, 102.0));
+        assert_eq!(base.is_within_noise_of(&of(&[105.0, 106.0])), Some(true));
+        assert_eq!(base.is_within_noise_of(&of(&[110.0, 111.0])), Some(false));
+        assert_eq!(base.is_within_noise_of(&of(&[200.0])), None);
+    }
+}

@@ -1,0 +1,230 @@
+//! The servers that can be measured, and a configuration that is fair to each.
+//!
+//! All get the same certificate, number of workers, CPUs and backend, a long accept queue, session
+//! resumption across workers, and no access log.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+use toml::{Table, Value};
+
+use super::settings::{Settings, Target};
+use super::{experiment, fixtures, host};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Ringbolt,
+    Haproxy,
+    Hitch,
+    Nginx,
+    Stunnel,
+    /// HAProxy without TLS: what relaying TCP alone costs.
+    Plain,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        ["ringbolt", "haproxy", "hitch", "nginx", "stunnel", "plain"][self as usize]
+    }
+
+    /// Why this server cannot be run with these settings.
+    pub fn lacks(self, settings: &Settings) -> Option<&'static str> {
+        if settings.target == Target::Files && !matches!(self, Self::Ringbolt | Self::Nginx) {
+            return Some("it does not serve files");
+        }
+        let reads_folders = matches!(self, Self::Ringbolt | Self::Haproxy | Self::Hitch);
+        (settings.certificates.get() > 1 && !reads_folders).then_some("it cannot load a folder of certificates")
+    }
+}
+
+#[derive(Serialize)]
+pub struct Program {
+    pub path: PathBuf,
+    pub version: String,
+    build: String,
+    /// All that it prints about itself.
+    #[serde(skip)]
+    banner: String,
+}
+
+impl Program {
+    pub fn find(kind: Kind, chosen: &BTreeMap<Kind, PathBuf>) -> Result<Self, String> {
+        let is_plain = kind == Kind::Plain;
+        let (kind, names, flag): (_, &[&str], _) = match kind {
+            Kind::Ringbolt => (kind, &[], "--version"),
+            Kind::Haproxy | Kind::Plain => (Kind::Haproxy, &["haproxy"], "-vv"),
+            Kind::Hitch => (kind, &["hitch"], "--version"),
+            Kind::Nginx => (kind, &["nginx"], "-V"),
+            Kind::Stunnel => (kind, &["stunnel4", "stunnel"], "-version"),
+        };
+        let path = match chosen.get(&kind) {
+            Some(path) => std::path::absolute(path).ok(),
+            None if kind == Kind::Ringbolt => env::current_exe().ok(),
+            None => names.iter().find_map(|name| search(name)),
+        };
+        let path = path.ok_or(format!("{} is not installed: install it, or name it under [programs]", kind.name()))?;
+        let output = Command::new(&path).arg(flag).stdin(Stdio::null()).output();
+        let output = output.map_err(|error| format!("cannot run {}: {error}", path.display()))?;
+        let banner = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let version = if is_plain { "haproxy without TLS".into() } else { version_in(&banner, kind) };
+        Ok(Self { version, build: host::build_of(&path), path, banner })
+    }
+}
+
+fn search(name: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = env::split_paths(&path).chain(["/usr/local/sbin".into(), "/usr/sbin".into()]);
+    folders.map(|folder| folder.join(name)).find(|program| program.is_file())
+}
+
+/// The program's own version, and that of its TLS library if it tells.
+fn version_in(banner: &str, kind: Kind) -> String {
+    let line_with = |words: &str| banner.lines().find(|line| line.to_lowercase().contains(words));
+    let number = |line: &str| {
+        let is_version = |word: &&str| word.starts_with(|first: char| first.is_ascii_digit()) && word.contains('.');
+        line.split([' ', '/']).find(is_version).map(str::to_owned)
+    };
+    let own = line_with(kind.name()).and_then(number).unwrap_or("unknown".into());
+    let running =
+        banner.lines().find_map(|line| Some(line.split_once("unning ")?.1).filter(|rest| rest.contains("SSL")));
+    let library = running.or(line_with("built with openssl")).and_then(|line| {
+        let name =
+            ["AWS-LC", "BoringSSL", "LibreSSL", "wolfSSL", "OpenSSL"].into_iter().find(|name| line.contains(name))?;
+        Some(format!(", {name} {}", number(line)?))
+    });
+    own + &library.unwrap_or_default()
+}
+
+/// What a server is to do.
+pub struct Setup<'a> {
+    pub settings: &'a Settings,
+    pub address: SocketAddr,
+    pub backend: SocketAddr,
+    /// Set when it serves files instead of relaying.
+    pub root: Option<PathBuf>,
+    pub certificates: PathBuf,
+    pub scratch: &'a Path,
+    pub descriptors: u64,
+}
+
+impl Setup<'_> {
+    /// Writes the configuration, and returns the command that runs the server in the foreground.
+    pub fn command(&self, kind: Kind, program: &Program) -> anyhow::Result<Command> {
+        let (text, flags): (_, &[&str]) = match kind {
+            Kind::Ringbolt => (self.ringbolt()?, &["serve", "--config"]),
+            Kind::Haproxy => (self.haproxy(&format!("ssl crt \"{}\"", self.certificates.display())), &["-db", "-f"]),
+            Kind::Plain => (self.haproxy(""), &["-db", "-f"]),
+            Kind::Hitch => (self.hitch(), &["--config"]),
+            Kind::Nginx => (self.nginx(&program.banner), &["-e", "stderr", "-c"]),
+            Kind::Stunnel => (self.stunnel(), &[]),
+        };
+        let config = self.scratch.join(format!("{}.conf", kind.name()));
+        fs::write(&config, text).with_context(|| format!("cannot write {}", config.display()))?;
+        let mut command = Command::new(&program.path);
+        command.args(flags).arg(config);
+        Ok(command)
+    }
+
+    fn ringbolt(&self) -> anyhow::Result<String> {
+        let mut listener = Table::new();
+        listener.insert("address".into(), self.address.to_string().into());
+        listener.insert("certs".into(), Value::try_from([&self.certificates])?);
+        match &self.root {
+            Some(root) => listener.insert("root".into(), Value::try_from(root)?),
+            None => listener.insert("backends".into(), vec![self.backend.to_string()].into()),
+        };
+        let shards = Value::try_from(self.settings.shards)?;
+        let mut config = Table::from_iter([("shards".into(), shards), ("listener".into(), listener.into())]);
+        experiment::merge(&mut config, self.settings.ringbolt.clone());
+        config["listener"] = vec![config["listener"].clone()].into();
+        Ok(toml::to_string(&config)?)
+    }
+
+    fn haproxy(&self, tls: &str) -> String {
+        let Self { address, backend, settings: Settings { shards, .. }, .. } = self;
+        let buffers = self.for_bulk("tune.bufsize 262144");
+        // Left alone, it sizes its tables for a limit that can be a billion.
+        let most = self.most_descriptors() / 2 - 100;
+        format!(
+            "global\n nbthread {shards}\n maxconn {most}\n {buffers}\n\
+             defaults\n mode tcp\n timeout connect 5s\n timeout client 10m\n timeout server 10m\n\
+             listen main\n bind {address} {tls}\n server origin {backend}\n"
+        )
+    }
+
+    fn hitch(&self) -> String {
+        let bracketed = |address: SocketAddr| format!("[{}]:{}", address.ip(), address.port());
+        let (frontend, backend) = (bracketed(self.address), bracketed(self.backend));
+        let (shards, folder) = (self.settings.shards, self.certificates.display());
+        let user = if is_root() { "user = \"nobody\"" } else { "" };
+        format!(
+            "frontend = \"{frontend}\"\nbackend = \"{backend}\"\nworkers = {shards}\nbacklog = 4096\n\
+             ocsp-dir = \"\"\nlog-level = 1\npem-dir = \"{folder}\"\n{user}\n"
+        )
+    }
+
+    fn nginx(&self, banner: &str) -> String {
+        let Self { address, backend, settings: Settings { shards, .. }, .. } = self;
+        let (pem, scratch) = (self.first_certificate(), self.scratch.display());
+        let tls = format!(
+            "listen {address} ssl reuseport backlog=4096; ssl_protocols TLSv1.2 TLSv1.3;\n\
+             ssl_session_cache shared:sessions:10m; ssl_certificate \"{pem}\"; ssl_certificate_key \"{pem}\";"
+        );
+        let mut preamble = String::from(if is_root() { "user root;\n" } else { "" });
+        let service = if let Some(root) = &self.root {
+            let (root, buffers) = (root.display(), self.for_bulk("output_buffers 1 256k;"));
+            let unused = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
+            let unused = unused.map(|kind| format!("{kind}_temp_path \"{scratch}/{kind}\";\n")).concat();
+            format!(
+                "http {{ access_log off; sendfile on; keepalive_requests 1000000000; keepalive_timeout 10m;\n\
+                 send_timeout 10m; open_file_cache max=1000; {buffers}\n{unused}server {{ {tls} root \"{root}\"; }} }}"
+            )
+        } else {
+            if banner.contains("--with-stream=dynamic") {
+                let modules = banner.split(' ').find_map(|flag| flag.strip_prefix("--modules-path="));
+                preamble
+                    .insert_str(0, &format!("load_module {}/ngx_stream_module.so;\n", modules.unwrap_or("modules")));
+            }
+            let buffers = self.for_bulk("proxy_buffer_size 256k;");
+            format!("stream {{ server {{ {tls} proxy_pass {backend}; {buffers} }} }}")
+        };
+        // It starts to close idle connections when a sixteenth of these is left.
+        let most = self.most_descriptors() - 100;
+        format!(
+            "{preamble}daemon off; pid \"{scratch}/nginx.pid\"; error_log stderr; worker_processes {shards};\n\
+             events {{ worker_connections {most}; }}\n{service}\n"
+        )
+    }
+
+    /// It starts a thread for each connection, so only its CPUs follow `shards`.
+    fn stunnel(&self) -> String {
+        let (Self { address, backend, .. }, pem) = (self, self.first_certificate());
+        format!(
+            "foreground = yes\nsyslog = no\ndebug = 3\n[main]\naccept = {address}\nconnect = {backend}\ncert = {pem}\n"
+        )
+    }
+
+    fn first_certificate(&self) -> String {
+        fixtures::certificate(&self.certificates, 0).display().to_string()
+    }
+
+    fn for_bulk(&self, setting: &'static str) -> &'static str {
+        if self.settings.large_buffers { setting } else { "" }
+    }
+
+    /// Room for what the cell needs, within the limit.
+    fn most_descriptors(&self) -> u64 {
+        let needed = 3 * (self.settings.held() + self.settings.clients()) as u64;
+        needed.max(20_000).min(self.descriptors).max(256)
+    }
+}
+
+fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}

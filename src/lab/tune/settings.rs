@@ -1,0 +1,192 @@
+//! Everything that one measurement depends on, as the experiment file names it.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use crate::config::{Group, Version};
+use crate::lab::load::{self, CipherChoice, Offer, Resume, Size, Trust};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub method: Method,
+    pub duration: Time,
+    pub warmup: Time,
+    pub timeout: Time,
+    pub rate: Option<f64>,
+    /// The rate, as a multiple of what a closed loop reaches.
+    pub load: Option<f64>,
+    pub clients: Option<NonZeroUsize>,
+
+    pub size: Size,
+    pub keep_alive: bool,
+    pub per_session: NonZeroU64,
+    pub resume: Resume,
+    pub tls: String,
+    pub cipher: String,
+    pub group: String,
+    pub hold: usize,
+    pub stall: usize,
+    /// Large downloads that run beside the measured requests.
+    pub bulk: usize,
+
+    pub target: Target,
+    pub key: Key,
+    pub certificates: NonZeroUsize,
+    pub shards: NonZeroUsize,
+    /// CPUs for the server; one for each shard unless set.
+    pub cpus: Option<NonZeroUsize>,
+    pub placement: Placement,
+    pub large_buffers: bool,
+    /// Merged into Ringbolt's configuration.
+    pub ringbolt: toml::Table,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            method: Method::Closed,
+            duration: Time(Duration::from_secs(3)),
+            warmup: Time(Duration::from_millis(200)),
+            timeout: Time(Duration::from_secs(5)),
+            rate: None,
+            load: None,
+            clients: None,
+            size: Size(1024),
+            keep_alive: false,
+            per_session: NonZeroU64::MIN,
+            resume: Resume::Tickets,
+            tls: "1.3".into(),
+            cipher: "aes128".into(),
+            group: "X25519".into(),
+            hold: 0,
+            stall: 0,
+            bulk: 0,
+            target: Target::Relay,
+            key: Key::P256,
+            certificates: NonZeroUsize::MIN,
+            shards: NonZeroUsize::MIN,
+            cpus: None,
+            placement: Placement::Split,
+            large_buffers: false,
+            ringbolt: toml::Table::new(),
+        }
+    }
+}
+
+impl Settings {
+    pub fn check(&self) -> anyhow::Result<()> {
+        let paces = [self.rate, self.load].into_iter().flatten().collect::<Vec<_>>();
+        match self.method {
+            Method::Open => ensure!(paces.len() == 1, "method \"open\" needs either `rate` or `load`"),
+            _ => ensure!(paces.is_empty(), "`rate` and `load` need method = \"open\""),
+        }
+        ensure!(paces.iter().all(|pace| *pace > 0.0 && *pace <= 1e9), "`rate` and `load` must be above zero");
+        ensure!(self.method != Method::Memory || self.held() > 0, "method \"memory\" needs `hold` or `stall`");
+        ensure!(
+            self.bulk == 0 || matches!(self.method, Method::Closed | Method::Open),
+            "`bulk` needs method \"closed\" or \"open\""
+        );
+        ensure!(!self.duration.0.is_zero() && !self.timeout.0.is_zero(), "`duration` and `timeout` must be above zero");
+        ensure!(self.resume != Resume::Ids || self.tls.parse() == Ok(Version::Tls12), "session ids need tls = \"1.2\"");
+        self.offer("localhost").map(drop)
+    }
+
+    /// Every server gets this same offer, so none can win by choosing a cheaper cipher.
+    pub fn offer(&self, host: &str) -> anyhow::Result<(rustls::ClientConfig, rustls::pki_types::ServerName<'static>)> {
+        let version: Version = self.tls.parse().map_err(|error| anyhow!("`tls`: {error}"))?;
+        let ciphers: CipherChoice = self.cipher.parse().map_err(|error| anyhow!("`cipher`: {error}"))?;
+        let mut groups: Vec<Group> = vec![self.group.parse().map_err(|error| anyhow!("`group`: {error}"))?];
+        // In TLS 1.2 the certificate's curve must be offered too (RFC 8422, section 5.3).
+        if version == Version::Tls12 && self.key == Key::P256 && groups != [Group::P256] {
+            groups.push(Group::P256);
+        }
+        Offer { versions: &[version], ciphers: &ciphers.0, groups: &groups, trust: Trust::Anyone }.to(host)
+    }
+
+    pub fn held(&self) -> usize {
+        self.hold.saturating_add(self.stall)
+    }
+
+    pub fn clients(&self) -> usize {
+        let is_open = matches!(self.method, Method::Open | Method::Ramp);
+        self.clients.map_or(if is_open { load::OPEN_CLIENTS } else { load::CLOSED_CLIENTS }, NonZeroUsize::get)
+    }
+
+    /// Cuts the run down to what shows that it works.
+    pub fn shrink(&mut self) {
+        self.duration.0 = self.duration.0.min(Duration::from_millis(150));
+        self.warmup.0 = self.warmup.0.min(Duration::from_millis(50));
+        (self.hold, self.stall) = (self.hold.div_ceil(50), self.stall.div_ceil(50));
+        self.certificates = NonZeroUsize::new(self.certificates.get().div_ceil(50)).unwrap_or(NonZeroUsize::MIN);
+    }
+
+    /// Lowers the numbers of connections to what `descriptors` allow, and says so if fewer are held.
+    pub fn fit(&mut self, descriptors: u64) -> Option<String> {
+        // Servers keep some descriptors for themselves, and a relayed connection takes two.
+        let most = (descriptors / 10 * 9 / if self.target == Target::Relay { 2 } else { 1 }) as usize;
+        let wanted = self.held();
+        self.hold = self.hold.min(most);
+        self.stall = self.stall.min(most - self.hold);
+        let spare = (most - self.held()).max(2 * load::CLOSED_CLIENTS);
+        if self.clients() > spare {
+            self.clients = NonZeroUsize::new(spare);
+        }
+        let held = self.held();
+        (held < wanted).then(|| format!("held {held} connections: {wanted} do not fit in {descriptors} descriptors"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Method {
+    Closed,
+    Open,
+    Ramp,
+    Memory,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Target {
+    Relay,
+    Files,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Key {
+    P256,
+    Rsa2048,
+    Rsa4096,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Placement {
+    /// The server has CPUs of its own; clients and backend have the rest.
+    Split,
+    /// All share the server's CPUs under `SCHED_BATCH`. Each then finds a queue of work when its turn comes,
+    /// as on a busy node, and no wake-up of another CPU is billed to the server.
+    Shared,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Time(pub Duration);
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&humantime::format_duration(self.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Time {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let parsed = String::deserialize(deserializer).ok().and_then(|text| humantime::parse_duration(&text).ok());
+        let time = parsed.filter(|time| time.as_secs() <= 86_400).map(Self);
+        time.ok_or_else(|| de::Error::custom("expected a time of up to a day, in quotes, such as \"500ms\" or \"3s\""))
+    }
+}

@@ -1,0 +1,253 @@
+//! One measurement: start a backend and a server, warm up, apply the load, and stop both.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, ensure};
+
+use super::backend::Backend;
+use super::cpus::{self, Layout};
+use super::fixtures::{self, Fixtures};
+use super::host::{self, Host};
+use super::metric::Metric;
+use super::process::{Server, Usage};
+use super::results::Sample;
+use super::servers::{Kind, Program, Setup};
+use super::settings::{Method, Placement, Settings, Target};
+use crate::lab::load::ramp::{self, Ramp};
+use crate::lab::load::{self, Pace, Plan, Size, Summary, Watch};
+
+const BULK_SIZE: Size = Size(16 << 20);
+const LONGEST_START: Duration = Duration::from_secs(120);
+const MIB: f64 = (1 << 20) as f64;
+
+pub fn run(
+    kind: Kind,
+    program: &Program,
+    settings: &Settings,
+    host: &Host,
+    fixtures: &mut Fixtures,
+    watch: &Watch,
+) -> anyhow::Result<Sample> {
+    // A thread of its own takes its CPUs and scheduling policy with it when it ends.
+    let work = || Trial::start(kind, program, settings, host, fixtures, watch)?.measure();
+    thread::scope(|scope| scope.spawn(work).join()).map_err(|_| anyhow!("the measurement panicked"))?
+}
+
+struct Trial<'a> {
+    settings: &'a Settings,
+    host: &'a Host,
+    watch: &'a Watch,
+    layout: Layout,
+    plan: Plan,
+    server: Server,
+    _backend: Backend,
+    started: Instant,
+}
+
+/// One stretch of load, and what it cost the server.
+struct Reading {
+    summary: Summary,
+    bulk_bytes: u64,
+    cpu_seconds: f64,
+    shard_percent: Vec<f64>,
+    kernel_tls_connections: Option<u64>,
+}
+
+impl<'a> Trial<'a> {
+    fn start(
+        kind: Kind,
+        program: &Program,
+        settings: &'a Settings,
+        host: &'a Host,
+        fixtures: &mut Fixtures,
+        watch: &'a Watch,
+    ) -> anyhow::Result<Self> {
+        let count = settings.certificates.get();
+        let certificates = fixtures.certificates(settings.key, count).context("cannot make the certificates")?;
+        let sizes = [settings.size].into_iter().chain((settings.bulk > 0).then_some(BULK_SIZE));
+        let mut root = None;
+        for size in sizes.filter(|_| settings.target == Target::Files) {
+            root = Some(fixtures.root_with(size).context("cannot make the files to serve")?);
+        }
+        if settings.placement == Placement::Shared {
+            cpus::use_batch_scheduling()?;
+        }
+        let layout = Layout::new(settings, &host.cpus);
+        cpus::move_to(&layout.load)?;
+        let backend = Backend::start(layout.load.len()).context("cannot start the backend")?;
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let plan = plan(kind, settings, address, layout.load.len())?;
+        let (scratch, descriptors) = (fixtures.folder(), host.descriptor_limit);
+        let setup = Setup { settings, address, backend: backend.address, root, certificates, scratch, descriptors };
+        let command = setup.command(kind, program)?;
+
+        cpus::move_to(&layout.server)?;
+        let started = Instant::now();
+        let server = Server::start(command, &scratch.join("server.log"))?;
+        cpus::move_to(&layout.load)?;
+        Ok(Self { settings, host, watch, layout, plan, server, _backend: backend, started })
+    }
+
+    fn measure(self) -> anyhow::Result<Sample> {
+        let (settings, mut sample) = (self.settings, Sample::default());
+        sample.metrics.insert(Metric::StartupMs, self.wait_for_first_reply()?.as_secs_f64() * 1e3);
+        self.server.confine(&self.layout.server);
+        let clients = settings.clients().min(load::CLOSED_CLIENTS);
+        sample.negotiated = load::run(&self.plan, Pace::Closed { clients }, settings.warmup.0, self.watch)?.negotiated;
+        self.server.confine(&self.layout.server);
+
+        let memory_before = self.server.memory_bytes(self.host.memory_measure)?;
+        let idle = load::hold(&self.plan, settings.hold, false, self.watch)?;
+        let stalled = load::hold(&self.plan, settings.stall, true, self.watch)?;
+        let outcome = self.apply_load(&mut sample);
+        ensure!(!self.server.has_ended(), "it ended under load: {}", self.server.last_words());
+        outcome?;
+        let memory = self.server.memory_bytes(self.host.memory_measure)?;
+        let closed = idle.closed() + stalled.closed();
+        ensure!(closed == 0, "it closed {closed} of the {} held connections", settings.held());
+
+        sample.metrics.insert(Metric::MemoryMib, memory / MIB);
+        if settings.method == Method::Memory {
+            sample.metrics.insert(Metric::BytesPerConnection, (memory - memory_before) / settings.held() as f64);
+        } else if settings.placement == Placement::Split && self.layout.load == self.layout.server {
+            sample.notes.push("no CPU was left for the clients and the backend, so they shared the server's".into());
+        }
+        Ok(sample)
+    }
+
+    fn wait_for_first_reply(&self) -> anyhow::Result<Duration> {
+        let mut failing_since = None;
+        while let Err(error) = load::try_once(&self.plan, self.watch) {
+            ensure!(!self.server.has_ended(), "it did not start: {}", self.server.last_words());
+            let is_answering = !["refused", "timed out"].iter().any(|sign| error.to_string().contains(sign));
+            let waited = if is_answering { *failing_since.get_or_insert_with(Instant::now) } else { self.started };
+            let patience = if is_answering { self.plan.timeout } else { LONGEST_START };
+            ensure!(waited.elapsed() < patience, "no request succeeds: {error} ({})", self.server.last_words());
+            thread::sleep(Duration::from_millis(2).max(self.started.elapsed() / 50));
+        }
+        Ok(self.started.elapsed())
+    }
+
+    fn apply_load(&self, sample: &mut Sample) -> anyhow::Result<()> {
+        let (duration, clients) = (self.settings.duration.0, self.settings.clients());
+        let reading = match self.settings.method {
+            Method::Closed => self.read(Pace::Closed { clients })?,
+            Method::Open => {
+                let of_capacity = |load| Ok(load * ramp::estimate(&self.plan, duration / 2, self.watch)?);
+                let rate = self.settings.load.map_or(anyhow::Ok(self.settings.rate.unwrap_or(1.0)), of_capacity)?;
+                self.read(Pace::Open { rate, clients })?
+            }
+            Method::Ramp => self.climb(sample)?,
+            Method::Memory => {
+                let start = Instant::now();
+                while start.elapsed() < duration && !self.watch.is_stopped() {
+                    thread::sleep(Duration::from_millis(20));
+                }
+                return Ok(());
+            }
+        };
+        let failure = reading.summary.commonest_failure().unwrap_or("interrupted");
+        ensure!(reading.summary.completed > 0, "no request succeeded: {failure}");
+        reading.describe(sample, self.settings);
+        Ok(())
+    }
+
+    /// Returns the step that is the server's capacity.
+    fn climb(&self, sample: &mut Sample) -> anyhow::Result<Reading> {
+        let ramp = Ramp { step: self.settings.duration.0, clients: self.settings.clients(), refinements: 1 };
+        let mut readings = Vec::new();
+        sample.steps = ramp.climb(&self.plan, self.watch, |pace| {
+            readings.push(self.read(pace)?);
+            Ok(readings[readings.len() - 1].summary.clone())
+        })?;
+        let rate = ramp::capacity(&sample.steps).map(|step| step.rate);
+        let capacity = readings.into_iter().find(|reading| Some(reading.summary.rate) == rate);
+        capacity.context("no rate had a mean response under 100 ms and under 0.1% lost")
+    }
+
+    fn read(&self, pace: Pace) -> anyhow::Result<Reading> {
+        let (duration, watch, downloads) = (self.settings.duration.0, self.watch, self.settings.bulk);
+        let bulk_plan = Plan { size: Some(BULK_SIZE), keep_alive: true, timeout: LONGEST_START, ..self.plan.clone() };
+        let (before, offloaded_before) = (self.server.usage(), host::kernel_tls_connections());
+        let (summary, bulk) = thread::scope(|scope| {
+            let download = || load::run(&bulk_plan, Pace::Closed { clients: downloads }, duration, watch);
+            let bulk = (downloads > 0).then(|| scope.spawn(download));
+            (load::run(&self.plan, pace, duration, watch), bulk.map(|thread| thread.join()))
+        });
+        let after = self.server.usage();
+        let bulk =
+            bulk.transpose().map_err(|_| anyhow!("the bulk transfer panicked"))?.transpose()?.unwrap_or_default();
+        ensure!(bulk.failed == 0, "a bulk transfer failed: {}", bulk.commonest_failure().unwrap_or_default());
+        Ok(Reading {
+            summary: summary?,
+            bulk_bytes: bulk.body_bytes,
+            cpu_seconds: after.seconds - before.seconds,
+            shard_percent: busiest_threads(&before, &after, self.settings.shards.get()),
+            kernel_tls_connections: host::kernel_tls_connections().map(|now| now - offloaded_before.unwrap_or(0)),
+        })
+    }
+}
+
+fn plan(kind: Kind, settings: &Settings, address: SocketAddr, threads: usize) -> anyhow::Result<Plan> {
+    let name = fixtures::site_name(settings.certificates.get() / 2);
+    Ok(Plan {
+        address,
+        url: format!("https://{name}/{{size}}").parse().map_err(anyhow::Error::msg)?,
+        tls: (kind != Kind::Plain).then(|| settings.offer(&name)).transpose()?,
+        per_session: settings.per_session.get(),
+        resume: settings.resume,
+        keep_alive: settings.keep_alive,
+        size: Some(settings.size),
+        timeout: settings.timeout.0,
+        threads,
+        sources: Vec::new(),
+    })
+}
+
+fn busiest_threads(before: &Usage, after: &Usage, count: usize) -> Vec<f64> {
+    let spent = |(thread, ticks): (_, &u64)| ticks.saturating_sub(*before.ticks_by_thread.get(thread).unwrap_or(&0));
+    let mut ticks: Vec<u64> = after.ticks_by_thread.iter().map(spent).collect();
+    ticks.sort_by(|a, b| b.cmp(a));
+    let total: u64 = ticks.iter().sum();
+    ticks.iter().take(count).filter(|_| total > 0).map(|ticks| 100.0 * *ticks as f64 / total as f64).collect()
+}
+
+impl Reading {
+    fn describe(self, sample: &mut Sample, settings: &Settings) {
+        let Self { summary, cpu_seconds, shard_percent, .. } = self;
+        let mib = (summary.body_bytes + self.bulk_bytes) as f64 / MIB;
+        let of_connections = |count: u64| 100.0 * count as f64 / summary.connections as f64;
+        let several_shards = shard_percent.len() > 1;
+        let figures = [
+            (Metric::Tps, Some(summary.tps)),
+            (Metric::OfferedTps, summary.rate),
+            // The cost of a request cannot be told apart from that of a download beside it.
+            (Metric::CpuUs, (settings.bulk == 0).then(|| cpu_seconds * 1e6 / summary.completed as f64)),
+            (Metric::CpuMsPerGib, Some(cpu_seconds * 1e3 * 1024.0 / mib)),
+            (Metric::CpuPercent, Some(100.0 * cpu_seconds / summary.seconds)),
+            (Metric::MibPerSecond, Some(mib / summary.seconds)),
+            (Metric::MeanMs, Some(summary.latency_ms.mean)),
+            (Metric::P50Ms, Some(summary.latency_ms.p50)),
+            (Metric::P99Ms, Some(summary.latency_ms.p99)),
+            (Metric::LostPercent, Some(summary.lost_percent())),
+            (Metric::ResumedPercent, summary.negotiated.as_ref().map(|_| of_connections(summary.resumed))),
+            (Metric::KtlsPercent, self.kernel_tls_connections.map(of_connections)),
+            (Metric::QuietestShardPercent, shard_percent.last().copied().filter(|_| several_shards)),
+            (Metric::BusiestShardPercent, shard_percent.first().copied().filter(|_| several_shards)),
+        ];
+        let known =
+            |(metric, figure): (Metric, Option<f64>)| Some((metric, figure.filter(|figure| figure.is_finite())?));
+        sample.metrics.extend(figures.into_iter().filter_map(known));
+        sample.shard_percent = shard_percent;
+
+        sample.notes.extend(summary.commonest_failure().map(|reason| format!("requests were lost: {reason}")));
+        if summary.client_limited && settings.placement == Placement::Split {
+            sample.notes.push("the clients were at their limit, so the server may do more".into());
+        }
+        if summary.resumed * 10 < summary.resumable * 9 {
+            sample.notes.push("it resumed under 90% of the sessions that it was offered".into());
+        }
+    }
+}
