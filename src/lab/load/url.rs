@@ -76,8 +76,9 @@ mod tests {
     #[test]
     fn no_url_adds_a_line_to_the_request() {
         let mut random = fastrand::Rng::with_seed(1);
+        let letters: Vec<char> = "a1:/[]?#é \n".chars().collect();
         for _ in 0..5000 {
-            let tail: String = (0..random.usize(..8)).filter_map(|_| random.choice("a1:/[]?#é \n".chars())).collect();
+            let tail: String = (0..random.usize(..8)).filter_map(|_| random.choice(&letters)).collect();
             if let Ok(url) = format!("https://{tail}").parse::<Url>() {
                 assert_eq!(url.request(None, true).iter().filter(|byte| **byte == b'\n').count(), 3);
             }

@@ -1,0 +1,184 @@
+//! `ringbolt tune`, on experiments that take seconds.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Command, Output, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+const BRIEF: &str = "format = 1\n[defaults]\nduration = '200ms'\nwarmup = '10ms'\nrepeats = 1\nclients = 2\n";
+
+#[test]
+fn an_experiment_gives_results_plots_and_a_report() {
+    let lab = Lab::new(
+        r#"
+        [programs]
+        hitch = "no-such-hitch"
+
+        [[comparison]]
+        name = "servers"
+        description = "<script>"
+        servers = ["ringbolt", "hitch"]
+        method = "ramp"
+        clients = 64
+
+        [[comparison]]
+        name = "tickets"
+        repeats = 2
+        placement = "shared"
+        per_session = 1000
+        vary.ringbolt.sessions.tickets = [true, false]
+        ringbolt.sessions.cache_size = 0
+
+        [[comparison]]
+        name = "held"
+        method = "memory"
+        size = "128KiB"
+        hold = 20
+        stall = 20
+        vary.target = ["relay", "files"]
+        "#,
+    );
+    let output = lab.tune().output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("no-such-hitch"));
+
+    let [servers, tickets, held] = [0, 1, 2].map(|index| lab.cells(index));
+    assert_eq!([&servers[0]["status"], &servers[1]["status"]], ["measured", "missing"]);
+    assert!(value(&servers[0], "tps") > 0.0 && value(&servers[0], "cpu_us") > 0.0);
+    assert!(value(&tickets[0], "resumed_percent") > 0.0 && value(&tickets[1], "resumed_percent") == 0.0);
+    assert!(tickets[1]["notes"].to_string().contains("resumed under 90%"));
+    assert_eq!(tickets[0]["metrics"]["cpu_us"]["count"], 2);
+    assert!(held.iter().all(|cell| value(cell, "bytes_per_connection").is_finite() && value(cell, "memory_mib") > 1.0));
+
+    let report = lab.read("report.html");
+    for plot in ["servers-throughput", "servers-latency", "tickets-cpu_us", "held-bytes_per_connection"] {
+        assert!(report.contains(&lab.read(&format!("{plot}.svg"))), "{plot}");
+    }
+    assert!(!report.contains("<script") && !report.contains("src="));
+    assert!(lab.read("results.csv").contains("servers,\"\",\"hitch\",hitch,missing,"));
+    assert!(lab.read("results.json").contains(fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().trim()));
+}
+
+#[test]
+fn an_interrupted_run_leaves_nothing_behind_and_keeps_what_it_finished() {
+    let experiment = "[[comparison]]\nname = 'short'\n[[comparison]]\nname = 'long'\nduration = '1m'\n";
+    let lab = Lab::new(experiment);
+    let mut tune = lab.tune().stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut progress = BufReader::new(tune.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(progress.any(|line| line.contains("long")));
+    while lab.servers_running() == 0 {
+        assert!(tune.try_wait().unwrap().is_none());
+        std::thread::yield_now();
+    }
+    kill_process(Pid::from_child(&tune), Signal::INT).unwrap();
+    assert_eq!(tune.wait().unwrap().code(), Some(1));
+    assert_eq!((lab.servers_running(), fs::read_dir(lab.path("tmp")).unwrap().count()), (0, 0));
+    let finished = lab.cells(0);
+    assert_eq!([&finished[0]["status"], &lab.cells(1)[0]["status"]], ["measured", "unfinished"]);
+
+    // As after a crash in the middle of a line.
+    fs::write(lab.path("out/samples.jsonl"), lab.read("samples.jsonl") + "{\"format\":1,").unwrap();
+    lab.write(&experiment.replace("'1m'", "'300ms'"));
+    for measurements in [1, 0] {
+        let output = lab.tune().output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert_eq!(String::from_utf8_lossy(&output.stderr).lines().count(), measurements);
+    }
+    assert!((value(&lab.cells(0)[0], "tps") / value(&finished[0], "tps") - 1.0).abs() < 1e-9);
+}
+
+#[test]
+fn a_server_that_does_not_start_fails_its_cell_alone() {
+    let lab = Lab::new("[[comparison]]\nname = 'a'\nvary.ringbolt.ktls = ['sometimes', 'off']\n");
+    assert_eq!(lab.tune().output().unwrap().status.code(), Some(1));
+    let cells = lab.cells(0);
+    assert_eq!([&cells[0]["status"], &cells[1]["status"]], ["failed", "measured"]);
+    assert!(cells[0]["notes"].to_string().contains("sometimes"), "{}", cells[0]);
+}
+
+#[test]
+fn mistakes_in_the_file_are_named_before_anything_runs() {
+    for (keys, expected) in [
+        ("name = 'a'\nshard = 2", "experiment.toml:7: in this [[comparison]], or in [defaults]: unknown field `shard`"),
+        ("name = 'a'\nsize = 'big'", "not a size"),
+        ("name = 'a'\nvary.cipher = ['aes128', 'rc4']", "unknown cipher \"rc4\""),
+        ("name = 'a'\nmethod = 'open'", "`rate` or `load`"),
+        ("name = 'a'\nvary.shards = []", "cells"),
+        ("name = '../a'", "file names"),
+        ("name = ", "experiment.toml:8"),
+    ] {
+        let lab = Lab::new(&format!("[[comparison]]\n{keys}\n"));
+        let Output { status, stderr, .. } = lab.tune().output().unwrap();
+        let complaint = String::from_utf8_lossy(&stderr);
+        assert!(status.code() == Some(1) && complaint.contains(expected), "{complaint}");
+        assert!(!lab.path("out").exists());
+    }
+}
+
+#[test]
+#[ignore = "needs haproxy, hitch, nginx with its stream module, and stunnel"]
+fn every_peer_runs_and_resumes() {
+    let lab = Lab::new(
+        "[[comparison]]\nname = 'a'\nservers = ['haproxy', 'hitch', 'nginx', 'stunnel', 'plain']\n\
+         per_session = 1000\nvary = { target = ['relay', 'files'], tls = ['1.2', '1.3'] }\n",
+    );
+    let output = lab.tune().output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    for cell in lab.cells(0) {
+        let is_able = cell["settings"]["target"] == "relay" || cell["server"] == "nginx";
+        assert_eq!(cell["status"], if is_able { "measured" } else { "unsupported" }, "{cell}");
+        assert!(!is_able || cell["server"] == "plain" || value(&cell, "resumed_percent") > 0.0, "{cell}");
+    }
+    assert_eq!(lab.servers_running(), 0);
+}
+
+fn value(cell: &Value, metric: &str) -> f64 {
+    cell["metrics"][metric]["value"].as_f64().unwrap_or_else(|| panic!("no {metric} in {cell}"))
+}
+
+struct Lab(TempDir);
+
+impl Lab {
+    fn new(comparisons: &str) -> Self {
+        let lab = Self(tempfile::tempdir().unwrap());
+        fs::create_dir(lab.path("tmp")).unwrap();
+        lab.write(comparisons);
+        lab
+    }
+
+    fn write(&self, comparisons: &str) {
+        fs::write(self.path("experiment.toml"), format!("{BRIEF}{comparisons}")).unwrap();
+    }
+
+    fn tune(&self) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ringbolt"));
+        command.arg("tune").arg(self.path("experiment.toml")).arg("--out").arg(self.path("out"));
+        command.env("TMPDIR", self.path("tmp"));
+        command
+    }
+
+    /// Processes whose configuration is in this lab's temporary folder.
+    fn servers_running(&self) -> usize {
+        let folder = self.path("tmp").display().to_string();
+        let processes = fs::read_dir("/proc").unwrap().flatten();
+        let lines = processes.filter_map(|entry| fs::read(entry.path().join("cmdline")).ok());
+        lines.filter(|line| String::from_utf8_lossy(line).contains(&folder)).count()
+    }
+
+    fn cells(&self, comparison: usize) -> Vec<Value> {
+        let results: Value = serde_json::from_str(&self.read("results.json")).unwrap();
+        results["comparisons"][comparison]["cells"].as_array().unwrap().clone()
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path("out").join(name)).unwrap()
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+}
