@@ -34,6 +34,13 @@ fn an_experiment_gives_results_plots_and_a_report() {
         ringbolt.sessions.cache_size = 0
 
         [[comparison]]
+        name = "kept"
+        method = "open"
+        rate = 100
+        keep_alive = true
+        bulk = 1
+
+        [[comparison]]
         name = "held"
         method = "memory"
         size = "128KiB"
@@ -46,12 +53,14 @@ fn an_experiment_gives_results_plots_and_a_report() {
     assert!(output.status.success(), "{output:?}");
     assert!(String::from_utf8_lossy(&output.stdout).contains("no-such-hitch"));
 
-    let [servers, tickets, held] = [0, 1, 2].map(|index| lab.cells(index));
+    let [servers, tickets, kept, held] = [0, 1, 2, 3].map(|index| lab.cells(index));
     assert_eq!([&servers[0]["status"], &servers[1]["status"]], ["measured", "missing"]);
     assert!(value(&servers[0], "tps") > 0.0 && value(&servers[0], "cpu_us") > 0.0);
     assert!(value(&tickets[0], "resumed_percent") > 0.0 && value(&tickets[1], "resumed_percent") == 0.0);
     assert!(tickets[1]["notes"].to_string().contains("resumed under 90%"));
     assert_eq!(tickets[0]["metrics"]["cpu_us"]["count"], 2);
+    assert!(kept[0]["metrics"]["resumed_percent"].is_null(), "no handshake is measured: {}", kept[0]);
+    assert!(value(&kept[0], "offered_tps") == 100.0 && value(&kept[0], "cpu_ms_per_gib") > 0.0);
     assert!(held.iter().all(|cell| value(cell, "bytes_per_connection").is_finite() && value(cell, "memory_mib") > 1.0));
 
     let report = lab.read("report.html");

@@ -127,6 +127,11 @@ impl Link {
         Some(format!("{} {suite:?} {group:?}", format!("{version:?}").replace('_', ".")))
     }
 
+    /// Frees the memory of a link that will only be kept open.
+    pub fn retire(&mut self) {
+        self.tls = None;
+    }
+
     /// OpenSSL forgets a session whose connection ends without close_notify.
     pub fn close(mut self) {
         if let Some(tls) = &mut self.tls {

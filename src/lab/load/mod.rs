@@ -16,11 +16,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
-use mio::net::TcpStream;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 
+use link::Link;
 pub use offer::{CipherChoice, Offer, Resume, Trust};
 pub use size::Size;
 pub use summary::Summary;
@@ -83,7 +83,17 @@ impl Watch {
 
 /// Starts attempts for `duration`, then waits for those under way.
 pub fn run(plan: &Plan, pace: Pace, duration: Duration, watch: &Watch) -> anyhow::Result<Summary> {
-    Ok(run_workers(plan, pace, duration, watch)?.summarize(pace, duration, watch.is_stopped()))
+    run_on(Held::default(), plan, pace, duration, watch)
+}
+
+/// Like [`run`], with the connections of [`connect`] to start from, so that their handshakes are not measured.
+pub fn run_on(ready: Held, plan: &Plan, pace: Pace, duration: Duration, watch: &Watch) -> anyhow::Result<Summary> {
+    Ok(run_workers(ready, plan, pace, duration, watch)?.summarize(pace, duration, watch.is_stopped()))
+}
+
+/// Opens `count` connections that have had one reply, and can take more requests.
+pub fn connect(plan: &Plan, count: usize, watch: &Watch) -> anyhow::Result<Held> {
+    open(&Plan { keep_alive: true, ..plan.clone() }, count, false, watch)
 }
 
 /// Makes one request, so that a wrong address or certificate is an error and not a count.
@@ -93,11 +103,15 @@ pub fn try_once(plan: &Plan, watch: &Watch) -> anyhow::Result<()> {
 
 /// Opens `count` connections, which stay open for as long as the result lives.
 pub fn hold(plan: &Plan, count: usize, stalled: bool, watch: &Watch) -> anyhow::Result<Held> {
+    open(&Plan { keep_alive: false, ..plan.clone() }, count, stalled, watch)
+}
+
+fn open(plan: &Plan, count: usize, stalled: bool, watch: &Watch) -> anyhow::Result<Held> {
     if count == 0 {
-        return Ok(Held(Vec::new()));
+        return Ok(Held::default());
     }
     let unseen = Watch::new(watch.stop.clone());
-    let tally = run_workers(plan, Pace::Hold { count, stalled }, Duration::MAX, &unseen)?;
+    let tally = run_workers(Held::default(), plan, Pace::Hold { count, stalled }, Duration::MAX, &unseen)?;
     match tally.failures.keys().next() {
         None => Ok(Held(tally.held)),
         Some(reason) if count == 1 => bail!("{reason}"),
@@ -105,13 +119,14 @@ pub fn hold(plan: &Plan, count: usize, stalled: bool, watch: &Watch) -> anyhow::
     }
 }
 
-fn run_workers(plan: &Plan, pace: Pace, duration: Duration, watch: &Watch) -> anyhow::Result<Tally> {
+fn run_workers(mut ready: Held, plan: &Plan, pace: Pace, duration: Duration, watch: &Watch) -> anyhow::Result<Tally> {
     let (Pace::Closed { clients } | Pace::Open { clients, .. } | Pace::Hold { count: clients, .. }) = pace;
     let threads = plan.threads.min(clients).max(1);
     let start = Instant::now();
     thread::scope(|scope| {
         let spawn = |index| {
-            let work = move || Worker::new(plan, pace, (index, threads), start, watch)?.run(duration);
+            let links = ready.0.split_off(ready.0.len() - ready.0.len().div_ceil(threads - index));
+            let work = move || Worker::new(plan, pace, (index, threads), start, watch)?.run(links, duration);
             thread::Builder::new().name(format!("load-{index}")).spawn_scoped(scope, work)
         };
         let workers = (0..threads).map(spawn).collect::<Result<Vec<_>, _>>().context("cannot start a thread")?;
@@ -125,13 +140,14 @@ fn run_workers(plan: &Plan, pace: Pace, duration: Duration, watch: &Watch) -> an
 }
 
 /// Connections that are open and unused.
-pub struct Held(Vec<TcpStream>);
+#[derive(Default)]
+pub struct Held(Vec<Link>);
 
 impl Held {
     /// How many of them the server has ended.
     pub fn closed(&self) -> usize {
-        let has_ended = |socket: &&TcpStream| {
-            let mut watched = [PollFd::new(*socket, PollFlags::RDHUP)];
+        let has_ended = |link: &&Link| {
+            let mut watched = [PollFd::new(&link.socket, PollFlags::RDHUP)];
             rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(1)
         };
         self.0.iter().filter(has_ended).count()

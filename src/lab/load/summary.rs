@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
-use mio::net::TcpStream;
 use serde::{Deserialize, Serialize};
 
 use super::Pace;
@@ -62,7 +61,7 @@ pub(super) struct Tally {
     counts: Summary,
     nanoseconds: Histogram<u64>,
     pub failures: BTreeMap<String, u64>,
-    pub held: Vec<TcpStream>,
+    pub held: Vec<Link>,
     pub elapsed: Duration,
     pub busy: f64,
 }

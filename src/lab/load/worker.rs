@@ -19,6 +19,7 @@ const TICK: Duration = Duration::from_millis(20);
 /// A thread that has fallen behind must still read replies.
 const STARTS_IN_A_TURN: usize = 64;
 const OPENING_AT_ONCE: usize = 32;
+const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
 const TIMED_OUT: &str = "timed out";
 
 pub struct Worker<'a> {
@@ -74,7 +75,12 @@ impl<'a> Worker<'a> {
         })
     }
 
-    pub fn run(mut self, duration: Duration) -> io::Result<Tally> {
+    pub fn run(mut self, ready: Vec<Link>, duration: Duration) -> io::Result<Tally> {
+        for (index, mut link) in ready.into_iter().enumerate() {
+            self.poll.registry().register(&mut link.socket, Token(index), BOTH_WAYS)?;
+            self.clients.push(Client { link: Some(link), ..Client::default() });
+            self.free.push(index);
+        }
         let mut events = Events::with_capacity(1024);
         let (busy_before, mut next_tick) = (time_runnable(), TICK);
         while !self.watch.is_stopped() {
@@ -183,8 +189,7 @@ impl<'a> Worker<'a> {
         let turn = (self.attempts as usize + self.share.0).checked_rem(plan.sources.len());
         let source = turn.map(|turn| plan.sources[turn]);
         let mut link = Link::open(plan.address, source, self.stalls(), tls).map_err(describe)?;
-        let both_ways = Interest::READABLE | Interest::WRITABLE;
-        self.poll.registry().register(&mut link.socket, Token(index), both_ways).map_err(describe)?;
+        self.poll.registry().register(&mut link.socket, Token(index), BOTH_WAYS).map_err(describe)?;
         Ok(link)
     }
 
@@ -235,7 +240,10 @@ impl<'a> Worker<'a> {
         self.free.push(index);
         if matches!(self.pace, Pace::Hold { .. }) {
             let _ = self.poll.registry().deregister(&mut link.socket);
-            self.tally.held.push(link.socket);
+            if !self.plan.keep_alive {
+                link.retire();
+            }
+            self.tally.held.push(link);
         } else if self.plan.keep_alive && !link.reply.is_last {
             client.link = Some(link);
         } else {

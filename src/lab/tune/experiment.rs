@@ -133,8 +133,11 @@ impl Comparison {
 
         let mut axes = Vec::new();
         list_axes("", take(&mut keys, "vary")?.unwrap_or_default(), &mut axes)?;
-        if servers.len() != 1 || axes.is_empty() {
-            axes.push((SERVER.to_owned(), servers.iter().map(|server| server.name().into()).collect()));
+        let named = (SERVER.to_owned(), servers.iter().map(|server| server.name().into()).collect());
+        match servers[..] {
+            [Kind::Ringbolt] if !axes.is_empty() => {}
+            [_] => axes.insert(0, named),
+            _ => axes.push(named),
         }
         let across = match take::<String>(&mut keys, "across")? {
             None => axes.len() - 1,

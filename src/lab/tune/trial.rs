@@ -52,7 +52,7 @@ struct Reading {
     bulk_bytes: u64,
     cpu_seconds: f64,
     shard_percent: Vec<f64>,
-    kernel_tls_connections: Option<u64>,
+    ktls_percent: Option<f64>,
 }
 
 impl<'a> Trial<'a> {
@@ -170,22 +170,32 @@ impl<'a> Trial<'a> {
     fn read(&self, pace: Pace) -> anyhow::Result<Reading> {
         let (duration, watch, downloads) = (self.settings.duration.0, self.watch, self.settings.bulk);
         let bulk_plan = Plan { size: Some(BULK_SIZE), keep_alive: true, timeout: LONGEST_START, ..self.plan.clone() };
-        let (before, offloaded_before) = (self.server.usage(), host::kernel_tls_connections());
+        let offloaded_before = host::kernel_tls_connections().unwrap_or(0);
+        let opened = match pace {
+            Pace::Closed { clients } if self.plan.keep_alive => clients,
+            Pace::Open { clients, .. } if self.plan.keep_alive => clients.min(load::CLOSED_CLIENTS),
+            _ => 0,
+        };
+        let ready = load::connect(&self.plan, opened, watch)?;
+        let before = self.server.usage();
         let (summary, bulk) = thread::scope(|scope| {
             let download = || load::run(&bulk_plan, Pace::Closed { clients: downloads }, duration, watch);
             let bulk = (downloads > 0).then(|| scope.spawn(download));
-            (load::run(&self.plan, pace, duration, watch), bulk.map(|thread| thread.join()))
+            (load::run_on(ready, &self.plan, pace, duration, watch), bulk.map(|thread| thread.join()))
         });
         let after = self.server.usage();
         let bulk =
             bulk.transpose().map_err(|_| anyhow!("the bulk transfer panicked"))?.transpose()?.unwrap_or_default();
         ensure!(bulk.failed == 0, "a bulk transfer failed: {}", bulk.commonest_failure().unwrap_or_default());
+        let summary = summary?;
+        let connections = (summary.connections + bulk.connections + opened as u64) as f64;
         Ok(Reading {
-            summary: summary?,
+            summary,
             bulk_bytes: bulk.body_bytes,
             cpu_seconds: after.seconds - before.seconds,
             shard_percent: busiest_threads(&before, &after, self.settings.shards.get()),
-            kernel_tls_connections: host::kernel_tls_connections().map(|now| now - offloaded_before.unwrap_or(0)),
+            ktls_percent: host::kernel_tls_connections()
+                .map(|now| 100.0 * (now - offloaded_before) as f64 / connections),
         })
     }
 }
@@ -218,7 +228,7 @@ impl Reading {
     fn describe(self, sample: &mut Sample, settings: &Settings) {
         let Self { summary, cpu_seconds, shard_percent, .. } = self;
         let mib = (summary.body_bytes + self.bulk_bytes) as f64 / MIB;
-        let of_connections = |count: u64| 100.0 * count as f64 / summary.connections as f64;
+        let resumed_percent = 100.0 * summary.resumed as f64 / summary.connections as f64;
         let several_shards = shard_percent.len() > 1;
         let figures = [
             (Metric::Tps, Some(summary.tps)),
@@ -232,8 +242,8 @@ impl Reading {
             (Metric::P50Ms, Some(summary.latency_ms.p50)),
             (Metric::P99Ms, Some(summary.latency_ms.p99)),
             (Metric::LostPercent, Some(summary.lost_percent())),
-            (Metric::ResumedPercent, summary.negotiated.as_ref().map(|_| of_connections(summary.resumed))),
-            (Metric::KtlsPercent, self.kernel_tls_connections.map(of_connections)),
+            (Metric::ResumedPercent, summary.negotiated.as_ref().map(|_| resumed_percent)),
+            (Metric::KtlsPercent, self.ktls_percent),
             (Metric::QuietestShardPercent, shard_percent.last().copied().filter(|_| several_shards)),
             (Metric::BusiestShardPercent, shard_percent.first().copied().filter(|_| several_shards)),
         ];
