@@ -1,0 +1,111 @@
+//! Which of the top-level certificates is the default, and which wins a name that several have.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use anyhow::Result;
+use x509_parser::prelude::{GeneralName, Pem as PemBlock};
+use zeroize::Zeroizing;
+
+use super::settings::{Pem, Program, Settings, Verify};
+use crate::config::dialect::Setting;
+use crate::config::{CertSource, text};
+use crate::sys::disk::{Disk, Kind};
+
+pub struct GlobalCerts {
+    /// For a client that sends no name, or an unknown one.
+    pub default: Option<Pem>,
+    /// All of them. The earlier wins a name, and the default comes last.
+    pub ranked: Vec<Pem>,
+    /// Whether the default loses one of its names to another.
+    pub default_is_outranked: bool,
+}
+
+/// A name, and the kind of key: an RSA and an ECDSA certificate do not compete, since both are used.
+type Claim = (String, String);
+
+impl GlobalCerts {
+    pub fn gather(settings: &mut Settings) -> Result<Self> {
+        let mut listed = std::mem::take(&mut settings.global.pems);
+        let mut found = match settings.pem_dir.take() {
+            Some(setting) => scan(&setting, &listed, settings)?,
+            None => Vec::new(),
+        };
+        let default = listed.pop().or_else(|| (!found.is_empty()).then(|| found.remove(0)));
+        let mut ranked: Vec<Pem> = listed.into_iter().chain(found).collect();
+        if settings.program == Program::Hitch {
+            ranked.reverse();
+        }
+        let mut default_is_outranked = false;
+        if let Some(default) = &default {
+            ranked.retain(|pem| pem.source.cert != default.source.cert);
+            if !ranked.is_empty() {
+                let own = claims(&default.source.cert, settings.disk);
+                default_is_outranked =
+                    ranked.iter().any(|pem| !claims(&pem.source.cert, settings.disk).is_disjoint(&own));
+            }
+            ranked.push(default.clone());
+        }
+        Ok(Self { default, ranked, default_is_outranked })
+    }
+}
+
+/// The certificates of `pem-dir`: the folder itself where that means the same, or else its files.
+fn scan(setting: &Setting, listed: &[Pem], settings: &mut Settings) -> Result<Vec<Pem>> {
+    let (disk, folder) = (settings.disk, Path::new(&setting.value));
+    let pem = |path: &Path| Pem { source: CertSource::new(path.into()), verify: Verify::default() };
+    let paths =
+        disk.list(folder).map_err(|error| setting.error(format!("cannot read {}: {error}", folder.display())))?;
+    let mut claimed: HashSet<Claim> = listed.iter().flat_map(|pem| claims(&pem.source.cert, disk)).collect();
+    let (mut files, mut order_matters) = (Vec::new(), false);
+    for path in paths {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let is_wanted = settings.pem_dir_glob.as_ref().is_none_or(|pattern| pattern.matches(&name));
+        if !is_wanted || !disk.stamp(&path).is_ok_and(|stamp| stamp.kind == Kind::File) {
+            continue;
+        }
+        // A file that is listed too keeps the rules of its own block.
+        if listed.iter().any(|pem| pem.source.cert == path) {
+            order_matters = true;
+            continue;
+        }
+        let text =
+            read(&path, disk).map_err(|error| setting.error(format!("cannot read {}: {error}", path.display())))?;
+        match claims_in(&text).filter(|_| text.contains("PRIVATE KEY-----")) {
+            Some(claims) => {
+                claims.into_iter().for_each(|claim| order_matters |= !claimed.insert(claim));
+                files.push(pem(&path));
+            }
+            None => {
+                settings.notes.add(setting, format!("skipped {name}, which is not a certificate with its key"));
+                order_matters = true;
+            }
+        }
+    }
+    let is_whole_folder = settings.pem_dir_glob.is_none() && !order_matters && !files.is_empty();
+    Ok(if is_whole_folder { vec![pem(folder)] } else { files })
+}
+
+/// None for a file that cannot be read: loading it will say why.
+fn claims(path: &Path, disk: &dyn Disk) -> HashSet<Claim> {
+    read(path, disk).ok().and_then(|text| claims_in(&text)).unwrap_or_default()
+}
+
+fn read(path: &Path, disk: &dyn Disk) -> std::io::Result<Zeroizing<String>> {
+    Ok(Zeroizing::new(text::decode(&disk.read(path)?)))
+}
+
+fn claims_in(text: &str) -> Option<HashSet<Claim>> {
+    let start = text.find("-----BEGIN CERTIFICATE-----")?;
+    let block = PemBlock::iter_from_buffer(&text.as_bytes()[start..]).next()?.ok()?;
+    let certificate = block.parse_x509().ok()?;
+    let alternatives = certificate.subject_alternative_name().ok()?;
+    let mut names: Vec<&str> = (alternatives.iter().flat_map(|extension| &extension.value.general_names))
+        .filter_map(|name| if let GeneralName::DNSName(name) = name { Some(*name) } else { None })
+        .collect();
+    if names.is_empty() {
+        names.extend(certificate.subject().iter_common_name().filter_map(|name| name.as_str().ok()));
+    }
+    let kind = certificate.public_key().algorithm.algorithm.to_id_string();
+    Some(names.into_iter().map(|name| (name.to_ascii_lowercase(), kind.clone())).collect())
+}

@@ -1,0 +1,69 @@
+//! stunnel's syntax: `key = value` lines, `[service]` headers, and `include`.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+use super::key;
+use crate::config::dialect::{Setting, read_text};
+use crate::sys::disk::{Disk, Kind};
+
+const DEEPEST_INCLUDE: usize = 10;
+
+#[derive(Default)]
+pub struct File {
+    /// What comes before the first section.
+    pub global: Vec<Setting>,
+    pub sections: Vec<Section>,
+}
+
+pub struct Section {
+    /// Its key is the name in brackets, and its value the bare name.
+    pub header: Setting,
+    pub settings: Vec<Setting>,
+}
+
+pub fn parse(path: &Path, disk: &dyn Disk) -> Result<File> {
+    let mut file = File::default();
+    file.read(path, disk, 0)?;
+    Ok(file)
+}
+
+impl File {
+    fn read(&mut self, path: &Path, disk: &dyn Disk, depth: usize) -> Result<()> {
+        for (line, number) in read_text(path, disk)?.lines().map(str::trim).zip(1..) {
+            if line.is_empty() || line.starts_with([';', '#']) {
+                continue;
+            }
+            if let Some(name) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+                let header = Setting::in_file(line, name.trim(), path, number);
+                self.sections.push(Section { header, settings: Vec::new() });
+                continue;
+            }
+            let Some((name, value)) = line.split_once('=') else {
+                bail!("{}:{number}: expected key = value, [service], or a comment that starts with ;", path.display());
+            };
+            let setting = Setting::in_file(name.trim(), value.trim(), path, number);
+            if key(&setting) == "include" {
+                self.include(&setting, disk, depth)?;
+            } else {
+                self.sections.last_mut().map_or(&mut self.global, |section| &mut section.settings).push(setting);
+            }
+        }
+        Ok(())
+    }
+
+    fn include(&mut self, setting: &Setting, disk: &dyn Disk, depth: usize) -> Result<()> {
+        if depth == DEEPEST_INCLUDE {
+            return Err(setting.error("these files include each other without end: break the circle"));
+        }
+        let folder = Path::new(&setting.value);
+        let listed = disk.list(folder);
+        for path in listed.map_err(|error| setting.error(format!("cannot read {}: {error}", folder.display())))? {
+            if disk.stamp(&path).is_ok_and(|stamp| stamp.kind == Kind::File) {
+                self.read(&path, disk, depth + 1)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+use std::path::Path;
+
+use super::write;
+use crate::config::{Config, native};
+
+/// Headers and lines with a `!` stay; the test keeps any choice of the rest.
+const EVERY_KEY: &str = r#"
+shards = 3
+pidfile = "a \"quoted\" \\ path\n"
+user = "u"
+group = "g"
+chroot = "/jail"
+daemon = true
+ktls = "always"
+ktls_threshold = 5
+ktls_without_rekey = true
+ktls_records_per_key = 300
+[admin]
+listen = "[::1]:9"
+[timeouts]
+handshake = "1500ms"
+connect = "90s"
+idle = "365d"
+request = "2m"
+drain = 0
+drain_delay = "1h"
+upgrade_drain = "1s"
+[limits]
+connections = 1
+connections_per_client = 2
+handshakes = 3
+cached_files = 0
+[sessions]
+cache_size = 0
+tickets = false
+rotate = "1m"
+lifetime = "7d"
+ticket_key_file = "t"
+[log]
+level = "warn"
+file = "log"
+syslog = "local2"
+access = "-"
+access_format = "json"
+[ocsp]
+fetch = true
+refresh = "5m"
+timeout = "3s"
+[[listener]]
+address = "[::]:443" # !
+certs = ["a", { cert = "b", key = "pkcs11:id=1" }, { cert = "c", key = "k", passphrase_file = "p", ocsp_file = "o" }] # !
+backends = ["a:1", { address = "unix:/s", weight = 2, backup = true }] # !
+accept_proxy = true # !
+trusted_proxies = ["10.0.0.0/8"]
+ipv6_only = true
+backlog = 5
+keepalive = "1h"
+receive_buffer = 1
+send_buffer = 2
+fast_open = true
+versions = ["1.2"]
+ciphers = ["ECDHE-RSA-CHACHA20-POLY1305"]
+groups = ["P-384"]
+prefer_server_ciphers = true
+refuse_unknown_names = true
+alpn = ["h2"]
+client_ca = "ca"
+balance = "least_connections"
+resolve_every = 0
+health_check = { path = "/", host = "h" }
+send_proxy = "forward"
+proxy_fields = ["client_cert"]
+backend_tls = { ca = "ca", crl = "crl", name = "n", cert = "c", alpn = ["x"], versions = ["1.3"] }
+[[listener.route]]
+certs = ["a"] # !
+names = ["*.a.test"]
+client_verify = "none"
+send_proxy = "none"
+health_check = false
+backend_tls = false
+resolve_every = "30s"
+[[listener.route]]
+alpn = ["h2"] # !
+root = "www"
+cache_control = "no-store"
+client_ca = "other" # !
+client_crl = "crl"
+client_verify = "optional"
+[[listener]]
+address = "0.0.0.0:80" # !
+tls = false # !
+backends = ["a:1"] # !
+backend_tls = true
+"#;
+
+fn parse(text: &str, path: &str) -> Config {
+    native::parse(text, Path::new(path)).unwrap_or_else(|error| panic!("{error} in\n{text}"))
+}
+
+#[test]
+fn any_configuration_reads_back_the_same_from_any_folder() {
+    let mut random = fastrand::Rng::with_seed(5);
+    for round in 0..200 {
+        let is_kept = |line: &&str| round == 0 || line.starts_with('[') || line.ends_with('!') || random.bool();
+        let config = parse(&EVERY_KEY.lines().filter(is_kept).collect::<Vec<_>>().join("\n"), "/etc/in.toml");
+        let text = write(&config).unwrap();
+        assert_eq!(parse(&text, "/elsewhere/out.toml"), config, "{text}");
+    }
+}
+
+#[test]
+fn defaults_go_unsaid() {
+    let text = "[[listener]]\naddress = \"0.0.0.0:443\"\ncerts = [\"/site.pem\"]\nbackends = [\"127.0.0.1:80\"]\n";
+    assert_eq!(write(&parse(text, "/in.toml")).unwrap(), text);
+}
