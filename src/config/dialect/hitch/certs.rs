@@ -1,7 +1,7 @@
 //! Which of the top-level certificates is the default, and which wins a name that several have.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use x509_parser::prelude::{GeneralName, Pem as PemBlock};
@@ -54,36 +54,34 @@ impl GlobalCerts {
 fn scan(setting: &Setting, listed: &[Pem], settings: &mut Settings) -> Result<Vec<Pem>> {
     let (disk, folder) = (settings.disk, Path::new(&setting.value));
     let pem = |path: &Path| Pem { source: CertSource::new(path.into()), verify: Verify::default() };
-    let paths =
-        disk.list(folder).map_err(|error| setting.error(format!("cannot read {}: {error}", folder.display())))?;
+    let unreadable = |path: &Path, error| setting.error(format!("cannot read {}: {error}", path.display()));
+    let paths = disk.list(folder).map_err(|error| unreadable(folder, error))?;
     let mut claimed: HashSet<Claim> = listed.iter().flat_map(|pem| claims(&pem.source.cert, disk)).collect();
-    let (mut files, mut order_matters) = (Vec::new(), false);
-    for path in paths {
+    let (mut files, mut names_are_unique) = (Vec::new(), true);
+    for path in &paths {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let is_wanted = settings.pem_dir_glob.as_ref().is_none_or(|pattern| pattern.matches(&name));
-        if !is_wanted || !disk.stamp(&path).is_ok_and(|stamp| stamp.kind == Kind::File) {
-            continue;
-        }
         // A file that is listed too keeps the rules of its own block.
-        if listed.iter().any(|pem| pem.source.cert == path) {
-            order_matters = true;
+        let is_listed = listed.iter().any(|pem| pem.source.cert == *path);
+        if !is_wanted || is_listed || !disk.stamp(path).is_ok_and(|stamp| stamp.kind == Kind::File) {
             continue;
         }
-        let text =
-            read(&path, disk).map_err(|error| setting.error(format!("cannot read {}: {error}", path.display())))?;
+        let text = read(path, disk).map_err(|error| unreadable(path, error))?;
         match claims_in(&text).filter(|_| text.contains("PRIVATE KEY-----")) {
             Some(claims) => {
-                claims.into_iter().for_each(|claim| order_matters |= !claimed.insert(claim));
-                files.push(pem(&path));
+                claims.into_iter().for_each(|claim| names_are_unique &= claimed.insert(claim));
+                files.push(pem(path));
             }
-            None => {
-                settings.notes.add(setting, format!("skipped {name}, which is not a certificate with its key"));
-                order_matters = true;
-            }
+            None => settings.notes.add(setting, format!("skipped {name}, which is not a certificate with its key")),
         }
     }
-    let is_whole_folder = settings.pem_dir_glob.is_none() && !order_matters && !files.is_empty();
-    Ok(if is_whole_folder { vec![pem(folder)] } else { files })
+    // A native folder takes in subfolders, leaves out hidden files and backups, and gives a name to the earlier file.
+    let is_plain = |path: &PathBuf| {
+        let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        !is_hidden && path.extension().is_some_and(|ending| ending == "pem" || ending == "crt")
+    };
+    let is_whole = settings.pem_dir_glob.is_none() && !files.is_empty() && files.len() == paths.len();
+    Ok(if is_whole && names_are_unique && paths.iter().all(is_plain) { vec![pem(folder)] } else { files })
 }
 
 /// None for a file that cannot be read: loading it will say why.

@@ -117,6 +117,8 @@ fn a_shared_name_goes_where_hitch_sends_it() {
     let chosen = |more: &str| services(&load_in(&folder, file.clone() + more, "").unwrap().config.listeners[0]);
     assert_eq!(chosen(""), ["certs"]);
     assert_eq!(chosen("pem-dir-glob = \"*.crt\""), ["2.crt"]);
+    add("old/0.pem", "c.test");
+    assert_eq!(chosen(""), ["1.pem 2.crt"]);
     add("3.pem", "A.test");
     assert_eq!(chosen(""), ["1.pem", "3.pem 2.crt 1.pem"]);
 }

@@ -73,6 +73,10 @@ fn add_listeners(family: &[&Options], config: &mut Config, disk: &dyn Disk, note
         if own_tls != tls {
             notes.add(slave.header, format!("versions, ciphers and curves are those of {}", master.header.key));
         }
+        let has_crl = |service: &Service| service.client_auth.as_ref().map(|auth| auth.crl.is_some());
+        if (has_crl(&service), has_crl(&own)) == (Some(true), Some(false)) {
+            notes.add(slave.header, "its route inherits the listener's client_crl: give it one of its own");
+        }
         let names = route_names(slave, master, &routes, notes);
         if !names.is_empty() {
             routes.push(Route { names, protocols: Vec::new(), service: own });
