@@ -1,0 +1,195 @@
+//! The files in deploy/, and the package that scripts/deb makes of them.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+const RINGBOLT: &str = env!("CARGO_BIN_EXE_ringbolt");
+const EXAMPLE: &str = include_str!("../deploy/ringbolt.toml");
+const SERVICE: &str = include_str!("../deploy/ringbolt.service");
+const SOCKET: &str = include_str!("../deploy/ringbolt.socket");
+const MANIFEST: &str = include_str!("../deploy/kubernetes.yaml");
+const SECCOMP: &str = include_str!("../deploy/seccomp.json");
+
+/// What sandboxes commonly block, and the server cannot do without.
+const UNUSUAL_CALLS: [&str; 9] = [
+    "io_uring_setup",
+    "io_uring_enter",
+    "io_uring_register",
+    "openat2",
+    "sendfile",
+    "splice",
+    "sched_setaffinity",
+    "prlimit64",
+    "prctl",
+];
+
+#[test]
+fn the_example_passes_check() {
+    check(EXAMPLE);
+}
+
+#[test]
+fn the_example_passes_check_with_its_suggestions_taken() {
+    let is_setting = |line: &&str| line.starts_with('[') || line.contains(" = ");
+    let lines = EXAMPLE.lines().map(|line| line.strip_prefix("# ").filter(is_setting).unwrap_or(line));
+    let config = lines.collect::<Vec<_>>().join("\n");
+    assert!(config.contains("\nticket_key_file = "), "{config}");
+    check(&config);
+}
+
+#[test]
+fn the_manifests_configuration_passes_check() {
+    check(&manifest_config());
+}
+
+#[test]
+fn a_drain_ends_before_the_supervisor_kills() {
+    let seconds = |text: &str| humantime::parse_duration(text).unwrap().as_secs();
+    let drain = |config: &str| -> u64 {
+        let config: toml::Table = config.parse().unwrap();
+        let timeouts = ["drain_delay", "drain"].into_iter().filter_map(|key| config["timeouts"].get(key));
+        timeouts.map(|timeout| seconds(timeout.as_str().unwrap())).sum()
+    };
+    assert!(drain(EXAMPLE) < seconds(setting(SERVICE, "TimeoutStopSec=")));
+    assert!(drain(&manifest_config()) < setting(MANIFEST, "terminationGracePeriodSeconds: ").parse().unwrap());
+}
+
+#[test]
+fn the_socket_unit_has_the_examples_address() {
+    let config: toml::Table = EXAMPLE.parse().unwrap();
+    assert_eq!(config["listener"][0]["address"].as_str(), Some(setting(SOCKET, "ListenStream=")));
+}
+
+#[test]
+fn the_seccomp_profile_allows_io_uring_and_refuses_the_rest() {
+    let profile: Value = serde_json::from_str(SECCOMP).unwrap();
+    assert_eq!(profile["defaultAction"], "SCMP_ACT_ERRNO");
+    assert_eq!(profile["defaultErrnoRet"], libc::ENOSYS, "libc falls back from clone3 on this error alone");
+    let allows = |call: &str| {
+        let mut rules = profile["syscalls"].as_array().unwrap().iter();
+        rules.any(|rule| rule["action"] == "SCMP_ACT_ALLOW" && rule["names"].as_array().unwrap().contains(&call.into()))
+    };
+    for call in UNUSUAL_CALLS {
+        assert!(allows(call), "{call} is refused");
+    }
+    for call in ["bpf", "clone3", "finit_module", "keyctl", "mount", "ptrace", "setns", "unshare", "userfaultfd"] {
+        assert!(!allows(call), "{call} is allowed");
+    }
+}
+
+#[test]
+#[ignore = "needs systemd"]
+fn systemd_finds_no_fault_in_the_units() {
+    let folder = tempfile::tempdir().unwrap();
+    let (service, socket) = (folder.path().join("ringbolt.service"), folder.path().join("ringbolt.socket"));
+    fs::write(&service, SERVICE.replace("/usr/bin/ringbolt", &format!("\"{RINGBOLT}\""))).unwrap();
+    fs::write(&socket, SOCKET).unwrap();
+    let report = run(Command::new("systemd-analyze").args(["verify", "--man=no"]).args([service, socket]));
+    // An unknown key is only a warning, and the machine's own units may have some.
+    assert!(!report.contains("ringbolt"), "{report}");
+}
+
+#[test]
+#[ignore = "needs systemd"]
+fn the_unit_allows_the_calls_that_the_server_makes() {
+    let allowed = expand(setting(SERVICE, "SystemCallFilter="));
+    for call in UNUSUAL_CALLS.into_iter().chain(["chroot", "setgroups", "setuid"]) {
+        assert!(allowed.iter().any(|name| name == call), "{call} is refused");
+    }
+    for blocks_openat2 in ["\nRestrictSUIDSGID=", "\nDynamicUser="] {
+        assert!(!SERVICE.contains(blocks_openat2));
+    }
+}
+
+#[test]
+#[ignore = "needs dpkg-dev"]
+fn the_package_holds_the_program_and_its_files() {
+    let folder = tempfile::tempdir().unwrap();
+    run(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/deb"))
+        .arg(folder.path())
+        .env("RINGBOLT", RINGBOLT)
+        .env("DPKG_DEB_COMPRESSOR_TYPE", "none"));
+    let package = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
+    let root = folder.path().join("root");
+    run(Command::new("dpkg-deb").arg("--raw-extract").args([&package, &root]));
+
+    assert!(run(Command::new(root.join("usr/bin/ringbolt")).arg("--version")).contains(env!("CARGO_PKG_VERSION")));
+    assert!(run(Command::new("zcat").arg(root.join("usr/share/man/man1/ringbolt.1.gz"))).contains(".TH "));
+    for (path, text) in [
+        ("DEBIAN/control", "libc6 (>= "),
+        ("DEBIAN/conffiles", "/etc/ringbolt/ringbolt.toml\n"),
+        ("DEBIAN/postinst", "kill -USR2"),
+        ("etc/ringbolt/ringbolt.toml", EXAMPLE),
+        ("usr/lib/modules-load.d/ringbolt.conf", "tls\n"),
+        ("usr/lib/systemd/system/ringbolt.service", SERVICE),
+        ("usr/lib/systemd/system/ringbolt.socket", SOCKET),
+        ("usr/share/bash-completion/completions/ringbolt", "--config"),
+        ("usr/share/doc/ringbolt/LICENSE-MIT", "The Ringbolt authors"),
+        ("usr/share/fish/vendor_completions.d/ringbolt.fish", "complete -c ringbolt"),
+        ("usr/share/zsh/vendor-completions/_ringbolt", "#compdef ringbolt"),
+    ] {
+        assert!(fs::read_to_string(root.join(path)).expect(path).contains(text), "{path} lacks {text:?}");
+    }
+}
+
+/// Runs `ringbolt check` with a scratch folder in the place of /etc/ringbolt, and a certificate and ticket keys in it.
+fn check(config: &str) {
+    let scratch = tempfile::tempdir().unwrap();
+    let folder = scratch.path();
+    let site = rcgen::generate_simple_self_signed(["site.example".to_owned()]).unwrap();
+    write(&folder.join("certs/tls.crt"), &site.cert.pem());
+    write(&folder.join("certs/tls.key"), &site.signing_key.serialize_pem());
+    fs::create_dir(folder.join("tickets")).unwrap();
+    for keys in ["tickets.key", "tickets/tickets.key"] {
+        run(Command::new(RINGBOLT).arg("ticket-key").arg(folder.join(keys)));
+    }
+    let here = folder.to_str().unwrap();
+    let config = config
+        .replace("/etc/ringbolt", here)
+        .replace("/var/log/ringbolt", here)
+        .replace("/run/ringbolt", here)
+        .replace("user = \"ringbolt\"", "user = \"nobody\"")
+        .replace("\"app:", "\"localhost:");
+    let path = folder.join("ringbolt.toml");
+    write(&path, &config);
+    let report = run(Command::new(RINGBOLT).args(["check", "--config"]).arg(path));
+    assert!(report.contains("site.example"), "{report}");
+}
+
+fn manifest_config() -> String {
+    let (_, block) = MANIFEST.split_once("ringbolt.toml: |\n").unwrap();
+    block.split_once("---\n").unwrap().0.to_owned()
+}
+
+/// The rest of the first line that starts with `key`.
+fn setting<'a>(file: &'a str, key: &str) -> &'a str {
+    file.lines().find_map(|line| line.trim().strip_prefix(key)).expect(key)
+}
+
+/// Replaces systemd's names for sets of system calls with their members.
+fn expand(names: &str) -> Vec<String> {
+    let members = |name: &str| {
+        if !name.starts_with('@') {
+            return vec![name.to_owned()];
+        }
+        let listing = run(Command::new("systemd-analyze").args(["syscall-filter", name]));
+        listing.lines().skip(1).filter(|line| !line.contains('#')).flat_map(expand).collect()
+    };
+    names.split_whitespace().flat_map(members).collect()
+}
+
+fn write(path: &Path, text: &str) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, text).unwrap();
+}
+
+/// Returns all that the command printed. It must succeed.
+fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{command:?}\n{text}");
+    text
+}
