@@ -4,6 +4,18 @@
 
 mod cli;
 
+mod control;
+mod lab;
+
+mod shard;
+
+mod conn;
+
+mod net;
+
+mod http;
+mod route;
+mod telemetry;
 mod tls;
 
 mod config;

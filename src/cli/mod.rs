@@ -1,15 +1,125 @@
 //! Arguments and dispatch, one file a command.
 
+mod bench;
+mod check;
+mod convert;
+mod dialect;
+mod doctor;
+mod hitch;
+mod serve;
+mod speed;
+mod stud;
+mod ticket_key;
+mod tune;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
+use anyhow::{Result, anyhow};
+use clap::{CommandFactory, Parser};
 
-/// A TLS terminator for Linux, on io_uring and kernel TLS.
+/// A TLS terminator for Linux, on io_uring and kernel TLS
 #[derive(Parser)]
 #[command(name = "ringbolt", version)]
-struct Cli {}
+enum Command {
+    /// Run the server; with no arguments, a test page at https://localhost:8443
+    #[command(
+        after_help = "Signals: HUP reloads, USR2 upgrades the binary, TERM and INT drain; a second exits at once."
+    )]
+    Serve(serve::Args),
+    /// Load all that serve would, bind nothing, and list the certificates
+    Check(serve::Args),
+    /// Say what this host can do, and how to fix each lack
+    Doctor(doctor::Args),
+    /// Create or rotate a fleet's ticket key file
+    TicketKey(ticket_key::Args),
+    /// Put load on any TLS server
+    Bench(Box<bench::Args>),
+    /// Run a tuning experiment, and write its results and report
+    Tune(tune::Args),
+    /// Measure signatures, handshakes and ciphers on one core
+    Speed(speed::Args),
+    /// Run with hitch's flags and files
+    #[command(disable_help_flag = true)]
+    Hitch(Foreign),
+    /// Run with stud's flags and files
+    #[command(disable_help_flag = true)]
+    Stud(Foreign),
+    /// Print a hitch, stud or stunnel configuration as Ringbolt's own
+    Convert(convert::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man,
+}
+
+#[derive(clap::Args)]
+struct Foreign {
+    #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+    args: Vec<OsString>,
+}
 
 pub fn run() -> ExitCode {
-    Cli::parse();
-    ExitCode::SUCCESS
+    let mut args = std::env::args_os();
+    let program = args.next().unwrap_or_default();
+    let command = match Path::new(&program).file_name().and_then(|name| name.to_str()) {
+        Some("hitch") => Command::Hitch(Foreign { args: args.collect() }),
+        Some("stud") => Command::Stud(Foreign { args: args.collect() }),
+        _ => Command::parse(),
+    };
+    let done = match command {
+        Command::Serve(args) => serve::run(&args),
+        Command::Check(args) => check::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::TicketKey(args) => ticket_key::run(&args),
+        Command::Bench(args) => bench::run(*args),
+        Command::Tune(args) => tune::run(args),
+        Command::Speed(args) => speed::run(args),
+        Command::Hitch(foreign) => return hitch::run("hitch", foreign.args),
+        Command::Stud(foreign) => return stud::run("stud", foreign.args),
+        Command::Convert(args) => convert::run(args),
+        Command::Completions { shell } => completions(shell),
+        Command::Man => manual(),
+    };
+    let Err(error) = done else { return ExitCode::SUCCESS };
+    let _ = writeln!(io::stderr(), "ringbolt: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "ringbolt", &mut script);
+    print(&String::from_utf8(script)?)
+}
+
+/// One page, with a section for each command.
+fn manual() -> Result<()> {
+    let (mut command, mut page) = (Command::command().disable_help_subcommand(true), Vec::new());
+    command.build();
+    let top = clap_mangen::Man::new(command.clone());
+    top.render_title(&mut page)?;
+    top.render_name_section(&mut page)?;
+    top.render_synopsis_section(&mut page)?;
+    for command in command.get_subcommands() {
+        let mut options = Vec::new();
+        clap_mangen::Man::new(command.clone()).render_options_section(&mut options)?;
+        let options = String::from_utf8(options)?.replace(".SH OPTIONS\n", "");
+        writeln!(
+            page,
+            ".SH RINGBOLT {}\n{}\n{options}",
+            command.get_name().to_uppercase(),
+            command.get_about().unwrap_or_default()
+        )?;
+    }
+    print(&String::from_utf8(page)?)
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(anyhow!("cannot write the output: {error}")),
+        _ => Ok(()),
+    }
 }

@@ -1,6 +1,7 @@
 //! Every kind of input becomes one typed [`Config`]. Nothing above this module knows which it was.
 
 mod algorithms;
+pub mod dialect;
 mod listener;
 pub mod native;
 mod process;

@@ -4,6 +4,7 @@
 
 pub mod load;
 pub mod report;
+pub mod speed;
 pub mod tune;
 
 use std::sync::Arc;

@@ -25,6 +25,11 @@ pub trait Disk: Sync {
 
     /// Describes what `path` leads to, symbolic links followed.
     fn stamp(&self, path: &Path) -> io::Result<Stamp>;
+
+    /// The same, for something whose changes are no reason to reload.
+    fn glance(&self, path: &Path) -> io::Result<Stamp> {
+        self.stamp(path)
+    }
 }
 
 /// Differs whenever the file has changed or been replaced.
@@ -42,6 +47,12 @@ pub enum Kind {
     Folder,
     /// A pipe, socket or device: it may give its contents only once.
     Stream,
+}
+
+impl Stamp {
+    pub fn is_same_file(&self, other: &Self) -> bool {
+        self.identity == other.identity
+    }
 }
 
 impl From<&Metadata> for Stamp {

@@ -1,3 +1,16 @@
-//! Safe wrappers over system calls.
+//! Safe wrappers over system calls. With the ring, this is the only place for `unsafe`.
+#![allow(unsafe_code)]
 
+pub mod channel;
 pub mod disk;
+pub mod ktls;
+pub mod process;
+pub mod socket;
+pub mod timed;
+
+use rustix::io::Errno;
+
+/// Turns a C-style return value into a result.
+fn checked(returned: isize) -> Result<usize, Errno> {
+    usize::try_from(returned).map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
+}

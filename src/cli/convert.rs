@@ -1,0 +1,50 @@
+//! `ringbolt convert`: prints another program's configuration as native TOML.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::config::dialect::getopt::CommandLine;
+use crate::config::dialect::hitch::Hitch;
+use crate::config::dialect::stud::Stud;
+use crate::config::dialect::stunnel::Stunnel;
+use crate::config::dialect::writer;
+use crate::config::{Loaded, Source, native};
+use crate::sys::disk::LocalDisk;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The program that the file was written for
+    program: Program,
+    /// Its configuration file, or - for standard input
+    file: PathBuf,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Program {
+    Hitch,
+    Stud,
+    Stunnel,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let line = CommandLine::with_config(args.file.clone());
+    let Loaded { config, warnings } = match args.program {
+        Program::Hitch => Hitch(&line).load(&LocalDisk),
+        Program::Stud => Stud(&line).load(&LocalDisk),
+        Program::Stunnel => Stunnel(&args.file).load(&LocalDisk),
+    }?;
+    let body = writer::write(&config)?;
+    native::parse(&body, Path::new("the result")).with_context(|| format!("cannot convert {}", args.file.display()))?;
+    let mut comments = comment(&format!("Converted from {}", args.file.display()));
+    for warning in &warnings {
+        eprintln!("ringbolt: warning: {warning}");
+        comments += &comment(warning);
+    }
+    super::print(&format!("{comments}\n{body}"))
+}
+
+/// A line break in a path must not let the rest out of the comment.
+fn comment(text: &str) -> String {
+    format!("# {}\n", text.replace(char::is_control, " "))
+}

@@ -1,0 +1,52 @@
+//! What `ringbolt hitch` and `ringbolt stud` do alike.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow};
+
+use super::print;
+use crate::config::Source;
+use crate::config::dialect::getopt::{self, CommandLine, Flag};
+use crate::control;
+use crate::telemetry::log::LogFileError;
+
+/// Gives `None` once it has answered `--help` or `--version`.
+pub fn parse(program: &str, flags: &[&[Flag]], args: Vec<OsString>) -> Result<Option<CommandLine>> {
+    let line = CommandLine::parse(flags, args).map_err(|error| anyhow!("{error}: see {program} --help"))?;
+    if line.has("help") {
+        print(&usage(program, flags))?;
+    } else if line.has("version") {
+        print(&format!("{program} (Ringbolt) {}\n", env!("CARGO_PKG_VERSION")))?;
+    } else {
+        return Ok(Some(line));
+    }
+    Ok(None)
+}
+
+pub fn usage(program: &str, flags: &[&[Flag]]) -> String {
+    format!(
+        "Usage: {program} [OPTIONS] [PEM]...\n\n\
+         Ringbolt, a TLS terminator, under another program's flags. Each PEM holds a\n\
+         certificate, its chain and its key; the last is the default.\n\n\
+         Options, with their defaults:\n{}",
+        getopt::help(flags)
+    )
+}
+
+/// Loads everything, and gives the line that says so.
+pub fn test(program: &str, source: &dyn Source) -> Result<String> {
+    for warning in control::check(source)?.warnings {
+        eprintln!("{program}: warning: {warning}");
+    }
+    Ok(format!("{program} configuration looks ok.\n"))
+}
+
+/// Both programs exit with 1 also for wrong usage, and hitch keeps 2 for its log file.
+pub fn exit_code(program: &str, outcome: Result<()>) -> ExitCode {
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("{program}: {error:#}");
+    ExitCode::from(if error.is::<LogFileError>() { 2 } else { 1 })
+}

@@ -1,0 +1,80 @@
+//! `ringbolt serve`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::config::native::{self, ListenAddress};
+use crate::config::*;
+use crate::control;
+use crate::sys::disk::Disk;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A TOML file; --shards, --ktls and --admin override it
+    #[arg(long, short, value_name = "FILE", conflicts_with_all = ["listen", "cert", "key", "passphrase_file", "backend", "root"])]
+    config: Option<PathBuf>,
+    /// The address to listen on; may be repeated
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8443")]
+    listen: Vec<ListenAddress>,
+    /// A certificate file or folder; may be repeated, and the first is the default [default: self-signed]
+    #[arg(long, value_name = "PATH")]
+    cert: Vec<PathBuf>,
+    /// The private key, as a file or a pkcs11: URI, if it is not with the certificate; one for each --cert, in order
+    #[arg(long, value_name = "SPEC", requires = "cert")]
+    key: Vec<String>,
+    /// A file whose first line opens encrypted keys
+    #[arg(long, value_name = "FILE", requires = "cert")]
+    passphrase_file: Option<PathBuf>,
+    /// Where plaintext goes: HOST:PORT or unix:PATH; may be repeated
+    #[arg(long, value_name = "ADDRESS")]
+    backend: Vec<BackendAddress>,
+    /// Serve the files in this folder
+    #[arg(long, value_name = "FOLDER", conflicts_with = "backend")]
+    root: Option<PathBuf>,
+    /// Threads that serve [default: one for each CPU that the process may use]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    shards: Option<u16>,
+    /// When connections are handed to kernel TLS [default: auto]
+    #[arg(long, value_name = "MODE")]
+    ktls: Option<KtlsMode>,
+    /// Serve /metrics, /healthz and /readyz on this address
+    #[arg(long, value_name = "ADDRESS")]
+    admin: Option<ListenAddress>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    control::serve(args, &|_| Ok(()))
+}
+
+impl Source for Args {
+    fn load(&self, disk: &dyn Disk) -> Result<Loaded> {
+        let mut config = match &self.config {
+            Some(path) => native::load(path, disk)?,
+            None => self.config_from_flags()?,
+        };
+        config.shards = self.shards.map(usize::from).or(config.shards);
+        config.ktls.mode = self.ktls.unwrap_or(config.ktls.mode);
+        config.admin = self.admin.map(|address| address.0).or(config.admin);
+        Ok(Loaded { config, warnings: Vec::new() })
+    }
+}
+
+impl Args {
+    fn config_from_flags(&self) -> Result<Config> {
+        anyhow::ensure!(self.key.len() <= self.cert.len(), "there is a --key too many: give one for each --cert");
+        let cert = |(index, path): (usize, &PathBuf)| CertSource {
+            key: self.key.get(index).map(|key| KeySource::parse(key, Path::new(""))),
+            passphrase_file: self.passphrase_file.clone(),
+            ..CertSource::new(path.clone())
+        };
+        let target = match &self.root {
+            Some(root) => Target::Files(Files { root: root.clone(), cache_control: None, precompressed: false }),
+            None if self.backend.is_empty() => Target::Welcome,
+            None => Target::Backends(Backends::new(self.backend.clone())),
+        };
+        let service = Service::new(self.cert.iter().enumerate().map(cert).collect(), target);
+        let listeners = self.listen.iter().map(|address| Listener::new(address.0, service.clone())).collect();
+        Ok(Config { listeners, ..Config::default() })
+    }
+}

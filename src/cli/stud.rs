@@ -1,0 +1,23 @@
+//! `ringbolt stud`, and the binary under the name `stud`.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::dialect;
+use crate::config::dialect::stud::{DEFAULT_CONFIG, FLAGS, Stud};
+use crate::control;
+
+pub fn run(program: &str, args: Vec<OsString>) -> ExitCode {
+    dialect::exit_code(program, stud(program, args))
+}
+
+fn stud(program: &str, args: Vec<OsString>) -> Result<()> {
+    match dialect::parse(program, FLAGS, args)? {
+        None => Ok(()),
+        Some(line) if line.has("default-config") => super::print(DEFAULT_CONFIG),
+        Some(line) if line.has("test") => super::print(&dialect::test(program, &Stud(&line))?),
+        Some(line) => control::serve(&Stud(&line), &|_| Ok(())),
+    }
+}

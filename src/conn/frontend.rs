@@ -1,0 +1,67 @@
+//! A listener's configuration, loaded and ready to serve. It is immutable: a reload makes a new one.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use rustls::{ClientConfig, ServerConfig};
+
+use crate::config::{AccessFormat, Files, Ktls, ProxyField, SendProxy, Timeouts};
+use crate::route::choice::Routes;
+use crate::route::pool::Pool;
+
+pub struct Frontend {
+    pub settings: Arc<Settings>,
+    pub accept_proxy: bool,
+    pub trusted_proxies: Vec<IpNet>,
+    pub routes: Routes,
+    /// The listener's own, then each route's.
+    pub services: Vec<Service>,
+}
+
+/// The part that a connection keeps for as long as it lasts.
+pub struct Settings {
+    pub listener: SocketAddr,
+    pub timeouts: Timeouts,
+    pub ktls: Ktls,
+    pub limits: Limits,
+    pub access_log: Option<AccessFormat>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limits {
+    pub connections: usize,
+    pub connections_per_client: usize,
+    /// By default a client on this machine has no limit of its own, since it is often a balancer.
+    pub limits_loopback: bool,
+    pub handshakes_per_shard: usize,
+    pub cached_files_per_shard: usize,
+}
+
+pub struct Service {
+    /// `None` on a listener that takes plain TCP.
+    pub tls: Option<Arc<ServerConfig>>,
+    /// A lane of the signing pool, if any of its keys needs one.
+    pub slow_lane: Option<u64>,
+    pub target: Target,
+}
+
+pub enum Target {
+    Backends(Upstream),
+    Files(Arc<Site>),
+    Refuse,
+}
+
+pub struct Upstream {
+    pub pool: Arc<Pool>,
+    pub send_proxy: Option<SendProxy>,
+    pub proxy_fields: Vec<ProxyField>,
+    pub tls: Option<Arc<ClientConfig>>,
+}
+
+pub struct Site {
+    /// Unique in the process, so that a reload starts with nothing cached.
+    pub id: u64,
+    /// `None` for the built-in page.
+    pub files: Option<Files>,
+}

@@ -1,0 +1,80 @@
+//! Active health checks. They speak PROXY and TLS just as clients' connections do.
+
+use std::io::{self, Read, Write};
+use std::time::Instant;
+
+use rustls::{ClientConnection, StreamOwned};
+use socket2::{Socket, Type};
+
+use super::backends::{Group, Stop};
+use crate::config::HealthCheck;
+use crate::route::pool::Member;
+use crate::route::proxy::outgoing;
+use crate::sys::timed::Timed;
+
+const AT_ONCE: usize = 16;
+
+pub fn keep_checking(group: &Group, check: &HealthCheck, stop: &Stop) {
+    loop {
+        let next_round = Instant::now() + check.interval;
+        for members in group.pool.members().chunks(AT_ONCE) {
+            let verdicts: Vec<_> = std::thread::scope(|scope| {
+                // One miss can be a lost packet, so it takes two.
+                let judge = |member| {
+                    std::thread::Builder::new().spawn_scoped(scope, move || {
+                        probe(group, check, member).or_else(|_| probe(group, check, member))
+                    })
+                };
+                let judges: Vec<_> = members.iter().map(judge).collect();
+                judges.into_iter().map(|judge| judge.ok()?.join().ok()).collect()
+            });
+            if stop.comes_by(Instant::now()) {
+                return;
+            }
+            for (Member { endpoint, .. }, verdict) in members.iter().zip(verdicts) {
+                match verdict {
+                    // Our own lack says nothing about the backend.
+                    Some(Err(error)) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {}
+                    Some(Ok(())) if endpoint.checked(true) => log::info!("backend {} is up again", endpoint.label),
+                    Some(Err(error)) if endpoint.checked(false) => {
+                        log::warn!("backend {} is down: its health check failed: {error}", endpoint.label)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        if stop.comes_by(next_round) {
+            return;
+        }
+    }
+}
+
+fn probe(group: &Group, check: &HealthCheck, member: &Member) -> io::Result<()> {
+    let (address, deadline) = (&member.endpoint.address, Instant::now() + check.timeout);
+    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    socket.connect_timeout(address, check.timeout)?;
+    let mut socket = Timed { socket, deadline };
+    socket.write_all(&group.settings.send_proxy.map(outgoing::local_header).unwrap_or_default())?;
+    let Some((config, name)) = group.tls.clone().zip(member.server_name.as_deref()) else {
+        return ask(&mut socket, check);
+    };
+    let mut stream = StreamOwned::new(ClientConnection::new(config, name.clone()).map_err(io::Error::other)?, socket);
+    stream.conn.complete_io(&mut stream.sock)?;
+    ask(&mut stream, check)
+}
+
+fn ask(stream: &mut (impl Read + Write), check: &HealthCheck) -> io::Result<()> {
+    let Some(path) = &check.path else { return Ok(()) };
+    let host = check.host.as_deref().unwrap_or("localhost");
+    stream.write_all(
+        format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: ringbolt\r\nConnection: close\r\n\r\n").as_bytes(),
+    )?;
+    let mut start = [0; "HTTP/1.1 200".len()];
+    stream.read_exact(&mut start)?;
+    // Closing with the reply unread would be a reset, which backends log as an error.
+    let _ = io::copy(&mut stream.take(64 << 10), &mut io::sink());
+    match start.strip_prefix(b"HTTP/1.") {
+        Some([_, b' ', b'2' | b'3', ..]) => Ok(()),
+        _ => Err(io::Error::other(format!("GET {path} got \"{}\"", start.escape_ascii()))),
+    }
+}

@@ -1,0 +1,59 @@
+//! Makes listening sockets.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+
+use crate::config::SocketOptions;
+use crate::sys;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Binding {
+    pub ipv6_only: bool,
+    /// One of a group on this port, with a socket for each shard.
+    pub reuse_port: bool,
+    /// First make sure that nobody has the port: another Ringbolt's group would let us join it unnoticed.
+    pub must_be_free: bool,
+}
+
+pub fn listen(address: SocketAddr, binding: Binding) -> io::Result<Socket> {
+    let bind = |reuse_port| {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        socket.set_reuse_address(true)?;
+        socket.set_reuse_port(reuse_port)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(binding.ipv6_only)?;
+        }
+        socket.bind(&address.into()).map(|()| socket)
+    };
+    if binding.must_be_free {
+        bind(false)?;
+    }
+    let socket = bind(binding.reuse_port)?;
+    tune(SockRef::from(&socket), &SocketOptions::default()).map(|()| socket)
+}
+
+/// Accepted sockets inherit all of this. It can be repeated on a socket that listens already.
+pub fn tune(socket: SockRef<'_>, options: &SocketOptions) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    socket.set_tcp_nodelay(true)?;
+    match options.keepalive {
+        // The kernel takes whole seconds, up to this many.
+        Some(silence) => {
+            let seconds = std::time::Duration::from_secs(silence.as_secs().clamp(1, 32_767));
+            socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(seconds))?;
+        }
+        None => socket.set_keepalive(false)?,
+    }
+    options.receive_buffer.map_or(Ok(()), |size| socket.set_recv_buffer_size(size))?;
+    options.send_buffer.map_or(Ok(()), |size| socket.set_send_buffer_size(size))?;
+    let backlog = options.backlog.min(i32::MAX as u32) as i32;
+    let fast_open = sys::socket::enable_fast_open(socket.as_fd(), if options.fast_open { backlog } else { 0 });
+    if options.fast_open {
+        fast_open?;
+    }
+    socket.listen(backlog)
+}

@@ -1,0 +1,28 @@
+//! The limits in force: those that are set, and for the rest what the descriptor limit allows.
+
+use crate::config::{Config, Target};
+use crate::conn::frontend::Limits;
+
+/// With a warning if the descriptors cannot hold what is set.
+pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Option<String>) {
+    let descriptors = descriptors.min(1 << 30) as usize;
+    let targets = || config.listeners.iter().flat_map(|listener| listener.services()).map(|service| &service.target);
+    let serves_files = targets().any(|target| matches!(target, Target::Files(_)));
+    let each = if targets().any(|target| matches!(target, Target::Backends(_))) { 2 } else { 1 };
+    let cached_files = config.limits.cached_files.unwrap_or((descriptors / 32).min(8192));
+    // Rings, listeners, logs, scrapes, health checks, and files being reloaded.
+    let own = 96 + shards * (12 + config.listeners.len()) + if serves_files { cached_files } else { 0 };
+    let room = (descriptors - own.min(descriptors / 2)) / each;
+    let connections = config.limits.connections.unwrap_or(room);
+    let limits = Limits {
+        connections,
+        connections_per_client: config.limits.connections_per_client.unwrap_or(connections - connections / 4),
+        limits_loopback: config.limits.connections_per_client.is_some(),
+        handshakes_per_shard: config.limits.handshakes.unwrap_or(connections.div_ceil(2)).div_ceil(shards),
+        cached_files_per_shard: cached_files.div_ceil(shards),
+    };
+    let warning = (connections > room).then(|| {
+        format!("limits.connections is {connections}, but {descriptors} descriptors hold only {room}: raise `ulimit -Hn` or LimitNOFILE")
+    });
+    (limits, warning)
+}

@@ -1,0 +1,54 @@
+//! The process around the shards: start, signals, reload, upgrade, health and the admin address.
+//!
+//! Whatever waits for a disk, DNS or another process happens here, and shards are sent the immutable result.
+
+mod admin;
+mod backends;
+mod daemon;
+pub mod doctor;
+mod health;
+mod host;
+mod limits;
+mod listeners;
+mod logs;
+mod plan;
+mod privilege;
+mod reload;
+mod scrape;
+mod server;
+mod start;
+pub mod upgrade;
+mod watch;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::config::{Loaded, Source};
+use crate::sys::disk::LocalDisk;
+use crate::tls::certs::Certificate;
+
+/// Returns once the server has drained. `on_ready` is given the listeners' addresses, ports filled in.
+pub fn serve(source: &dyn Source, on_ready: &dyn Fn(&[SocketAddr]) -> Result<()>) -> Result<()> {
+    let served = start::start(source, on_ready).and_then(|server| server.run(source));
+    crate::telemetry::access::flush();
+    log::logger().flush();
+    served
+}
+
+pub struct Checked {
+    pub warnings: Vec<String>,
+    pub certificates: Vec<Arc<Certificate>>,
+}
+
+/// Loads all that `serve` would, and binds nothing.
+pub fn check(source: &dyn Source) -> Result<Checked> {
+    let disk = watch::Recorder::new(&LocalDisk, watch::Pipes::default());
+    let Loaded { config, mut warnings } = source.load(&disk)?;
+    privilege::Identity::look_up(&config)?;
+    logs::check(&config.log)?;
+    let plan = plan::Planner::new(1).plan(&config, &disk, plan::Occasion::Check)?;
+    warnings.extend(plan.warnings);
+    Ok(Checked { warnings, certificates: plan.certificates })
+}

@@ -1,0 +1,180 @@
+//! Loads all that a configuration names. Nothing that serves is touched, so a plan can fail at no cost.
+
+mod credentials;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use arc_swap::ArcSwap;
+
+use self::credentials::{Credentials, Loader};
+use super::backends::{Directory, Group};
+use crate::config::{self, Backends, Config, Listener, Sessions};
+use crate::conn::frontend::{Service, Site, Target, Upstream};
+use crate::route::choice::Routes;
+use crate::sys::disk::{Disk, Kind};
+use crate::tls::cache::Caches;
+use crate::tls::certs::Certificate;
+use crate::tls::resumption::SessionStore;
+use crate::tls::server;
+use crate::tls::signer;
+use crate::tls::tickets::Rotator;
+use crate::tls::tickets::file::FileKeys;
+
+/// Decides what a bad file means.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    /// Any bad file is an error.
+    Check,
+    /// At start and on a signal. Only a bad file in a folder is let pass.
+    Load,
+    /// A file that has gone bad keeps its last good contents, so that it holds up no other.
+    FileChanged,
+}
+
+/// Holds what one plan hands on to the next.
+pub struct Planner {
+    pub store: Arc<SessionStore>,
+    pub directory: Arc<Directory>,
+    credentials: Credentials,
+    sites: u64,
+}
+
+pub struct Plan {
+    /// In the order of the configuration.
+    pub listeners: Vec<(Routes, Vec<Service>)>,
+    pub groups: Vec<Arc<Group>>,
+    pub certificates: Vec<Arc<Certificate>>,
+    pub ticket_keys: Option<FileKeys>,
+    pub bad_files: usize,
+    pub warnings: Vec<String>,
+}
+
+impl Planner {
+    pub fn new(shards: usize) -> Self {
+        let keys = ArcSwap::from_pointee(Rotator::default().keys(&Sessions::default(), 0));
+        let store = Arc::new(SessionStore { keys, caches: Caches::new(shards) });
+        Self { store, directory: Arc::default(), credentials: Credentials::default(), sites: 0 }
+    }
+
+    pub fn plan(&mut self, config: &Config, disk: &dyn Disk, occasion: Occasion) -> Result<Plan> {
+        let loader = Loader::new(&mut self.credentials, disk, occasion);
+        let mut draft = Draft { config, store: &self.store, loader, groups: Vec::new(), sites: &mut self.sites };
+        let listeners = config.listeners.iter().map(|listener| draft.listener(listener)).collect::<Result<_>>()?;
+        let Draft { mut loader, groups, .. } = draft;
+        let ticket_keys =
+            config.sessions.ticket_key_file.as_deref().map(|path| loader.ticket_keys(path)).transpose()?;
+        let (certificates, bad_files, mut warnings) = loader.finish();
+        for group in &groups {
+            if occasion != Occasion::FileChanged {
+                warnings.extend(self.directory.resolve(group));
+            }
+            self.directory.fill(group)?;
+        }
+        Ok(Plan { listeners, groups, certificates, ticket_keys, bad_files, warnings })
+    }
+
+    /// Forgets what the plan now in force does not use.
+    pub fn sweep(&mut self, groups: &[Arc<Group>]) {
+        self.credentials.sweep();
+        self.directory.sweep(groups);
+    }
+}
+
+struct Draft<'a> {
+    config: &'a Config,
+    store: &'a Arc<SessionStore>,
+    loader: Loader<'a>,
+    groups: Vec<Arc<Group>>,
+    sites: &'a mut u64,
+}
+
+impl Draft<'_> {
+    fn listener(&mut self, listener: &Listener) -> Result<(Routes, Vec<Service>)> {
+        let services = listener.services().map(|service| self.service(listener, service)).collect::<Result<_>>()?;
+        let mut routes = Routes::default();
+        for route in &listener.routes {
+            if route.names.is_empty() && route.protocols.is_empty() {
+                let certificates = self.loader.certificates(&route.service.certs)?;
+                routes.add(
+                    &certificates.iter().flat_map(|certificate| certificate.names.clone()).collect::<Vec<_>>(),
+                    &[],
+                );
+            } else {
+                routes.add(&route.names, &route.protocols);
+            }
+        }
+        Ok((routes, services))
+    }
+
+    fn service(&mut self, listener: &Listener, service: &config::Service) -> Result<Service> {
+        let target = match &service.target {
+            config::Target::Backends(backends) => Target::Backends(self.upstream(backends)?),
+            config::Target::Files(files) => {
+                let root = self.root(&files.root)?;
+                self.site(Some(config::Files { root, ..files.clone() }))
+            }
+            config::Target::Welcome => self.site(None),
+            config::Target::Refuse => Target::Refuse,
+        };
+        let Some(tls) = &listener.tls else { return Ok(Service { tls: None, slow_lane: None, target }) };
+        // A client that offers only HTTP/1.0, as `curl -0` does, would otherwise be refused.
+        let http = ["http/1.1".to_owned(), "http/1.0".to_owned()];
+        let parts = server::Parts {
+            tls,
+            alpn: if matches!(target, Target::Files(_)) { &http } else { &service.alpn },
+            chooser: self.loader.chooser(&service.certs, tls.refuse_unknown_names)?,
+            clients: service.client_auth.as_ref().map(|auth| self.loader.client_policy(auth)).transpose()?,
+            sessions: &self.config.sessions,
+            store: self.store,
+        };
+        let slow_lane =
+            self.loader.certificates(&service.certs)?.iter().find_map(|certificate| signer::lane(certificate.signing));
+        Ok(Service {
+            tls: Some(server::config(parts).with_context(|| format!("listener {}", listener.address))?),
+            slow_lane,
+            target,
+        })
+    }
+
+    fn site(&mut self, files: Option<config::Files>) -> Target {
+        *self.sites += 1;
+        Target::Files(Arc::new(Site { id: *self.sites, files }))
+    }
+
+    /// Under a chroot a root may be given as seen from outside or from inside. This gives the latter.
+    fn root(&self, root: &Path) -> Result<PathBuf> {
+        let jail = self.config.chroot.as_deref();
+        let inside = jail.map(|jail| root.strip_prefix(jail).or(root.strip_prefix("/")).unwrap_or(root));
+        let outside = jail.zip(inside).map_or(root.into(), |(jail, inside)| jail.join(inside));
+        if self.loader.occasion != Occasion::FileChanged {
+            let found = self
+                .loader
+                .disk
+                .glance(&outside)
+                .with_context(|| format!("cannot serve files from {}", outside.display()))?;
+            ensure!(found.kind == Kind::Folder, "cannot serve files from {}: root must be a folder", outside.display());
+        }
+        Ok(inside.map_or(root.into(), |inside| Path::new("/").join(inside)))
+    }
+
+    /// Routes that inherit their backends share one pool, and so one health check and one turn order.
+    fn upstream(&mut self, backends: &Backends) -> Result<Upstream> {
+        let group = match self.groups.iter().find(|group| group.settings == *backends) {
+            Some(group) => group.clone(),
+            None => {
+                let tls = backends.tls.as_ref().map(|tls| self.loader.backend_tls(tls)).transpose()?;
+                let group = Arc::new(Group::new(backends.clone(), tls, self.config.chroot.clone()));
+                self.groups.push(group.clone());
+                group
+            }
+        };
+        Ok(Upstream {
+            pool: group.pool.clone(),
+            send_proxy: backends.send_proxy,
+            proxy_fields: backends.proxy_fields.clone(),
+            tls: group.tls.clone(),
+        })
+    }
+}

@@ -1,0 +1,86 @@
+//! HAProxy's PROXY protocol, versions 1 and 2.
+
+pub mod incoming;
+pub mod outgoing;
+
+use std::net::SocketAddr;
+
+/// The two ends of the client's own connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ends {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::incoming::{Header, parse};
+    use super::outgoing::{Session, header, local_header};
+    use super::*;
+    use crate::config::{Cipher, ProxyField, SendProxy};
+
+    fn ends(source: &str, destination: &str) -> Ends {
+        Ends { source: source.parse().unwrap(), destination: destination.parse().unwrap() }
+    }
+
+    fn samples() -> Vec<(Vec<u8>, Option<Ends>)> {
+        let session = Session {
+            name: Some("a.test"),
+            protocol: Some(b"h2"),
+            cipher: &Cipher::ALL[0],
+            resumed: false,
+            certificate: None,
+        };
+        let fields = [ProxyField::Alpn, ProxyField::Sni, ProxyField::Tls];
+        let mut samples = vec![(b"PROXY UNKNOWN anything at all\r\n".to_vec(), None)];
+        for version in [SendProxy::V1, SendProxy::V2] {
+            samples.push((local_header(version), None));
+            for ends in [
+                ends("192.0.2.1:1", "192.0.2.2:443"),
+                ends("[2001:db8::1]:1", "[::1]:2"),
+                ends("192.0.2.1:1", "[::1]:2"),
+            ] {
+                samples.push((header(version, &fields, ends, Some(&session)), Some(ends)));
+            }
+        }
+        samples
+    }
+
+    #[test]
+    fn what_we_write_we_read_whole_and_in_pieces() {
+        for (bytes, ends) in samples() {
+            assert!((0..bytes.len()).all(|length| parse(&bytes[..length]) == Header::Incomplete), "{bytes:?}");
+            let joined = [&bytes[..], b"\x16\x03\x01\xff\r\n"].concat();
+            assert_eq!(parse(&joined), Header::Whole { length: bytes.len(), ends });
+        }
+    }
+
+    #[test]
+    fn anything_else_is_refused_early() {
+        let endless = [b"PROXY ".as_slice(), &[b'x'; 102]].concat();
+        for bytes in [
+            b"\x16".as_slice(),
+            b"GET",
+            b"PROXY TCP4 1.2.3.4 ::1 1 2\r\n",
+            b"PROXY TCP4 1.2.3.4 1.2.3.4 1 2\n",
+            &endless,
+        ] {
+            assert!(matches!(parse(bytes), Header::Malformed(_)), "{bytes:?}");
+        }
+    }
+
+    #[test]
+    fn damaged_headers_never_panic_or_overrun() {
+        let (mut random, samples) = (fastrand::Rng::with_seed(6), samples());
+        for _ in 0..20_000 {
+            let mut bytes = samples[random.usize(..samples.len())].0.clone();
+            for _ in 0..random.usize(1..4) {
+                let at = random.usize(..bytes.len());
+                bytes[at] = if random.bool() { random.u8(..) } else { random.choice(*b"\r\n \0").unwrap() };
+            }
+            if let Header::Whole { length, .. } = parse(&bytes) {
+                assert!(length <= bytes.len());
+            }
+        }
+    }
+}

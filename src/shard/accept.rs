@@ -1,0 +1,134 @@
+//! The listening sockets of one shard.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::SocketFlags;
+
+use super::executor;
+use crate::conn::frontend::Frontend;
+use crate::conn::local::Local;
+use crate::conn::{self, Connection};
+use crate::net::deadline;
+use crate::net::ring::{self, Op};
+use crate::net::socket::Socket;
+use crate::sys;
+use crate::telemetry::outcome::Reason;
+
+/// Accepting again at once after an error would only burn the core.
+const PAUSE: Duration = Duration::from_millis(100);
+const SHARED_BATCH: usize = 8;
+const LONGEST_QUEUE: usize = 65_535;
+
+pub struct Entrance {
+    pub socket: Arc<OwnedFd>,
+    /// Other shards accept from it too.
+    pub is_shared: bool,
+    pub frontend: Arc<Frontend>,
+}
+
+struct Door {
+    entrance: Entrance,
+    key: usize,
+    is_closing: bool,
+}
+
+pub struct Doors {
+    local: Rc<Local>,
+    doors: Vec<Door>,
+    paused_until: Option<Instant>,
+}
+
+impl Doors {
+    pub fn new(local: Rc<Local>) -> Self {
+        Self { local, doors: Vec::new(), paused_until: None }
+    }
+
+    /// A socket that stays goes on accepting without a gap.
+    pub fn replace(&mut self, entrances: Vec<Entrance>) {
+        self.doors.iter_mut().for_each(|door| door.is_closing = true);
+        for entrance in entrances {
+            match self.doors.iter_mut().find(|door| Arc::ptr_eq(&door.entrance.socket, &entrance.socket)) {
+                Some(door) => (door.entrance, door.is_closing) = (entrance, false),
+                None => {
+                    let key = ring::with(|ring| ring.adopt(entrance.socket.clone()));
+                    self.doors.push(Door { entrance, key, is_closing: false });
+                }
+            }
+        }
+    }
+
+    pub fn is_closing_any(&self) -> bool {
+        self.doors.iter().any(|door| door.is_closing)
+    }
+
+    /// Starts a task for each new connection, and says when it must be called again at the latest.
+    pub fn tend(&mut self) -> Option<Instant> {
+        while let Some((key, accepted)) = ring::with(|ring| ring.accepted.pop_front()) {
+            let Some(Door { entrance, .. }) = self.doors.iter().find(|door| door.key == key) else { continue };
+            match accepted {
+                Ok(socket) => {
+                    let more = if entrance.is_shared { queued(&entrance.socket, SHARED_BATCH) } else { Vec::new() };
+                    std::iter::once(socket)
+                        .chain(more)
+                        .for_each(|socket| start(&self.local, socket, &entrance.frontend));
+                }
+                Err(Errno::CANCELED | Errno::CONNABORTED | Errno::INTR | Errno::AGAIN) => {}
+                Err(error) => self.pause(error),
+            }
+        }
+        self.paused_until.take_if(|until| *until <= deadline::now());
+        let is_paused = self.paused_until.is_some();
+        for door in self.doors.extract_if(.., |door| door.drive(is_paused)) {
+            // Closing resets whatever is queued. And in an upgrade we may have taken the wake-up that the new
+            // process needed for it.
+            let last = queued(&door.entrance.socket, LONGEST_QUEUE);
+            drop(door.entrance.socket);
+            last.into_iter().for_each(|socket| start(&self.local, socket, &door.entrance.frontend));
+        }
+        self.paused_until
+    }
+
+    fn pause(&mut self, error: Errno) {
+        self.paused_until = Some(deadline::now() + PAUSE);
+        self.local.metrics.accept_errors.increment(1);
+        if let Some(more) = self.local.throttle(Reason::Descriptors) {
+            log::warn!("cannot accept connections for now: {error}; see `ringbolt doctor`{more}");
+        }
+    }
+}
+
+impl Door {
+    /// Returns whether the ring has let go of the socket.
+    fn drive(&self, is_paused: bool) -> bool {
+        ring::with(|ring| {
+            if !self.is_closing {
+                if !is_paused && ring.slots[self.key].is_at_rest() {
+                    ring.start(self.key, if self.entrance.is_shared { Op::AcceptOne } else { Op::Accept });
+                }
+                return false;
+            }
+            let is_at_rest = ring.slots[self.key].is_at_rest();
+            if is_at_rest {
+                ring.abandon(self.key)
+            } else {
+                ring.cancel_all(self.key)
+            }
+            is_at_rest
+        })
+    }
+}
+
+fn queued(listener: &OwnedFd, most: usize) -> Vec<OwnedFd> {
+    let accept = || rustix::net::accept_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC).ok();
+    std::iter::from_fn(accept).take(most).collect()
+}
+
+fn start(local: &Rc<Local>, socket: OwnedFd, frontend: &Arc<Frontend>) {
+    let Ok(client) = sys::socket::peer_address(socket.as_fd(), frontend.settings.listener.is_ipv6()) else { return };
+    let connection = Connection::new(local.clone(), frontend.settings.clone(), client);
+    executor::spawn(conn::run(connection, Socket::accepted(socket), frontend.clone()));
+}

@@ -1,0 +1,104 @@
+//! The access log: one line for each connection, and one for each request for a file.
+
+use std::fmt::Write as _;
+use std::fs::File;
+use std::io::{self, Write as _};
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
+
+use arc_swap::ArcSwapOption;
+use serde_json::Value;
+
+use super::queue::Queue;
+use crate::config::AccessFormat;
+
+static QUEUE: OnceLock<Queue<Vec<u8>>> = OnceLock::new();
+static FILE: ArcSwapOption<File> = ArcSwapOption::const_empty();
+
+/// Only the control thread calls this.
+pub fn set_file(file: Option<Arc<File>>) -> io::Result<()> {
+    if file.is_some() && QUEUE.get().is_none() {
+        let mut torn = false;
+        let _ = QUEUE.set(Queue::start("access", move |lines: &[Vec<u8>]| match &*FILE.load() {
+            Some(file) => append(file, lines, &mut torn),
+            None => 0,
+        })?);
+    }
+    FILE.store(file);
+    Ok(())
+}
+
+pub fn flush() {
+    QUEUE.get().inspect(|queue| queue.flush());
+}
+
+pub fn write(format: AccessFormat, fields: &[(&str, Value)]) {
+    QUEUE.get().inspect(|queue| queue.push(line(format, SystemTime::now(), fields).into_bytes()));
+}
+
+/// Returns how many lines were lost. After a full disk has `torn` a line, the next one starts afresh.
+fn append(mut file: &File, lines: &[Vec<u8>], torn: &mut bool) -> usize {
+    let batch = lines.concat();
+    if *torn && file.write_all(b"\n").is_err() {
+        return lines.len();
+    }
+    let mut written = 0;
+    while let Ok(count @ 1..) = file.write(&batch[written..]) {
+        written += count;
+    }
+    *torn = batch[..written].last().is_some_and(|&byte| byte != b'\n');
+    batch[written..].iter().filter(|&&byte| byte == b'\n').count()
+}
+
+fn line(format: AccessFormat, time: SystemTime, fields: &[(&str, Value)]) -> String {
+    let time = humantime::format_rfc3339_millis(time);
+    let mut line = String::with_capacity(384);
+    let _ = match format {
+        AccessFormat::Text => write!(line, "time={time}"),
+        AccessFormat::Json => write!(line, "{{\"time\":\"{time}\""),
+    };
+    let is_plain =
+        |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_graphic() && !b"\"\\=".contains(&b));
+    for (name, value) in fields {
+        let _ = match (format, value) {
+            (AccessFormat::Text, Value::Null) => write!(line, " {name}=-"),
+            (AccessFormat::Text, Value::String(text)) if is_plain(text) => write!(line, " {name}={text}"),
+            (AccessFormat::Text, _) => write!(line, " {name}={}", ascii(value)),
+            (AccessFormat::Json, _) => write!(line, ",\"{name}\":{}", ascii(value)),
+        };
+    }
+    line + if format == AccessFormat::Json { "}\n" } else { "\n" }
+}
+
+/// JSON with nothing but printable ASCII, since some readers take other characters for line breaks.
+fn ascii(value: &Value) -> String {
+    let mut text = String::new();
+    for unit in value.to_string().encode_utf16() {
+        match unit {
+            0x20..0x7f => text.push(unit as u8 as char),
+            _ => drop(write!(text, "\\u{unit:04x}")),
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn client_text_cannot_forge_a_line_or_a_field() {
+        let forged = "x\n\u{2028} status=200\"";
+        let fields = [("path", Value::from(forged)), ("status", 404.into()), ("name", Value::Null)];
+        let text = line(AccessFormat::Text, SystemTime::UNIX_EPOCH, &fields);
+        assert_eq!(text, "time=1970-01-01T00:00:00.000Z path=\"x\\n\\u2028 status=200\\\"\" status=404 name=-\n");
+        let json: Value = serde_json::from_str(&line(AccessFormat::Json, SystemTime::UNIX_EPOCH, &fields)).unwrap();
+        assert_eq!((json["path"].as_str(), json["status"].as_u64()), (Some(forged), Some(404)));
+    }
+
+    #[test]
+    fn a_full_disk_loses_counted_lines() {
+        let full = File::options().write(true).open("/dev/full").unwrap();
+        assert_eq!(append(&full, &[b"a\n".to_vec(), b"b\n".to_vec()], &mut false), 2);
+    }
+}

@@ -1,0 +1,97 @@
+//! Every metric. `docs/metrics.md` lists them with their labels, and a test keeps it complete.
+
+#[derive(Clone, Copy)]
+pub struct Metric {
+    pub name: &'static str,
+    pub help: &'static str,
+}
+
+macro_rules! catalog {
+    ($($constant:ident $name:literal $help:literal,)*) => {
+        $(pub const $constant: Metric = Metric { name: $name, help: $help };)*
+
+        #[cfg(test)]
+        const ALL: &[Metric] = &[$($constant,)*];
+    };
+}
+
+catalog! {
+    CONNECTIONS_OPEN "ringbolt_connections_open" "Client connections that are open now.",
+    CONNECTIONS_ACCEPTED "ringbolt_connections_accepted_total" "Client connections accepted.",
+    CONNECTIONS_ENDED "ringbolt_connections_ended_total" "Connections ended, by stage, side at fault and reason.",
+    CONNECTIONS_SHED "ringbolt_connections_shed_total" "Connections turned away because a limit was reached.",
+    CONNECTIONS_LIMIT "ringbolt_connections_limit" "The most client connections that may be open.",
+    ACCEPT_ERRORS "ringbolt_accept_errors_total" "Times that accepting paused, mostly for lack of descriptors.",
+    PROBES "ringbolt_probes_total" "Connections that ended without sending a byte, as TCP health checks do.",
+    BYTES "ringbolt_bytes_total" "Plaintext bytes from and to clients, by the path that they took.",
+
+    HANDSHAKES "ringbolt_handshakes_total" "Handshakes completed.",
+    HANDSHAKE_FAILURES "ringbolt_handshake_failures_total" "Handshakes that failed, probes and shed ones aside.",
+    HANDSHAKES_IN_PROGRESS "ringbolt_handshakes_in_progress" "Handshakes that have begun and not ended.",
+    HANDSHAKES_LIMIT "ringbolt_handshakes_limit" "The most handshakes that may be in progress.",
+    HANDSHAKE_DURATION "ringbolt_handshake_duration_seconds" "Time from accepting to the end of the handshake.",
+    SIGNING_DURATION "ringbolt_signing_duration_seconds" "Time for one signature with a private key.",
+
+    CACHE_ENTRIES "ringbolt_session_cache_entries" "Sessions in the shard's cache.",
+    CACHE_LOOKUPS "ringbolt_session_cache_lookups_total" "Session ids that clients offered.",
+    CACHE_EVICTIONS "ringbolt_session_cache_evictions_total" "Sessions dropped before their time to make room.",
+    TICKETS "ringbolt_tickets_total" "Session tickets issued, and what became of those that clients offered.",
+    TICKET_KEY_AGE "ringbolt_ticket_key_age_seconds" "Age of the key that seals new tickets.",
+
+    KTLS_AVAILABLE "ringbolt_ktls_available" "1 if kernel TLS is switched on and this kernel has it.",
+    KTLS_OFFLOADS "ringbolt_ktls_offloads_total" "Connections handed to kernel TLS.",
+    KTLS_FALLBACKS "ringbolt_ktls_fallbacks_total" "Connections that were due for kernel TLS and stayed in user space.",
+    KTLS_REKEYS "ringbolt_ktls_rekeys_total" "Traffic keys changed in the kernel.",
+
+    BACKEND_UP "ringbolt_backend_up" "1 if the backend is taken to be healthy.",
+    BACKEND_OPEN "ringbolt_backend_connections_open" "Connections that are open to the backend now.",
+    BACKEND_CONNECTS "ringbolt_backend_connects_total" "Attempts to connect to the backend.",
+    BACKEND_CONNECT_DURATION "ringbolt_backend_connect_duration_seconds" "Time to reach a backend, retries included.",
+    HTTP_RESPONSES "ringbolt_http_responses_total" "Replies from listeners that serve files.",
+
+    CERTIFICATES "ringbolt_certificates" "Certificates in use.",
+    CERTIFICATE_FILES_SKIPPED "ringbolt_certificate_files_skipped" "Certificate, CA and key files that are bad now.",
+    CERTIFICATE_EXPIRY "ringbolt_certificate_expiry_timestamp_seconds" "When the soonest certificates expire.",
+    STAPLE_EXPIRY "ringbolt_ocsp_staple_expiry_timestamp_seconds" "When the soonest OCSP staples expire.",
+
+    RELOADS "ringbolt_reloads_total" "Reloads, by signal or because a file changed.",
+    LAST_RELOAD_SUCCESSFUL "ringbolt_last_reload_successful" "1 unless the last reload was refused.",
+    LAST_RELOAD_TIME "ringbolt_last_reload_timestamp_seconds" "When the last reload was tried, or the process began.",
+    UPGRADE_FAILURES "ringbolt_upgrade_failures_total" "Upgrades whose new process did not come up.",
+    SHARD_BUSY "ringbolt_shard_busy_seconds_total" "CPU time of the shard's thread.",
+    LOG_LINES_DROPPED "ringbolt_log_lines_dropped_total" "Log lines lost to a full disk or a slow reader.",
+    BUILD_INFO "ringbolt_build_info" "Always 1; the label gives the version.",
+
+    PROCESS_CPU "process_cpu_seconds_total" "User and system CPU time of the process.",
+    PROCESS_RESIDENT "process_resident_memory_bytes" "Resident memory.",
+    PROCESS_VIRTUAL "process_virtual_memory_bytes" "Virtual memory.",
+    PROCESS_OPEN_FDS "process_open_fds" "Open descriptors.",
+    PROCESS_MAX_FDS "process_max_fds" "The descriptor limit.",
+    PROCESS_THREADS "process_threads" "Threads.",
+    PROCESS_START "process_start_time_seconds" "When the process began.",
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::outcome::{Fallback, Reason};
+
+    const MANUAL: &str = include_str!("../../docs/metrics.md");
+
+    #[test]
+    fn the_manual_lists_every_metric_and_no_other() {
+        let rows = MANUAL.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+        let mut listed: Vec<_> =
+            rows.filter(|name| name.starts_with("ringbolt_") || name.starts_with("process_")).collect();
+        let mut real: Vec<_> = super::ALL.iter().map(|metric| metric.name).collect();
+        listed.sort_unstable();
+        real.sort_unstable();
+        assert_eq!(listed, real);
+    }
+
+    #[test]
+    fn the_manual_lists_every_reason() {
+        for name in Reason::ALL.iter().map(|reason| reason.name()).chain(Fallback::NAMES) {
+            assert!(MANUAL.contains(&format!("`{name}`")), "docs/metrics.md lacks {name}");
+        }
+    }
+}

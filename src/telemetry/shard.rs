@@ -1,0 +1,162 @@
+//! One shard's metric handles.
+
+use std::cell::RefCell;
+
+use ahash::AHashMap;
+use metrics::{Counter, Gauge, Histogram};
+
+use super::catalog::*;
+use super::outcome::{Fallback, Reason, Stage};
+use super::registry::Labels;
+use crate::config::Cipher;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// From the client.
+    In,
+    Out,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    UserSpace,
+    Splice,
+    Sendfile,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TicketResult {
+    Issued,
+    Accepted,
+    Expired,
+    UnknownKey,
+    Invalid,
+}
+
+/// What a handshake agreed on.
+#[derive(Clone, Copy, Debug)]
+pub struct Agreement {
+    pub cipher: &'static Cipher,
+    /// None for a resumed TLS 1.2 session, which has no key exchange.
+    pub group: Option<crate::config::Group>,
+    pub resumed: bool,
+}
+
+pub struct ShardMetrics {
+    shard: String,
+    pub open: Gauge,
+    pub accepted: Counter,
+    pub accept_errors: Counter,
+    pub handshakes_in_progress: Gauge,
+    pub handshake_duration: Histogram,
+    pub connect_duration: Histogram,
+    pub offloads: Counter,
+    probes: Counter,
+    bytes: [[Counter; 3]; 2],
+    tickets: [Counter; 5],
+    cache_lookups: [Counter; 2],
+    fallbacks: [Counter; 5],
+    rekeys: [Counter; 2],
+    /// Series with too many possible labels to be made in advance.
+    made: RefCell<AHashMap<Series, Counter>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Series {
+    Handshake(u16, Option<crate::config::Group>, bool),
+    Ended(Stage, Reason),
+    Failure(Reason),
+    Response(u16),
+}
+
+impl ShardMetrics {
+    /// Series start at zero where they can, because `rate` misses the event that makes a series appear.
+    pub fn new(index: usize) -> Self {
+        let shard = index.to_string();
+        let own = [("shard", shard.as_str())];
+        let by = |metric: Metric, label, value| metric.counter(&[own[0], (label, value)]);
+        let bytes = |way, path| match (way, path) {
+            ("in", "sendfile") => Counter::noop(),
+            _ => BYTES.counter(&[own[0], ("direction", way), ("path", path)]),
+        };
+        let metrics = Self {
+            open: CONNECTIONS_OPEN.gauge(&own),
+            accepted: CONNECTIONS_ACCEPTED.counter(&own),
+            accept_errors: ACCEPT_ERRORS.counter(&own),
+            handshakes_in_progress: HANDSHAKES_IN_PROGRESS.gauge(&own),
+            handshake_duration: HANDSHAKE_DURATION.histogram(&own),
+            connect_duration: BACKEND_CONNECT_DURATION.histogram(&own),
+            offloads: KTLS_OFFLOADS.counter(&own),
+            probes: PROBES.counter(&own),
+            bytes: ["in", "out"].map(|way| ["user_space", "splice", "sendfile"].map(|path| bytes(way, path))),
+            tickets: ["issued", "accepted", "expired", "unknown_key", "invalid"].map(|is| by(TICKETS, "result", is)),
+            cache_lookups: ["miss", "hit"].map(|result| by(CACHE_LOOKUPS, "result", result)),
+            fallbacks: Fallback::NAMES.map(|reason| by(KTLS_FALLBACKS, "reason", reason)),
+            rekeys: ["in", "out"].map(|way| by(KTLS_REKEYS, "direction", way)),
+            made: RefCell::default(),
+            shard: shard.clone(),
+        };
+        Reason::SHED.into_iter().chain(Reason::HANDSHAKE).for_each(|reason| metrics.failure(reason, 0));
+        metrics
+    }
+
+    pub fn moved(&self, way: Way, path: Path, bytes: usize) {
+        self.bytes[way as usize][path as usize].increment(bytes as u64);
+    }
+
+    pub fn ticket(&self, result: TicketResult) {
+        self.tickets[result as usize].increment(1);
+    }
+
+    pub fn cache_lookup(&self, hit: bool) {
+        self.cache_lookups[usize::from(hit)].increment(1);
+    }
+
+    pub fn fallback(&self, reason: Fallback) {
+        self.fallbacks[reason as usize].increment(1);
+    }
+
+    pub fn rekeys(&self, way: Way) -> Counter {
+        self.rekeys[way as usize].clone()
+    }
+
+    pub fn handshake(&self, Agreement { cipher, group, resumed }: Agreement) {
+        self.add(Series::Handshake(cipher.id, group, resumed), 1, || {
+            let kind = if resumed { "resumed" } else { "full" };
+            let (version, group) = (cipher.version.name(), group.map_or("none", |group| group.name()));
+            self.counter(
+                HANDSHAKES,
+                &[("kind", kind), ("version", version), ("cipher", cipher.openssl_name), ("group", group)],
+            )
+        });
+    }
+
+    pub fn response(&self, status: u16) {
+        self.add(Series::Response(status), 1, || self.counter(HTTP_RESPONSES, &[("status", &status.to_string())]));
+    }
+
+    pub fn ended(&self, stage: Stage, reason: Reason) {
+        self.add(Series::Ended(stage, reason), 1, || {
+            let labels = [("stage", stage.name()), ("fault", reason.fault().name()), ("reason", reason.name())];
+            self.counter(CONNECTIONS_ENDED, &labels)
+        });
+        if reason == Reason::Probe {
+            self.probes.increment(1);
+        } else if matches!(stage, Stage::Accept | Stage::Preamble | Stage::Handshake) {
+            self.failure(reason, 1);
+        }
+    }
+
+    fn failure(&self, reason: Reason, count: u64) {
+        let metric = if Reason::SHED.contains(&reason) { CONNECTIONS_SHED } else { HANDSHAKE_FAILURES };
+        self.add(Series::Failure(reason), count, || self.counter(metric, &[("reason", reason.name())]));
+    }
+
+    fn add(&self, series: Series, count: u64, make: impl FnOnce() -> Counter) {
+        self.made.borrow_mut().entry(series).or_insert_with(make).increment(count);
+    }
+
+    fn counter(&self, metric: Metric, labels: &Labels<'_>) -> Counter {
+        metric.counter(&[&[("shard", self.shard.as_str())], labels].concat())
+    }
+}

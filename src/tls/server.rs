@@ -1,0 +1,115 @@
+//! Builds the rustls configuration of one listener or route.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
+
+use super::certs::Chooser;
+use super::client_auth::{self, ClientPolicy};
+use super::resumption::{Resumption, SessionStore};
+use super::{notes, provider, unix_seconds};
+use crate::config::{Sessions, Tls};
+
+pub struct Parts<'a> {
+    pub tls: &'a Tls,
+    pub alpn: &'a [String],
+    pub chooser: Arc<Chooser>,
+    pub clients: Option<Arc<ClientPolicy>>,
+    pub sessions: &'a Sessions,
+    pub store: &'a Arc<SessionStore>,
+}
+
+pub fn config(parts: Parts<'_>) -> Result<Arc<ServerConfig>, Error> {
+    let provider = Arc::new(provider::build(&parts.tls.ciphers, &parts.tls.groups));
+    let builder = ServerConfig::builder_with_provider(provider)
+        .with_protocol_versions(&provider::versions(&parts.tls.versions))?;
+    let builder = match &parts.clients {
+        Some(policy) => builder.with_client_cert_verifier(Arc::new(NotingExpiry(policy.verifier.clone()))),
+        None => builder.with_no_client_auth(),
+    };
+    let mut config = builder.with_cert_resolver(Arc::new(Resolver(parts.chooser)));
+    let resumption = Arc::new(Resumption::new(parts.store.clone(), parts.sessions, parts.clients.as_deref()));
+    config.ticketer = resumption.clone();
+    config.session_storage = resumption;
+    // A second ticket costs 7% of a resumed handshake, and every connection brings a new one.
+    config.send_tls13_tickets = 1;
+    config.ignore_client_order = parts.tls.prefer_server_ciphers;
+    config.alpn_protocols = parts.alpn.iter().map(|protocol| protocol.clone().into_bytes()).collect();
+    config.enable_secret_extraction = true;
+    Ok(Arc::new(config))
+}
+
+struct Resolver(Arc<Chooser>);
+
+impl ResolvesServerCert for Resolver {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let now = SystemTime::now();
+        let certificate = self.0.choose(&hello, now);
+        notes::with(|notes| {
+            notes.server_name = hello.server_name().map(Box::from);
+            notes.no_certificate = certificate.is_none();
+        });
+        Some(certificate?.certified_key(now))
+    }
+}
+
+impl fmt::Debug for Resolver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Resolver")
+    }
+}
+
+/// Notes when the client's certificate expires, since rustls never looks at it again in a resumed session.
+#[derive(Debug)]
+struct NotingExpiry(Arc<dyn ClientCertVerifier>);
+
+impl ClientCertVerifier for NotingExpiry {
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        let verified = self.0.verify_client_cert(leaf, intermediates, now)?;
+        let expiry = client_auth::chain_expiry(leaf, intermediates).map_or(0, unix_seconds);
+        notes::with(|notes| notes.client_certificate_expiry = Some(expiry));
+        Ok(verified)
+    }
+
+    fn client_auth_mandatory(&self) -> bool {
+        self.0.client_auth_mandatory()
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.0.root_hint_subjects()
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        cert: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.0.verify_tls12_signature(message, cert, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        cert: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.0.verify_tls13_signature(message, cert, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_verify_schemes()
+    }
+}

@@ -1,0 +1,72 @@
+//! Wraps every private key, to time its signatures and to keep slow ones off the shards.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use metrics::Histogram;
+use rustls::pki_types::SubjectPublicKeyInfoDer;
+use rustls::sign::{Signer, SigningKey};
+use rustls::{Error, SignatureAlgorithm, SignatureScheme};
+
+use super::certs::{KeyKind, Signing};
+use super::notes;
+use crate::telemetry::catalog::SIGNING_DURATION;
+
+pub fn wrap(key: Arc<dyn SigningKey>, kind: KeyKind, signing: Signing) -> Arc<dyn SigningKey> {
+    let held_in = if matches!(signing, Signing::Token(_)) { "token" } else { "software" };
+    let duration = SIGNING_DURATION.histogram(&[("key", &kind.to_string()), ("held_in", held_in)]);
+    Arc::new(Watched { inner: key, lane: lane(signing), duration })
+}
+
+/// Each token has a lane of its own in the signing pool, so that it can hold up only itself.
+pub fn lane(signing: Signing) -> Option<u64> {
+    match signing {
+        Signing::Fast => None,
+        Signing::Slow => Some(0),
+        Signing::Token(id) => Some(id | 1),
+    }
+}
+
+#[derive(Debug)]
+struct Watched<T> {
+    inner: T,
+    lane: Option<u64>,
+    duration: Histogram,
+}
+
+impl SigningKey for Watched<Arc<dyn SigningKey>> {
+    fn choose_scheme(&self, offered: &[SignatureScheme]) -> Option<Box<dyn Signer>> {
+        let inner = self.inner.choose_scheme(offered)?;
+        Some(Box::new(Watched { inner, lane: self.lane, duration: self.duration.clone() }))
+    }
+
+    fn public_key(&self) -> Option<SubjectPublicKeyInfoDer<'_>> {
+        self.inner.public_key()
+    }
+
+    fn algorithm(&self) -> SignatureAlgorithm {
+        self.inner.algorithm()
+    }
+}
+
+impl Signer for Watched<Box<dyn Signer>> {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, Error> {
+        let put_off = notes::with(|notes| {
+            // A signature means a full handshake, whatever session was offered.
+            notes.resumed = None;
+            notes.slow_lane = self.lane.filter(|_| notes.must_not_block);
+            notes.slow_lane.is_some()
+        });
+        if put_off {
+            return Err(Error::General("this key is too slow for a shard".into()));
+        }
+        let started = Instant::now();
+        let signature = self.inner.sign(message);
+        self.duration.record(started.elapsed());
+        signature.inspect_err(|error| notes::with(|notes| notes.signing_error = Some(error.to_string())))
+    }
+
+    fn scheme(&self) -> SignatureScheme {
+        self.inner.scheme()
+    }
+}

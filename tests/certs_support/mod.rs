@@ -1,0 +1,155 @@
+//! A scratch folder in which `openssl` makes certificates and plays the client, as an operator would.
+
+// Each test program uses its own part of this.
+#![allow(dead_code)]
+
+use std::fs::{self, File};
+use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+const PAGE: &str = "the page behind the handshake";
+const FUNCTIONS: &str = include_str!("pki.sh");
+
+pub struct Desk(tempfile::TempDir);
+
+impl Desk {
+    /// Starts with the CA `ca`, and its certificate `site` for localhost.
+    pub fn new() -> Self {
+        let desk = Self(tempfile::tempdir().unwrap());
+        desk.sh(&format!("mkdir www; echo '{PAGE}' >www/index.html; authority ca; issue site ca localhost"));
+        desk
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Runs a script that must succeed, with the functions of `pki.sh`. Returns all that it printed.
+    pub fn sh(&self, script: &str) -> String {
+        let output = self.bash(script).output().expect("needs bash");
+        let text = String::from_utf8_lossy(&output.stdout).into_owned();
+        assert!(output.status.success(), "{script}\n{text}");
+        text
+    }
+
+    pub fn bash(&self, script: &str) -> Command {
+        let mut bash = Command::new("bash");
+        bash.arg("-ec").arg(format!("exec 2>&1\n{FUNCTIONS}\n{script}")).current_dir(self.0.path()).stdin(Stdio::null());
+        bash.env("RINGBOLT", env!("CARGO_BIN_EXE_ringbolt")).env("SOFTHSM2_CONF", self.path("softhsm2.conf"));
+        bash
+    }
+
+    /// Each of `listeners` is the rest of a `[[listener]]` table that serves a page.
+    pub fn serve(&self, top: &str, listeners: &[&str]) -> Server<'_> {
+        let reserved: Vec<_> = listeners.iter().map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
+        let ports: Vec<u16> = reserved.into_iter().map(|socket| socket.local_addr().unwrap().port()).collect();
+        self.configure(top, listeners, &ports);
+        self.start("--config ringbolt.toml", ports)
+    }
+
+    pub fn start(&self, arguments: &str, ports: Vec<u16>) -> Server<'_> {
+        let log = File::create(self.path("log")).unwrap();
+        let process = Process(self.bash(&format!("exec \"$RINGBOLT\" serve {arguments}")).stdout(log).spawn().unwrap());
+        let server = Server { desk: self, process, ports };
+        server.wait_until("it listens", || server.ports.iter().all(|&port| TcpStream::connect(("127.0.0.1", port)).is_ok()));
+        server
+    }
+
+    /// Returns the complaint of `ringbolt check`, which must fail.
+    pub fn refusal(&self, listener: &str) -> String {
+        self.configure("", &[listener], &[8443]);
+        self.sh("\"$RINGBOLT\" check --config ringbolt.toml && exit 1; test $? = 1")
+    }
+
+    fn configure(&self, top: &str, listeners: &[&str], ports: &[u16]) {
+        let table = |(rest, port)| format!("[[listener]]\naddress = '127.0.0.1:{port}'\nroot = 'www'\n{rest}\n");
+        let tables: String = listeners.iter().zip(ports).map(table).collect();
+        fs::write(self.path("new.toml"), format!("shards = 1\n{top}\n{tables}")).unwrap();
+        fs::rename(self.path("new.toml"), self.path("ringbolt.toml")).unwrap();
+    }
+}
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// Ends with the test.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+pub struct Server<'a> {
+    desk: &'a Desk,
+    process: Process,
+    pub ports: Vec<u16>,
+}
+
+impl Server<'_> {
+    /// Asks the first listener for the page, with these options of `openssl s_client`.
+    pub fn visit(&self, options: &str) -> Visit {
+        self.visit_listener(0, options)
+    }
+
+    pub fn visit_listener(&self, listener: usize, options: &str) -> Visit {
+        Visit(self.desk.sh(&format!("visit {} {options}", self.ports[listener])))
+    }
+
+    pub fn reconfigure(&self, top: &str, listeners: &[&str]) {
+        self.desk.configure(top, listeners, &self.ports);
+        self.reload();
+    }
+
+    pub fn reload(&self) {
+        kill_process(Pid::from_child(&self.process.0), Signal::HUP).unwrap();
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.desk.path("log")).unwrap()
+    }
+
+    pub fn wait_for_log(&self, text: &str) {
+        self.wait_until(&format!("the log says {text:?}"), || self.log().contains(text));
+    }
+
+    pub fn wait_until(&self, what: &str, mut is_so: impl FnMut() -> bool) {
+        let started = Instant::now();
+        while !is_so() {
+            assert!(started.elapsed() < Duration::from_secs(30), "waited in vain until {what}:\n{}", self.log());
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}
+
+/// What `openssl s_client` printed.
+pub struct Visit(pub String);
+
+impl Visit {
+    pub fn is_served(&self) -> bool {
+        self.0.contains(PAGE)
+    }
+
+    pub fn is_resumed(&self) -> bool {
+        self.0.contains("\nReused, ")
+    }
+
+    /// Asserts that the page came under the certificate that `issue` made as `name`.
+    #[track_caller]
+    pub fn expect(&self, name: &str) -> &Self {
+        assert!(self.is_served() && self.0.replace(" = ", "=").contains(&format!("subject=CN={name}\n")), "{}", self.0);
+        self
+    }
+
+    #[track_caller]
+    pub fn expect_refusal(&self) {
+        assert!(!self.is_served() && self.0.contains("SSL alert number"), "{}", self.0);
+    }
+}

@@ -1,0 +1,91 @@
+//! Staples from files and from `openssl ocsp`.
+
+mod certs_support;
+
+use std::net::TcpListener;
+
+use certs_support::{Desk, Process, Server, free_port};
+
+const FETCH: &str = "[ocsp]\nfetch = true\nrefresh = '1s'\ntimeout = '10m'";
+const GOOD: &str = "Cert Status: good";
+const NONE: &str = "no response sent";
+
+fn answer(about: &str, signer: &str, options: &str) -> String {
+    format!(
+        "openssl ocsp -index ca.index -CA ca.crt -rsigner {signer}.crt -rkey {signer}.key -no_nonce -issuer ca.crt \
+         {options} -cert {about}.crt -respout answer; mv answer site.ocsp"
+    )
+}
+
+fn issue_with_responder(name: &str, port: u16) -> String {
+    format!("issue {name} ca {name}.test 'authorityInfoAccess=OCSP;URI:http://127.0.0.1:{port}/'; cat ca.crt >>{name}.pem")
+}
+
+fn wait_for_staple(server: &Server<'_>, options: &str, text: &str) {
+    server.wait_until(text, || server.visit(&format!("-status {options}")).0.contains(text));
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn a_file_is_stapled_only_if_it_passes_the_checks() {
+    let desk = Desk::new();
+    desk.sh("cp ca.crt site.pem.issuer; issue other ca other.test; issue signer ca '' extendedKeyUsage=OCSPSigning
+        authority stranger; issue impostor stranger '' extendedKeyUsage=OCSPSigning");
+    for (script, complaint) in [
+        (answer("site", "ca", "-ndays 1"), None),
+        (answer("site", "signer", "-resp_key_id -sha256"), None),
+        (answer("other", "ca", "-ndays 1"), Some("another certificate")),
+        (answer("site", "other", "-ndays 1"), Some("not signed by")),
+        (answer("site", "impostor", "-ndays 1"), Some("not signed by")),
+        ("echo text >site.ocsp".to_owned(), Some("not an OCSP response")),
+    ] {
+        desk.sh(&script);
+        let server = desk.serve("", &["certs = ['site.pem']"]);
+        for version in ["-tls1_2", "-tls1_3"] {
+            let visit = server.visit(&format!("-status {version}"));
+            assert!(visit.expect("site").0.contains(complaint.map_or(GOOD, |_| NONE)), "{script}\n{}", server.log());
+        }
+        complaint.inspect(|complaint| server.wait_for_log(complaint));
+    }
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn a_staple_is_dropped_when_it_expires() {
+    let desk = Desk::new();
+    // The shortest life that `openssl ocsp` gives is a minute, but a staple also ends with its signer.
+    desk.sh("cat ca.crt >>site.pem; UNTIL='5 seconds' issue signer ca '' extendedKeyUsage=OCSPSigning");
+    desk.sh(&(answer("site", "signer", "-ndays 1") + "; mv site.ocsp elsewhere"));
+    let server = desk.serve("", &["certs = [{ cert = 'site.pem', ocsp_file = 'elsewhere' }]"]);
+    assert!(server.visit("-status").0.contains(GOOD));
+    wait_for_staple(&server, "", NONE);
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn staples_are_fetched_and_refreshed_while_another_responder_hangs() {
+    let (desk, port) = (Desk::new(), free_port());
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    desk.sh(&issue_with_responder("live", port));
+    for name in ["a", "b", "c"] {
+        desk.sh(&issue_with_responder(name, silent.local_addr().unwrap().port()));
+    }
+    let server = desk.serve(FETCH, &["certs = ['a.pem', 'b.pem', 'c.pem', 'live.pem']"]);
+    server.wait_for_log("live.pem: OCSP responder");
+    assert!(server.visit("-status -servername a.test").expect("a").0.contains(NONE));
+
+    let responder = || {
+        let command = format!("exec openssl ocsp -port {port} -index ca.index -CA ca.crt -rsigner ca.crt -rkey ca.key -ndays 1 >out 2>&1");
+        Process(desk.bash(&command).spawn().unwrap())
+    };
+    let first = responder();
+    wait_for_staple(&server, "-servername live.test", GOOD);
+    drop(first);
+    server.wait_for_log("the current staple lasts until");
+    assert!(server.visit("-status -servername live.test").0.contains(GOOD));
+
+    desk.sh("revoke live ca");
+    let _second = responder();
+    wait_for_staple(&server, "-servername live.test", "Cert Status: revoked");
+    server.wait_for_log("was revoked at");
+}
