@@ -195,7 +195,8 @@ impl<'a> Site<'a> {
     fn fail_some_connections(&self) {
         self.send(b"");
         self.send(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n");
-        self.desk.sh(&format!("visit {}", self.server.ports[2]));
+        // With no backend the client is reset, which `openssl` takes for a failure of its own.
+        self.desk.sh(&format!("visit {} || true", self.server.ports[2]));
     }
 
     fn send(&self, bytes: &[u8]) -> TcpStream {
