@@ -1,32 +1,32 @@
 //! What is in `grafana/`, against a real Prometheus that scrapes a real Ringbolt.
 
 mod certs_support;
+mod support;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::thread;
-use std::time::{Duration, Instant};
 
-use certs_support::{Desk, Process, Server, free_port};
+use certs_support::{Desk, Process};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use socket2::{Domain, Socket, Type};
+use support::{Offer, Ringbolt, free_port, patience};
 
 const GRAFANA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/grafana");
 const ALERTS: &str = include_str!("../grafana/alerts.yml");
 const CONNECTION_LIMIT: usize = 100;
-const PATIENCE: Duration = Duration::from_secs(90);
 
 #[test]
 #[ignore = "needs prometheus"]
 fn every_query_of_the_dashboard_returns_data() {
     let desk = Desk::new();
     let site = Site::under_load(&desk);
-    let prometheus = Prometheus::scraping(&desk, site.admin);
+    let prometheus = Prometheus::scraping(&desk, site.server.admin_address().port());
     eventually(|| prometheus.has_data("up == 1", &[]));
-    site.server.reload();
+    assert!(site.server.reload());
 
     let dashboard = dashboard();
     let mut variables = prometheus.choose_all(&dashboard);
@@ -61,10 +61,10 @@ fn promtool_accepts_a_scrape() {
     let desk = Desk::new();
     let site = Site::under_load(&desk);
     site.fail_some_connections();
-    for text in [r#"kind="resumed""#, r#"fault="backend""#, "ringbolt_http_responses_total{", "_staple_expiry_"] {
-        site.wait_for_metric(text);
+    for series in ["handshakes_total resumed", "connections_ended_total backend", "http_responses_total"] {
+        site.wait_for_any(&format!("ringbolt_{series}"));
     }
-    fs::write(desk.path("scrape"), get(site.admin, "/metrics").unwrap()).unwrap();
+    fs::write(desk.path("scrape"), get(site.server.admin_address().port(), "/metrics").unwrap()).unwrap();
     desk.sh("promtool check metrics <scrape");
 }
 
@@ -135,17 +135,15 @@ fn substitute(expr: &str, variables: &BTreeMap<String, String>) -> String {
 }
 
 /// A Ringbolt whose listeners serve files, a pool with one dead backend, and a pool with no other.
-struct Site<'a> {
+struct Site {
     // First, so that the load stops before the server does.
     _load: Vec<Process>,
-    server: Server<'a>,
-    desk: &'a Desk,
-    admin: u16,
+    server: Ringbolt,
     _dead_backend: Socket,
 }
 
-impl<'a> Site<'a> {
-    fn under_load(desk: &'a Desk) -> Self {
+impl Site {
+    fn under_load(desk: &Desk) -> Self {
         desk.sh("cat ca.crt >>site.pem
             openssl ocsp -index ca.index -CA ca.crt -rsigner ca.crt -rkey ca.key -no_nonce -issuer ca.crt \
                 -ndays 1 -cert site.crt -respout site.ocsp");
@@ -153,61 +151,52 @@ impl<'a> Site<'a> {
         let dead_backend = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         dead_backend.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
         let (live, dead) = (backend(), dead_backend.local_addr().unwrap().as_socket().unwrap());
-        let reserved = [(); 4].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let [admin, files, pool, broken] = reserved.map(|socket| socket.local_addr().unwrap().port());
-        let listener = |port, rest| format!("[[listener]]\naddress = '127.0.0.1:{port}'\ncerts = ['site.pem']\n{rest}");
-        let config = [
-            format!("shards = 2\n[admin]\nlisten = '127.0.0.1:{admin}'\n[limits]\nconnections = {CONNECTION_LIMIT}"),
-            listener(files, "root = 'www'".to_owned()),
-            listener(pool, format!("backends = ['{live}', '{dead}']")),
-            listener(broken, format!("backends = ['{dead}']")),
+        let certs = format!("certs = ['{}']", desk.path("site.pem").display());
+        // Listeners may not share an address, even with port 0.
+        let on = |host| format!("[[listener]]\naddress = '127.0.0.{host}:0'\n{certs}");
+        let listeners = [
+            format!("{certs}\nroot = '{}'", desk.path("www").display()),
+            format!("{}\nbackends = ['{live}', '{dead}']", on(2)),
+            format!("{}\nbackends = ['{dead}']", on(3)),
         ];
-        fs::write(desk.path("ringbolt.toml"), config.join("\n")).unwrap();
-        let server = desk.start("--config ringbolt.toml", vec![files, pool, broken, admin]);
-        let mut site = Self { _load: Vec::new(), server, desk, admin, _dead_backend: dead_backend };
+        let server = Ringbolt::start(&format!("limits.connections = {CONNECTION_LIMIT}"), &listeners.join("\n"));
+        let mut site = Self { _load: Vec::new(), server, _dead_backend: dead_backend };
         site.exceed_the_connection_limit();
 
-        let bench = |port, options| {
-            let url = format!("https://localhost:{port}/index.html --connect 127.0.0.1:{port} --ca ca.crt");
+        let bench = |listener: usize, options| {
+            let address = site.server.addresses[listener];
+            let url = format!("https://localhost/index.html --connect {address} --ca ca.crt");
             let pace = "--rate 20 --clients 8 --threads 1 --duration 10m --per-session 4";
             Process(desk.bash(&format!("exec \"$RINGBOLT\" bench {url} {pace} {options}")).spawn().unwrap())
         };
-        site._load = vec![bench(files, ""), bench(pool, "--resume ids")];
+        site._load = vec![bench(0, ""), bench(1, "--resume ids")];
         site
     }
 
     /// The one failure that is Ringbolt's fault and easy to bring about.
     fn exceed_the_connection_limit(&self) {
         let stalled: Vec<_> = (0..2 * CONNECTION_LIMIT).map(|_| self.send(&[0x16])).collect();
-        eventually(|| {
-            let is_counted = |line: &str| line.contains(r#"fault="ringbolt""#) && !line.ends_with(" 0");
-            let scrape = get(self.admin, "/metrics")?;
-            if scrape.lines().any(is_counted) { Ok(()) } else { Err(format!("nothing was shed:\n{scrape}")) }
-        });
+        self.wait_for_any(r#"ringbolt_connections_ended_total fault="ringbolt""#);
         drop(stalled);
-        eventually(|| {
-            let scrape = get(self.admin, "/metrics")?;
-            let mut open = scrape.lines().filter(|line| line.starts_with("ringbolt_connections_open{"));
-            if open.all(|line| line.ends_with(" 0")) { Ok(()) } else { Err(format!("still open:\n{scrape}")) }
-        });
+        self.server.wait_for_metric("ringbolt_connections_open", 0);
     }
 
     fn fail_some_connections(&self) {
         self.send(b"");
         self.send(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n");
-        // With no backend the client is reset, which `openssl` takes for a failure of its own.
-        self.desk.sh(&format!("visit {} || true", self.server.ports[2]));
+        // With no backend the client is reset, perhaps before it has seen its handshake end.
+        _ = Offer::new().connect(self.server.addresses[2]).and_then(|mut client| client.try_echo(b"anyone there?"));
     }
 
     fn send(&self, bytes: &[u8]) -> TcpStream {
-        let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.server.ports[0])).unwrap();
+        let mut stream = TcpStream::connect(self.server.address()).unwrap();
         // It may have been shed already.
         _ = stream.write_all(bytes);
         stream
     }
 
-    fn wait_for_metric(&self, text: &str) {
-        self.server.wait_until(text, || get(self.admin, "/metrics").is_ok_and(|scrape| scrape.contains(text)));
+    fn wait_for_any(&self, selector: &str) {
+        self.server.wait_until(selector, || self.server.metric(selector) > 0.0);
     }
 }
 
@@ -287,7 +276,7 @@ impl Prometheus {
 fn get(port: u16, path: &str) -> Result<String, String> {
     let fetch = || -> io::Result<String> {
         let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience()))?;
         stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())?;
         let mut reply = String::new();
         stream.read_to_string(&mut reply)?;
@@ -300,13 +289,11 @@ fn get(port: u16, path: &str) -> Result<String, String> {
     }
 }
 
+/// Fails with the last attempt's problem.
 #[track_caller]
 fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) {
-    let started = Instant::now();
-    while let Err(problem) = attempt() {
-        assert!(started.elapsed() < PATIENCE, "{problem}");
-        thread::sleep(Duration::from_millis(100));
-    }
+    let mut problem = String::new();
+    assert!(support::eventually(|| attempt().map_err(|latest| problem = latest).is_ok()), "{problem}");
 }
 
 fn list(value: &Value) -> &[Value] {
