@@ -2,10 +2,12 @@
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use rustls::ClientConfig;
 use socket2::{SockAddr, SockRef};
 
 use super::Connection;
@@ -59,7 +61,10 @@ pub async fn run(
         {
             log::warn!("backend {} is down: {cause}{more}", endpoint.label);
         }
-        outcome = Outcome::because(reason, format!("{}: {cause}", endpoint.label));
+        // An IPv6 address on a host without IPv6 also gives ADDRNOTAVAIL, which must not hide a backend's failure.
+        if reason != Reason::Descriptors || tried.is_empty() {
+            outcome = Outcome::because(reason, format!("{}: {cause}", endpoint.label));
+        }
         tried.push(endpoint.clone());
     }
     Err(outcome)
@@ -68,10 +73,12 @@ pub async fn run(
 async fn attempt(pick: &Pick, upstream: &Upstream, header: &[u8]) -> Result<Stream, Failure> {
     let socket = open(&pick.lease.0.address).await?;
     socket.write(header);
-    let Some((config, name)) = upstream.tls.as_ref().zip(pick.server_name.as_deref()) else {
+    let Some((config, peer)) = upstream.tls.as_deref().zip(pick.tls.as_deref()) else {
         return Ok(Stream::new(socket, None, Vec::new()));
     };
-    let (mut session, mut hello) = (Box::new(Session::client(config.clone(), name.clone())?), Vec::new());
+    let mut config = ClientConfig::clone(config);
+    config.resumption = peer.sessions.clone();
+    let (mut session, mut hello) = (Box::new(Session::client(Arc::new(config), peer.name.clone())?), Vec::new());
     session.absorb(&mut [], &mut Output { plaintext: &mut |_| {}, reply: &mut hello })?;
     socket.write(&hello);
     let mut backend = Stream::new(socket, Some(session), Vec::new());
@@ -92,7 +99,7 @@ async fn open(address: &SockAddr) -> Result<Socket, Errno> {
         match SockRef::from(&descriptor).connect(address).map_err(|error| Errno::from_io_error(&error)) {
             Ok(()) => return Ok(Socket::new(descriptor)),
             Err(Some(Errno::AGAIN)) => {
-                drop(Deadline::after(Duration::from_millis(10)).race(std::future::pending::<()>()).await)
+                let _ = Deadline::after(Duration::from_millis(10)).race(std::future::pending::<()>()).await;
             }
             Err(error) => return Err(error.unwrap_or(Errno::IO)),
         }

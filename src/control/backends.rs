@@ -9,15 +9,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustls::ClientConfig;
+use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 
 use super::health;
-use crate::config::{Backend, BackendAddress, Backends};
-use crate::route::endpoint::{Address, Endpoint};
-use crate::route::pool::{Member, Pool};
+use crate::config::{Backend, BackendAddress, BackendTls, Backends, SendProxy};
+use crate::route::endpoint::{Address, Checks, Endpoint};
+use crate::route::pool::{Member, Pool, TlsPeer};
 
 /// For a name that has never had an address.
 const RETRY: Duration = Duration::from_secs(2);
+/// For each backend. With room for a single name, the store of rustls would keep nothing.
+const SESSIONS: usize = 32;
 
 pub struct Group {
     pub settings: Backends,
@@ -38,7 +41,7 @@ impl Group {
         })
     }
 
-    fn server_name(&self, backend: &Backend) -> Result<Option<Arc<ServerName<'static>>>> {
+    fn server_name(&self, backend: &Backend) -> Result<Option<ServerName<'static>>> {
         let Some(tls) = &self.settings.tls else { return Ok(None) };
         let name = tls.name.clone().unwrap_or_else(|| match &backend.address {
             BackendAddress::Ip(address) => address.ip().to_string(),
@@ -47,7 +50,15 @@ impl Group {
         });
         let parsed = ServerName::try_from(name.clone())
             .with_context(|| format!("backend_tls: {name:?} is no host name; set name"))?;
-        Ok(Some(Arc::new(parsed)))
+        Ok(Some(parsed))
+    }
+
+    /// An address that stays in the pool keeps its sessions.
+    fn tls_peer(&self, endpoint: &Arc<Endpoint>, name: ServerName<'static>) -> Arc<TlsPeer> {
+        let members = self.pool.members();
+        let same = members.iter().filter(|member| Arc::ptr_eq(&member.endpoint, endpoint));
+        let earlier = same.filter_map(|member| member.tls.clone()).find(|peer| peer.name == name);
+        earlier.unwrap_or_else(|| Arc::new(TlsPeer { name, sessions: Resumption::in_memory_sessions(SESSIONS) }))
     }
 }
 
@@ -59,6 +70,23 @@ pub struct Directory(Mutex<Known>);
 struct Known {
     answers: HashMap<(String, u16), Vec<SocketAddr>>,
     endpoints: HashMap<Address, Weak<Endpoint>>,
+    questions: Vec<Question>,
+}
+
+/// What a health check asks, and how: its path, host, PROXY header and TLS.
+type Question = (Option<String>, Option<String>, Option<SendProxy>, Option<BackendTls>);
+
+impl Known {
+    /// One question keeps its bit, and so its verdicts, across reloads.
+    fn check(&mut self, settings: &Backends) -> Checks {
+        let Some(check) = &settings.health_check else { return 0 };
+        let question = (check.path.clone(), check.host.clone(), settings.send_proxy, settings.tls.clone());
+        let index = self.questions.iter().position(|known| *known == question).unwrap_or_else(|| {
+            self.questions.push(question);
+            self.questions.len() - 1
+        });
+        1 << (index as u32 % Checks::BITS)
+    }
 }
 
 impl Directory {
@@ -87,6 +115,7 @@ impl Directory {
     pub fn fill(&self, group: &Group) -> Result<()> {
         let (mut known, mut members) = (self.lock(), Vec::new());
         known.endpoints.retain(|_, endpoint| endpoint.strong_count() > 0);
+        let check = known.check(&group.settings);
         for backend in &group.settings.members {
             let addresses = match &backend.address {
                 BackendAddress::Ip(address) => vec![Address::Tcp(*address)],
@@ -105,12 +134,8 @@ impl Directory {
                     None => Arc::new(Endpoint::new(&address).with_context(|| format!("backend {}", backend.address))?),
                 };
                 known.endpoints.insert(address, Arc::downgrade(&endpoint));
-                members.push(Member {
-                    endpoint,
-                    weight: backend.weight,
-                    backup: backend.backup,
-                    server_name: server_name.clone(),
-                });
+                let tls = server_name.clone().map(|name| group.tls_peer(&endpoint, name));
+                members.push(Member { endpoint, weight: backend.weight, backup: backend.backup, check, tls });
             }
         }
         group.pool.set_members(members);
@@ -188,14 +213,10 @@ impl Monitors {
 
     /// A backend must not stay down by the verdict of a check that a reload has taken away.
     pub fn forget_stale_checks(&self) {
-        let endpoints = |is_checked: bool| {
-            let groups = self.groups.iter().filter(move |group| group.settings.health_check.is_some() == is_checked);
-            groups
-                .flat_map(|group| group.pool.members().iter().map(|member| member.endpoint.clone()).collect::<Vec<_>>())
-        };
-        let checked: HashSet<_> = endpoints(true).map(|endpoint| Arc::as_ptr(&endpoint)).collect();
-        endpoints(false)
-            .filter(|endpoint| !checked.contains(&Arc::as_ptr(endpoint)))
-            .for_each(|endpoint| endpoint.forget_checks());
+        let pools: Vec<_> = self.groups.iter().map(|group| group.pool.members()).collect();
+        let members = || pools.iter().flat_map(|members| members.iter());
+        let mut checks = HashMap::<_, Checks>::new();
+        members().for_each(|member| *checks.entry(Arc::as_ptr(&member.endpoint)).or_default() |= member.check);
+        members().for_each(|member| member.endpoint.keep_verdicts(checks[&Arc::as_ptr(&member.endpoint)]));
     }
 }

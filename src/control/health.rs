@@ -31,12 +31,14 @@ pub fn keep_checking(group: &Group, check: &HealthCheck, stop: &Stop) {
             if stop.comes_by(Instant::now()) {
                 return;
             }
-            for (Member { endpoint, .. }, verdict) in members.iter().zip(verdicts) {
+            for (Member { endpoint, check, .. }, verdict) in members.iter().zip(verdicts) {
                 match verdict {
                     // Our own lack says nothing about the backend.
                     Some(Err(error)) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {}
-                    Some(Ok(())) if endpoint.checked(true) => log::info!("backend {} is up again", endpoint.label),
-                    Some(Err(error)) if endpoint.checked(false) => {
+                    Some(Ok(())) if endpoint.checked(*check, true) => {
+                        log::info!("backend {} is up again", endpoint.label)
+                    }
+                    Some(Err(error)) if endpoint.checked(*check, false) => {
                         log::warn!("backend {} is down: its health check failed: {error}", endpoint.label)
                     }
                     _ => {}
@@ -55,12 +57,17 @@ fn probe(group: &Group, check: &HealthCheck, member: &Member) -> io::Result<()> 
     socket.connect_timeout(address, check.timeout)?;
     let mut socket = Timed { socket, deadline };
     socket.write_all(&group.settings.send_proxy.map(outgoing::local_header).unwrap_or_default())?;
-    let Some((config, name)) = group.tls.clone().zip(member.server_name.as_deref()) else {
+    let Some((config, peer)) = group.tls.clone().zip(member.tls.as_deref()) else {
         return ask(&mut socket, check);
     };
-    let mut stream = StreamOwned::new(ClientConnection::new(config, name.clone()).map_err(io::Error::other)?, socket);
+    let session = ClientConnection::new(config, peer.name.clone()).map_err(io::Error::other)?;
+    let mut stream = StreamOwned::new(session, socket);
     stream.conn.complete_io(&mut stream.sock)?;
-    ask(&mut stream, check)
+    let verdict = ask(&mut stream, check);
+    // Backends log an end without close_notify as an error.
+    stream.conn.send_close_notify();
+    let _ = stream.conn.write_tls(&mut stream.sock);
+    verdict
 }
 
 fn ask(stream: &mut (impl Read + Write), check: &HealthCheck) -> io::Result<()> {

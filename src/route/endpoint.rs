@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
@@ -20,6 +20,9 @@ pub enum Address {
     Unix(PathBuf),
 }
 
+/// A set of health checks, one bit for each. Routes may ask one backend different questions.
+pub type Checks = u64;
+
 pub struct Endpoint {
     pub address: SockAddr,
     pub label: String,
@@ -29,7 +32,7 @@ pub struct Endpoint {
     /// How many ejections have followed each other. Zero while connecting works.
     ejections: AtomicU32,
     ejected_until: AtomicU64,
-    failing_checks: AtomicBool,
+    failing_checks: AtomicU64,
     connects: [AtomicU64; 2],
 }
 
@@ -48,18 +51,18 @@ impl Endpoint {
             open: 0.into(),
             ejections: 0.into(),
             ejected_until: 0.into(),
-            failing_checks: false.into(),
+            failing_checks: 0.into(),
             connects: Default::default(),
         })
     }
 
     pub fn is_up(&self) -> bool {
-        self.ejections.load(Relaxed) == 0 && !self.failing_checks.load(Relaxed)
+        self.ejections.load(Relaxed) == 0 && self.failing_checks.load(Relaxed) == 0
     }
 
     /// Up, or due for another try.
-    pub(super) fn is_usable(&self, now: Instant) -> bool {
-        !self.failing_checks.load(Relaxed) && (self.ejections.load(Relaxed) == 0 || self.is_due(now))
+    pub(super) fn is_usable(&self, heeded: Checks, now: Instant) -> bool {
+        self.failing_checks.load(Relaxed) & heeded == 0 && (self.ejections.load(Relaxed) == 0 || self.is_due(now))
     }
 
     fn is_due(&self, now: Instant) -> bool {
@@ -71,7 +74,7 @@ impl Endpoint {
         self.ejected_until.store(millis(now) + LONGEST_EJECTION_MS.min(FIRST_EJECTION_MS << earlier), Relaxed);
     }
 
-    /// Returns whether this changed [`Self::is_up`], as the next two do.
+    /// Returns whether this changed [`Self::is_up`], as the next does.
     pub fn connected(&self) -> bool {
         self.connects[0].fetch_add(1, Relaxed);
         self.ejections.load(Relaxed) != 0 && self.ejections.swap(0, Relaxed) != 0 && self.is_up()
@@ -86,18 +89,19 @@ impl Endpoint {
         was_up
     }
 
-    pub fn checked(&self, healthy: bool) -> bool {
-        let was_up = self.is_up();
-        self.failing_checks.store(!healthy, Relaxed);
+    /// Returns whether the verdict is news to those who heed `check`.
+    pub fn checked(&self, check: Checks, healthy: bool) -> bool {
         if healthy {
-            self.ejections.store(0, Relaxed);
+            let was_failing = self.failing_checks.fetch_and(!check, Relaxed) & check != 0;
+            self.ejections.swap(0, Relaxed) != 0 || was_failing
+        } else {
+            self.failing_checks.fetch_or(check, Relaxed) & check == 0 && self.ejections.load(Relaxed) == 0
         }
-        was_up != healthy
     }
 
-    /// For when a reload has taken its health check away.
-    pub fn forget_checks(&self) {
-        self.failing_checks.store(false, Relaxed);
+    /// For when a reload has taken the other checks away.
+    pub fn keep_verdicts(&self, checks: Checks) {
+        self.failing_checks.fetch_and(checks, Relaxed);
     }
 
     pub fn open(&self) -> u32 {

@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
+use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 
-use super::endpoint::{Endpoint, Lease};
+use super::endpoint::{Checks, Endpoint, Lease};
 use crate::config::Balance;
 
 pub struct Pool {
@@ -23,13 +24,20 @@ pub struct Member {
     pub endpoint: Arc<Endpoint>,
     pub weight: u32,
     pub backup: bool,
-    /// For TLS to this backend.
-    pub server_name: Option<Arc<ServerName<'static>>>,
+    /// The pool's health check, if it has one.
+    pub check: Checks,
+    pub tls: Option<Arc<TlsPeer>>,
+}
+
+pub struct TlsPeer {
+    pub name: ServerName<'static>,
+    /// rustls files sessions by name, so backends that share a name would be offered each other's.
+    pub sessions: Resumption,
 }
 
 pub struct Pick {
     pub lease: Lease,
-    pub server_name: Option<Arc<ServerName<'static>>>,
+    pub tls: Option<Arc<TlsPeer>>,
 }
 
 impl Pool {
@@ -49,7 +57,7 @@ impl Pool {
     pub fn pick(&self, client: IpAddr, tried: &[Arc<Endpoint>], now: Instant) -> Option<Pick> {
         let members = self.members.load();
         let untried = members.iter().filter(|member| !tried.iter().any(|tried| Arc::ptr_eq(tried, &member.endpoint)));
-        let rank = |member: &Member| (!member.endpoint.is_usable(now), member.backup);
+        let rank = |member: &Member| (!member.endpoint.is_usable(member.check, now), member.backup);
         let member = if members.len() == 1 {
             untried.clone().next()?
         } else {
@@ -59,7 +67,7 @@ impl Pool {
             ranked.retain(|(rank, _)| *rank == best);
             self.balance(ranked.into_iter().map(|(_, member)| member).collect(), client)?
         };
-        Some(Pick { lease: Lease::take(&member.endpoint, now), server_name: member.server_name.clone() })
+        Some(Pick { lease: Lease::take(&member.endpoint, now), tls: member.tls.clone() })
     }
 
     fn balance<'a>(&self, mut candidates: Vec<&'a Member>, client: IpAddr) -> Option<&'a Member> {
@@ -121,7 +129,7 @@ mod tests {
         let pool = Pool::new(balance);
         let member = |(port, &weight): (u16, &u32)| {
             let endpoint = Arc::new(Endpoint::new(&Address::Tcp((Ipv4Addr::LOCALHOST, port).into())).unwrap());
-            Member { endpoint, weight: weight.max(1), backup: weight == 0, server_name: None }
+            Member { endpoint, weight: weight.max(1), backup: weight == 0, check: 1, tls: None }
         };
         pool.set_members((0..).zip(weights).map(member).collect());
         pool
@@ -170,7 +178,7 @@ mod tests {
         let (pool, now) = (pool(Balance::RoundRobin, &[1, 1, 0]), Instant::now());
         let members = pool.members();
         members[0].endpoint.failed(now);
-        members[1].endpoint.checked(false);
+        members[1].endpoint.checked(1, false);
         assert_eq!(picks(&pool, 3, now), [2; 3]);
         members[2].endpoint.failed(now);
         let mut tried = Vec::new();
@@ -178,6 +186,17 @@ mod tests {
             tried.push(pick.lease.0.clone());
         }
         assert!(tried.len() == 3 && Arc::ptr_eq(&tried[2], &members[2].endpoint));
+    }
+
+    #[test]
+    fn the_check_of_another_pool_neither_condemns_nor_acquits() {
+        let (pool, now) = (pool(Balance::RoundRobin, &[1, 1]), Instant::now());
+        let members = pool.members();
+        assert!(members[0].endpoint.checked(1, false) && !members[0].endpoint.checked(2, true));
+        assert!(members[1].endpoint.checked(2, false));
+        assert_eq!(picks(&pool, 3, now), [1; 3]);
+        members[0].endpoint.keep_verdicts(2);
+        assert_eq!(shares(&picks(&pool, 4, now)), [2, 2, 0]);
     }
 
     #[test]

@@ -8,6 +8,9 @@ use super::Ends;
 
 const V1_PREFIX: &[u8] = b"PROXY ";
 const V1_LONGEST: usize = 107;
+/// The prefix, then a byte for version and command, one for the family, and two for the length.
+const V2_FIXED: usize = 16;
+const V2_LOCAL: u8 = 0x20;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Header {
@@ -39,6 +42,11 @@ fn may_begin(bytes: &[u8], prefix: &[u8]) -> bool {
 }
 
 fn binary(bytes: &[u8]) -> Header {
+    // With LOCAL the family must be ignored, but the crate would look for its addresses.
+    if let Some(&[V2_LOCAL, _, high, low]) = bytes.get(V2_FIXED - 4..V2_FIXED) {
+        let length = V2_FIXED + usize::from(u16::from_be_bytes([high, low]));
+        return if bytes.len() < length { Header::Incomplete } else { Header::Whole { length, ends: None } };
+    }
     match v2::Header::try_from(bytes) {
         Ok(header) => {
             let ends = match (header.command, header.addresses) {

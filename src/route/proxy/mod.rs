@@ -33,6 +33,7 @@ mod tests {
         };
         let fields = [ProxyField::Alpn, ProxyField::Sni, ProxyField::Tls];
         let mut samples = vec![(b"PROXY UNKNOWN anything at all\r\n".to_vec(), None)];
+        samples.push(([ppp::v2::PROTOCOL_PREFIX, b"\x20\x11\0\0"].concat(), None));
         for version in [SendProxy::V1, SendProxy::V2] {
             samples.push((local_header(version), None));
             for ends in [
