@@ -29,11 +29,15 @@ enum Program {
 
 pub fn run(args: Args) -> Result<()> {
     let line = CommandLine::with_config(args.file.clone());
-    let Loaded { config, warnings } = match args.program {
+    let Loaded { config, mut warnings } = match args.program {
         Program::Hitch => Hitch(&line).load(&LocalDisk),
         Program::Stud => Stud(&line).load(&LocalDisk),
         Program::Stunnel => Stunnel(&args.file).load(&LocalDisk),
     }?;
+    // hitch's user often comes from the flags in its unit file, and `serve` does not refuse root as hitch does.
+    if matches!(args.program, Program::Hitch) && config.user.is_none() {
+        warnings.push("the file names no user: set user at the top if Ringbolt is to be started as root".into());
+    }
     let body = writer::write(&config)?;
     native::parse(&body, Path::new("the result")).with_context(|| format!("cannot convert {}", args.file.display()))?;
     let mut comments = comment(&format!("Converted from {}", args.file.display()));

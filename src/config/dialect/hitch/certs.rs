@@ -7,7 +7,7 @@ use anyhow::Result;
 use x509_parser::prelude::{GeneralName, Pem as PemBlock};
 use zeroize::Zeroizing;
 
-use super::settings::{Pem, Program, Settings, Verify};
+use super::settings::{Demand, Pem, Program, Settings, Verify};
 use crate::config::dialect::Setting;
 use crate::config::{CertSource, text};
 use crate::sys::disk::{Disk, Kind};
@@ -38,7 +38,9 @@ impl GlobalCerts {
         }
         let mut default_is_outranked = false;
         if let Some(default) = &default {
-            ranked.retain(|pem| pem.source.cert != default.source.cert);
+            // A file that is listed twice keeps the verification of its earlier block, for its names.
+            let verifies = |pem: &Pem| pem.verify.demand.as_ref().is_some_and(|(demand, _)| *demand != Demand::None);
+            ranked.retain(|pem| pem.source.cert != default.source.cert || verifies(pem));
             if !ranked.is_empty() {
                 let own = claims(&default.source.cert, settings.disk);
                 default_is_outranked =

@@ -96,6 +96,9 @@ impl Settings<'_> {
             let note = "--client does not verify the backend: for that, use backend_tls in the native configuration";
             self.notes.push(note.into());
         }
+        if let Some(curves) = &self.global.algorithms.curves {
+            self.notes.add(curves, "dropped: a backend is offered every curve that Ringbolt has");
+        }
         let tls = BackendTls {
             verify: check.is_some(),
             ca: check.map(|check| check.ca),

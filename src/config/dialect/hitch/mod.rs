@@ -81,8 +81,11 @@ impl Source for Hitch<'_> {
                 settings.apply(&setting)?;
             }
         }
-        for flag in &self.0.flags {
-            settings.apply_flag(flag)?;
+        for (at, flag) in self.0.flags.iter().enumerate() {
+            // Only a file may not choose the same preset twice.
+            if !(matches!(flag.key.as_str(), "tls" | "ssl") && self.0.flags[..at].contains(flag)) {
+                settings.apply_flag(flag)?;
+            }
         }
         settings.finish(self.0)
     }
