@@ -1,0 +1,78 @@
+//! The access log and the admin address tell the truth, and never hold traffic up.
+
+mod support;
+
+use std::io::Write;
+use std::net::TcpStream;
+
+use serde_json::{Value, json};
+use support::*;
+
+fn lines(server: &Ringbolt, file: &str, count: usize) -> Vec<Value> {
+    server.wait_until("the lines are written", || server.folder.read(file).matches('\n').count() == count);
+    server.folder.read(file).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_has(line: &Value, fields: Value) {
+    assert!(fields.as_object().unwrap().iter().all(|(name, value)| line[name] == *value), "{line} lacks some of {fields}");
+}
+
+#[test]
+fn each_connection_and_request_gets_a_line_and_files_are_reopened() {
+    let backend = EchoBackend::new();
+    let listener = format!("{}\n[[listener.route]]\nnames = ['files.test']\nroot = '.'", backend.setting());
+    let server = Ringbolt::start("ktls = 'off'\nlog = { access = 'access', access_format = 'json' }", &listener);
+    let mut client = server.connect();
+    client.echo(b"12345").half_close();
+    let expected = json!({
+        "type": "connection", "client": client.socket.local_addr().unwrap(), "name": "localhost", "version": "TLSv1.3",
+        "cipher": "TLS_AES_128_GCM_SHA256", "resumed": false, "offloaded": false, "backend": backend.address,
+        "bytes_in": 5, "bytes_out": 5, "outcome": "completed",
+    });
+    assert_has(&lines(&server, "access", 1)[0], expected);
+
+    std::fs::rename(server.folder.path("access"), server.folder.path("access.1")).unwrap();
+    assert!(server.reload());
+    let mut client = Offer::new().name("files.test").connect(server.address()).unwrap();
+    client.write_all("GET /a\",\"status\":200,\u{2028} HTTP/1.0\r\n\r\n".as_bytes()).unwrap();
+    let length = client.read_rest().0.len();
+    let expected = json!({ "type": "request", "path": "/a\",\"status\":200,\u{2028}", "status": 404, "bytes_out": length });
+    assert_has(&lines(&server, "access", 2)[0], expected);
+}
+
+#[test]
+fn a_full_disk_or_blocked_pipe_costs_counted_lines_and_no_requests() {
+    for target in ["/dev/full", "pipe"] {
+        let folder = Folder::new();
+        rustix::fs::mkfifoat(rustix::fs::CWD, folder.path("pipe"), 0o600.into()).unwrap();
+        let _never_read = std::fs::File::options().read(true).write(true).open(folder.path("pipe")).unwrap();
+        let server = folder.serve(&format!("log.access = '{target}'"), "root = '.'");
+        let mut client = server.connect();
+        client.write_all(("HEAD /none HTTP/1.1\r\nHost: a\r\n\r\n".repeat(999) + "HEAD /none HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
+        assert_eq!(String::from_utf8(client.read_rest().0).unwrap().matches(" 404 ").count(), 1000);
+        server.wait_until("lines are dropped", || server.metric("ringbolt_log_lines_dropped_total access") > 500.0);
+    }
+}
+
+#[test]
+fn slow_scrapers_block_nobody() {
+    let server = Ringbolt::start("", "root = '.'");
+    let _slow: Vec<_> = (0..50).map(|_| TcpStream::connect(server.admin_address()).unwrap()).collect();
+    assert!(server.admin("/metrics").contains("ringbolt_build_info") && server.admin("/other").contains("404"));
+}
+
+#[test]
+fn label_sets_stay_bounded_with_many_certificates_and_across_reloads() {
+    let folder = Folder::new();
+    (0..200).for_each(|number| drop(folder.issue(&format!("certs.d/{number}.pem"), &format!("{number}.test"))));
+    let listener = |port: u16| format!("certs = ['certs.d']\nbackends = ['127.0.0.1:{port}']");
+    let server = folder.serve("", &listener(1));
+    for port in 2..6 {
+        server.folder.configure("", &listener(port));
+        assert!(server.reload());
+    }
+    let series = |name: &str| server.admin("/metrics").lines().filter(|line| line.starts_with(name)).count();
+    assert_eq!([series("ringbolt_certificate_expiry"), series("ringbolt_backend_up")], [50, 1]);
+    assert_eq!(server.metric("ringbolt_certificates"), 200.0);
+}
