@@ -1,8 +1,8 @@
 //! Certificate files as people save them, and which certificate a client gets.
 
-mod certs_support;
+mod support;
 
-use certs_support::{Desk, free_port};
+use support::desk::{Desk, free_port};
 
 const VERIFY: &str = "-verify_return_error -verify_hostname localhost";
 
@@ -27,7 +27,9 @@ fn files_as_people_save_them_serve_the_same_chain() {
         "openssl pkcs12 -export -in all -passout pass: | openssl pkcs12 -nodes -passin pass:",
     ];
     let desk = Desk::new();
-    desk.sh(r"authority middle ca; issue leaf middle localhost; cat leaf.pem middle.crt >all; printf 'secret\r\n' >pass");
+    desk.sh(
+        r"authority middle ca; issue leaf middle localhost; cat leaf.pem middle.crt >all; printf 'secret\r\n' >pass",
+    );
     let listeners = forms.iter().enumerate().map(|(index, form)| {
         desk.sh(&format!("({form}) >form{index}"));
         format!("certs = [{{ cert = 'form{index}', passphrase_file = 'pass' }}]")

@@ -1,8 +1,8 @@
 //! Only the right clients get in, and no session gets round that.
 
-mod certs_support;
+mod support;
 
-use certs_support::Desk;
+use support::desk::Desk;
 
 const OPEN: &str = "certs = ['site.pem']";
 const GUARDED: &str = "certs = ['site.pem']\nclient_ca = 'ca.crt'";
@@ -20,7 +20,8 @@ fn refusals_are_explained_in_the_log() {
         openssl x509 -req -in friend.csr -CA ca.crt -CAkey ca.key -out old.pem; cat friend.key >>old.pem");
     let required = "certs = ['site.pem']\nclient_ca = 'cas.pem'\nclient_crl = 'ca.crl'";
     let server = desk.serve("", &[required, &format!("{required}\nclient_verify = 'optional'")]);
-    let mut refused = vec![("foreign", "not issued by"), ("gone", "revoked"), ("stale", "expired at"), ("server", "clientAuth")];
+    let mut refused =
+        vec![("foreign", "not issued by"), ("gone", "revoked"), ("stale", "expired at"), ("server", "clientAuth")];
     // OpenSSL 3.2 and later write version 3 here.
     if desk.sh("openssl x509 -in old.pem -text").contains("Version: 1") {
         refused.push(("old", "version 1"));
@@ -88,7 +89,7 @@ fn a_session_ends_when_the_client_certificate_expires() {
 }
 
 /// Returns options with which `friend` has been seen to resume, showing no certificate.
-fn resumable_sessions(server: &certs_support::Server<'_>) -> Vec<String> {
+fn resumable_sessions(server: &support::desk::Server<'_>) -> Vec<String> {
     let begin = |(index, way)| {
         server.visit(&format!("{way} -cert friend.pem -sess_out s{index}")).expect("site");
         let options = format!("{way} -sess_in s{index}");

@@ -17,7 +17,11 @@ fn run(folder: &Folder, arguments: &str) -> (i32, String) {
 fn serve_needs_no_certificate_or_backend_on_either_family() {
     let folder = Folder::new();
     let has_ipv6 = TcpListener::bind("[::1]:0").is_ok();
-    let command = folder.command(if has_ipv6 { "serve --listen 127.0.0.1:0 --listen [::1]:0" } else { "serve --listen 127.0.0.1:0" });
+    let command = folder.command(if has_ipv6 {
+        "serve --listen 127.0.0.1:0 --listen [::1]:0"
+    } else {
+        "serve --listen 127.0.0.1:0"
+    });
     let server = folder.launch(command);
     for &address in &server.addresses {
         let mut client = Offer::new().connect(address).unwrap();
@@ -54,7 +58,10 @@ fn check_lists_certificates_and_binds_nothing() {
     let (folder, taken) = (Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     folder.configure("", &format!("address = '{}'\nroot = '.'", taken.local_addr().unwrap()));
     let (code, text) = run(&folder, "check --config ringbolt.toml");
-    assert!(code == 0 && text.contains("site.pem") && text.contains("until 4096-01-01") && text.contains("localhost"), "{text}");
+    assert!(
+        code == 0 && text.contains("site.pem") && text.contains("until 4096-01-01") && text.contains("localhost"),
+        "{text}"
+    );
     assert!(!folder.path("pid").exists());
 }
 
@@ -63,7 +70,10 @@ fn doctor_agrees_with_serve_about_kernel_support() {
     let folder = Folder::new();
     let report: serde_json::Value = serde_json::from_str(&run(&folder, "doctor --json").1).unwrap();
     let findings = report["findings"].as_array().unwrap();
-    assert!(report["can_serve"] == true && findings.iter().all(|finding| (finding["status"] == "ok") == finding["fix"].is_null()));
+    assert!(
+        report["can_serve"] == true
+            && findings.iter().all(|finding| (finding["status"] == "ok") == finding["fix"].is_null())
+    );
     if findings.iter().any(|finding| finding["check"] == "ktls" && finding["status"] == "ok") {
         assert!(folder.serve("ktls = 'always'", "root = '.'").log().contains("takes every connection"));
     } else {
@@ -78,7 +88,12 @@ fn a_blocked_io_uring_is_explained() {
     let folder = Folder::new();
     for arguments in [&["serve", "--listen", "127.0.0.1:0"][..], &["doctor"]] {
         let mut strace = std::process::Command::new("strace");
-        strace.arg("-o").arg(folder.path("trace")).args(["-f", "-e", "inject=io_uring_setup:error=EPERM", env!("CARGO_BIN_EXE_ringbolt")]);
+        strace.arg("-o").arg(folder.path("trace")).args([
+            "-f",
+            "-e",
+            "inject=io_uring_setup:error=EPERM",
+            env!("CARGO_BIN_EXE_ringbolt"),
+        ]);
         let output = strace.args(arguments).output().unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(output.status.code() == Some(1) && text.contains("seccomp=deploy/seccomp.json"), "{text}");
@@ -105,6 +120,9 @@ fn shards_are_pinned_within_the_inherited_mask() {
 fn the_manual_and_completions_know_every_flag() {
     for arguments in ["man", "completions bash"] {
         let (code, text) = run(&Folder::new(), arguments);
-        assert!(code == 0 && ["passphrase", "ticket", "insecure"].iter().all(|word| text.contains(word)), "{arguments}");
+        assert!(
+            code == 0 && ["passphrase", "ticket", "insecure"].iter().all(|word| text.contains(word)),
+            "{arguments}"
+        );
     }
 }

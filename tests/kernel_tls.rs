@@ -31,15 +31,28 @@ fn number_after(text: &str, name: &str) -> u64 {
 #[ignore = "needs kernel TLS"]
 fn kernel_tls_carries_every_cipher_both_ways() {
     let (server, _backend) = echoing("ktls = 'always'");
-    let offloaded = || ["TlsTxSw", "TlsRxSw"].map(|name| number_after(&std::fs::read_to_string("/proc/net/tls_stat").unwrap(), name));
-    let suites = [TLS13, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256, TLS12, TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384, TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256];
+    let offloaded = || {
+        ["TlsTxSw", "TlsRxSw"].map(|name| number_after(&std::fs::read_to_string("/proc/net/tls_stat").unwrap(), name))
+    };
+    let suites = [
+        TLS13,
+        TLS13_AES_256_GCM_SHA384,
+        TLS13_CHACHA20_POLY1305_SHA256,
+        TLS12,
+        TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,
+        TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256,
+    ];
     for suite in suites {
         let before = offloaded();
         Offer::of(suite).connect(server.address()).unwrap().echo(b"x").echo(&payload(300_000));
         assert!(offloaded().iter().zip(before).all(|(&now, before)| now > before), "{suite:?}");
     }
     assert_eq!(server.metric("ringbolt_ktls_offloads_total"), 6.0);
-    assert!(["in", "out"].iter().all(|way| server.metric(&format!("ringbolt_bytes_total direction=\"{way}\" splice")) > 0.0));
+    assert!(
+        ["in", "out"]
+            .iter()
+            .all(|way| server.metric(&format!("ringbolt_bytes_total direction=\"{way}\" splice")) > 0.0)
+    );
 }
 
 #[test]
@@ -76,7 +89,10 @@ fn kernel_tls_in_auto_waits_for_bulk_and_survives_key_updates_on_any_kernel() {
         client.echo(&payload(20_000));
     }
     if can_rekey(&server) {
-        assert!(server.metric("ringbolt_ktls_rekeys_total \"in\"") > 10.0 && server.metric("ringbolt_ktls_rekeys_total \"out\"") > 10.0);
+        assert!(
+            server.metric("ringbolt_ktls_rekeys_total \"in\"") > 10.0
+                && server.metric("ringbolt_ktls_rekeys_total \"out\"") > 10.0
+        );
     } else {
         assert_eq!(server.metric("ringbolt_ktls_fallbacks_total no_rekey"), 1.0);
     }
@@ -110,7 +126,14 @@ fn kernel_tls_cuts_off_a_flood_of_key_updates() {
     client.echo(b"x");
     (0..100).for_each(|_| client.tls.refresh_traffic_keys().unwrap());
     assert!(client.try_echo(b"x").is_err());
-    server.wait_for_metric(if can_rekey(&server) { "ringbolt_connections_ended_total flood" } else { "ringbolt_connections_ended_total kernel_tls" }, 1);
+    server.wait_for_metric(
+        if can_rekey(&server) {
+            "ringbolt_connections_ended_total flood"
+        } else {
+            "ringbolt_connections_ended_total kernel_tls"
+        },
+        1,
+    );
 }
 
 #[test]
@@ -150,12 +173,17 @@ fn kernel_tls_sends_a_large_file_without_reading_it() {
     server.signal(rustix::process::Signal::TERM);
     assert!(server.exit_status().success());
 
-    let files = std::fs::read_dir(server.folder.path("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let files = std::fs::read_dir(server.folder.path(""))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let calls: String = files.filter(|name| name.starts_with("trace.")).map(|name| server.folder.read(&name)).collect();
     let (mut by_sendfile, mut by_copying) = (0, 0);
     for (call, result) in calls.lines().filter_map(|line| line.rsplit_once(" = ")) {
         assert!(!(call.starts_with("mmap") && call.contains(&format!(", {SIZE},"))), "the file was mapped");
         *(if call.starts_with("sendfile") { &mut by_sendfile } else { &mut by_copying }) += result.parse().unwrap_or(0);
     }
-    assert!(by_sendfile == SIZE && by_copying < 1_000_000, "{by_sendfile} by sendfile, {by_copying} through user space");
+    assert!(
+        by_sendfile == SIZE && by_copying < 1_000_000,
+        "{by_sendfile} by sendfile, {by_copying} through user space"
+    );
 }

@@ -1,10 +1,10 @@
 //! Staples from files and from `openssl ocsp`.
 
-mod certs_support;
+mod support;
 
 use std::net::TcpListener;
 
-use certs_support::{Desk, Process, Server, free_port};
+use support::desk::{Desk, Process, Server, free_port};
 
 const FETCH: &str = "[ocsp]\nfetch = true\nrefresh = '1s'\ntimeout = '10m'";
 const GOOD: &str = "Cert Status: good";
@@ -18,7 +18,9 @@ fn answer(about: &str, signer: &str, options: &str) -> String {
 }
 
 fn issue_with_responder(name: &str, port: u16) -> String {
-    format!("issue {name} ca {name}.test 'authorityInfoAccess=OCSP;URI:http://127.0.0.1:{port}/'; cat ca.crt >>{name}.pem")
+    format!(
+        "issue {name} ca {name}.test 'authorityInfoAccess=OCSP;URI:http://127.0.0.1:{port}/'; cat ca.crt >>{name}.pem"
+    )
 }
 
 fn wait_for_staple(server: &Server<'_>, options: &str, text: &str) {
@@ -75,7 +77,9 @@ fn staples_are_fetched_and_refreshed_while_another_responder_hangs() {
     assert!(server.visit("-status -servername a.test").expect("a").0.contains(NONE));
 
     let responder = || {
-        let command = format!("exec openssl ocsp -port {port} -index ca.index -CA ca.crt -rsigner ca.crt -rkey ca.key -ndays 1 >out 2>&1");
+        let command = format!(
+            "exec openssl ocsp -port {port} -index ca.index -CA ca.crt -rsigner ca.crt -rkey ca.key -ndays 1 >out 2>&1"
+        );
         Process(desk.bash(&command).spawn().unwrap())
     };
     let first = responder();

@@ -17,7 +17,10 @@ fn from(source: u8, server: &Ringbolt) -> std::io::Result<Client> {
 #[test]
 fn the_limits_hold_across_shards() {
     let backend = EchoBackend::new();
-    let server = Ringbolt::start("limits = { connections = 8, connections_per_client = 5, handshakes = 100 }", &backend.setting());
+    let server = Ringbolt::start(
+        "limits = { connections = 8, connections_per_client = 5, handshakes = 100 }",
+        &backend.setting(),
+    );
     let mut held: Vec<Client> = (0..5).map(|_| from(2, &server).unwrap()).collect();
     assert!(from(2, &server).is_err());
     server.wait_for_metric("ringbolt_connections_open", 5);
@@ -40,14 +43,18 @@ fn silent_clients_make_room_for_one_that_speaks() {
     server.wait_for_metric("ringbolt_connections_shed_total handshake_limit", 21);
     drop(silent);
     server.wait_for_metric("ringbolt_probes_total", 9);
-    assert_eq!(server.metric("ringbolt_handshake_failures_total") + server.metric("ringbolt_handshakes_in_progress"), 0.0);
+    assert_eq!(
+        server.metric("ringbolt_handshake_failures_total") + server.metric("ringbolt_handshakes_in_progress"),
+        0.0
+    );
 }
 
 #[test]
 fn a_burst_of_handshakes_is_served_in_full() {
     let backend = EchoBackend::new();
     let server = Ringbolt::start("shards = 1\ntimeouts.handshake = '1h'", &backend.setting());
-    let mut clients: Vec<_> = (0..150).map(|_| Offer::new().over(TcpStream::connect(server.address()).unwrap())).collect();
+    let mut clients: Vec<_> =
+        (0..150).map(|_| Offer::new().over(TcpStream::connect(server.address()).unwrap())).collect();
     server.signal(rustix::process::Signal::STOP);
     clients.iter_mut().for_each(|client| client.flush().unwrap());
     server.signal(rustix::process::Signal::CONT);
@@ -59,7 +66,11 @@ fn running_out_of_descriptors_passes() {
     let (backend, folder) = (EchoBackend::new(), Folder::new());
     folder.configure("shards = 1\nlimits = { connections = 1000, handshakes = 1000 }", &backend.setting());
     let mut bash = std::process::Command::new("bash");
-    bash.current_dir(folder.path("")).args(["-c", "ulimit -n 64; exec \"$0\" serve -c ringbolt.toml", env!("CARGO_BIN_EXE_ringbolt")]);
+    bash.current_dir(folder.path("")).args([
+        "-c",
+        "ulimit -n 64; exec \"$0\" serve -c ringbolt.toml",
+        env!("CARGO_BIN_EXE_ringbolt"),
+    ]);
     let server = folder.launch(bash);
     let mut held = server.connect();
     held.echo(b"x");
@@ -67,7 +78,9 @@ fn running_out_of_descriptors_passes() {
     server.wait_for_log("cannot accept connections for now");
     held.echo(b"x");
     drop(crowd);
-    server.wait_until("it serves again", || Offer::new().connect(server.address()).is_ok_and(|mut client| client.try_echo(b"x").is_ok()));
+    server.wait_until("it serves again", || {
+        Offer::new().connect(server.address()).is_ok_and(|mut client| client.try_echo(b"x").is_ok())
+    });
     assert!(server.metric("ringbolt_accept_errors_total") < 300.0 && server.log().contains("descriptors hold only"));
 }
 
@@ -82,8 +95,13 @@ fn failed_handshakes_are_counted_by_reason_and_logged_sparingly() {
         plain.read_to_string(&mut reply).unwrap();
         assert!(reply.starts_with("HTTP/1.1 400") && reply.contains("https://"));
     }
-    assert!(Offer::of(TLS12).connect(server.address()).is_err() && Offer::new().alpn(&["h2"]).connect(server.address()).is_err());
-    for (reason, count) in [("not_tls", 40), ("no_common_version", 1), ("no_common_protocol", 1), ("handshake_timeout", 1)] {
+    assert!(
+        Offer::of(TLS12).connect(server.address()).is_err()
+            && Offer::new().alpn(&["h2"]).connect(server.address()).is_err()
+    );
+    for (reason, count) in
+        [("not_tls", 40), ("no_common_version", 1), ("no_common_protocol", 1), ("handshake_timeout", 1)]
+    {
         server.wait_for_metric(&format!("ringbolt_handshake_failures_total {reason}"), count);
     }
     assert!((1..=10).contains(&server.log().matches("does not speak TLS").count()), "{}", server.log());

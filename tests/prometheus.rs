@@ -1,6 +1,5 @@
 //! What is in `grafana/`, against a real Prometheus that scrapes a real Ringbolt.
 
-mod certs_support;
 mod support;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,10 +8,10 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::thread;
 
-use certs_support::{Desk, Process};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use socket2::{Domain, Socket, Type};
+use support::desk::{Desk, Process};
 use support::{Offer, Ringbolt, free_port, patience};
 
 const GRAFANA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/grafana");

@@ -33,7 +33,8 @@ fn a_bad_reload_changes_nothing_and_says_why() {
     let server = Ringbolt::start("", &backend.setting());
     let served = server.connect().certificate();
     server.folder.issue("other.pem", "localhost");
-    let more = |address: String| format!("\n[[listener]]\naddress = '{address}'\ncerts = ['site.pem']\n{}", backend.setting());
+    let more =
+        |address: String| format!("\n[[listener]]\naddress = '{address}'\ncerts = ['site.pem']\n{}", backend.setting());
     let other = format!("certs = ['other.pem']\n{}{}", backend.setting(), more(format!("127.0.0.1:{free}")));
     let mistakes = [
         (format!("{other}\nbackendz = 1"), "unknown field `backendz`"),
@@ -43,7 +44,9 @@ fn a_bad_reload_changes_nothing_and_says_why() {
     for (listener, complaint) in mistakes {
         server.folder.configure("", &listener);
         assert!(!server.reload() && server.log().lines().last().unwrap().contains(complaint), "{}", server.log());
-        assert!(server.connect().echo(b"x").certificate() == served && TcpStream::connect(("127.0.0.1", free)).is_err());
+        assert!(
+            server.connect().echo(b"x").certificate() == served && TcpStream::connect(("127.0.0.1", free)).is_err()
+        );
     }
     server.wait_for_metric("ringbolt_reloads_total failed", 3);
     assert_eq!(server.metric("ringbolt_last_reload_successful"), 0.0);
@@ -54,7 +57,9 @@ fn listeners_come_and_go_and_what_cannot_change_is_named() {
     let (backend, address) = (EchoBackend::new(), ([127, 0, 0, 1], free_port()).into());
     let server = Ringbolt::start("", &backend.setting());
     let mut held = server.connect();
-    server.folder.configure("shards = 1\nlimits.connections = 77", &format!("address = '{address}'\n{}", backend.setting()));
+    server
+        .folder
+        .configure("shards = 1\nlimits.connections = 77", &format!("address = '{address}'\n{}", backend.setting()));
     assert!(server.reload() && server.log().contains("a reload cannot change shards"));
     Offer::new().connect(address).unwrap().echo(b"new");
     held.echo(b"old");
@@ -85,7 +90,8 @@ fn changed_files_are_picked_up_and_bad_ones_keep_their_last_good_contents() {
     symlink("..data/tls.pem", folder.path("secret/tls.pem")).unwrap();
     let in_folder = folder.issue("certs.d/a.pem", "a.test");
     assert!(folder.command("ticket-key tickets").output().unwrap().status.success());
-    let server = folder.serve("sessions.ticket_key_file = 'tickets'", "certs = ['site.pem', 'secret/tls.pem', 'certs.d']\nroot = '.'");
+    let server = folder
+        .serve("sessions.ticket_key_file = 'tickets'", "certs = ['site.pem', 'secret/tls.pem', 'certs.d']\nroot = '.'");
     let served = |name| Offer::new().name(name).connect(server.address()).unwrap().certificate();
     let default = served("localhost");
 

@@ -29,10 +29,14 @@ fn tickets_and_session_ids_work_on_every_shard() {
 #[test]
 fn keys_rotate_by_themselves_and_sessions_expire() {
     let backend = EchoBackend::new();
-    let (server, offer) = (Ringbolt::start("sessions = { rotate = '1s', lifetime = '3s' }", &backend.setting()), Offer::new());
+    let (server, offer) =
+        (Ringbolt::start("sessions = { rotate = '1s', lifetime = '3s' }", &backend.setting()), Offer::new());
     assert!(!resumes(&offer, &server) && resumes(&offer, &server));
     server.wait_until("the session has expired", || !resumes(&offer, &server));
-    assert!(server.metric("ringbolt_tickets_total expired") == 1.0 && server.metric("ringbolt_ticket_key_age_seconds") < 3.0);
+    assert!(
+        server.metric("ringbolt_tickets_total expired") == 1.0
+            && server.metric("ringbolt_ticket_key_age_seconds") < 3.0
+    );
 }
 
 fn node(key_file: &str, listener: &str) -> Ringbolt {
@@ -68,7 +72,15 @@ fn a_fleet_behind_haproxy_loses_nothing_when_one_node_is_upgraded() {
     let [a, b] = nodes.each_ref().map(Ringbolt::address);
     let defaults = "global\n maxconn 100\ndefaults\n mode tcp\n retries 0\n timeout connect 20s\n timeout client 20s\n timeout server 20s";
     let config = folder.write("haproxy.cfg", format!("{defaults}\nlisten fleet\n bind fd@0\n balance roundrobin\n server a {a} send-proxy-v2\n server b {b} send-proxy\n"));
-    let _haproxy = Process(Command::new("/usr/sbin/haproxy").arg("-db").arg("-f").arg(config).stdin(std::os::fd::OwnedFd::from(front)).spawn().unwrap());
+    let _haproxy = Process(
+        Command::new("/usr/sbin/haproxy")
+            .arg("-db")
+            .arg("-f")
+            .arg(config)
+            .stdin(std::os::fd::OwnedFd::from(front))
+            .spawn()
+            .unwrap(),
+    );
 
     let offer = Offer::new();
     offer.connect(address).unwrap().echo(b"x");

@@ -15,7 +15,10 @@ fn lines(server: &Ringbolt, file: &str, count: usize) -> Vec<Value> {
 
 #[track_caller]
 fn assert_has(line: &Value, fields: Value) {
-    assert!(fields.as_object().unwrap().iter().all(|(name, value)| line[name] == *value), "{line} lacks some of {fields}");
+    assert!(
+        fields.as_object().unwrap().iter().all(|(name, value)| line[name] == *value),
+        "{line} lacks some of {fields}"
+    );
 }
 
 #[test]
@@ -37,7 +40,8 @@ fn each_connection_and_request_gets_a_line_and_files_are_reopened() {
     let mut client = Offer::new().name("files.test").connect(server.address()).unwrap();
     client.write_all("GET /a\",\"status\":200,\u{2028} HTTP/1.0\r\n\r\n".as_bytes()).unwrap();
     let length = client.read_rest().0.len();
-    let expected = json!({ "type": "request", "path": "/a\",\"status\":200,\u{2028}", "status": 404, "bytes_out": length });
+    let expected =
+        json!({ "type": "request", "path": "/a\",\"status\":200,\u{2028}", "status": 404, "bytes_out": length });
     assert_has(&lines(&server, "access", 2)[0], expected);
 }
 
@@ -49,7 +53,11 @@ fn a_full_disk_or_blocked_pipe_costs_counted_lines_and_no_requests() {
         let _never_read = std::fs::File::options().read(true).write(true).open(folder.path("pipe")).unwrap();
         let server = folder.serve(&format!("log.access = '{target}'"), "root = '.'");
         let mut client = server.connect();
-        client.write_all(("HEAD /none HTTP/1.1\r\nHost: a\r\n\r\n".repeat(999) + "HEAD /none HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
+        client
+            .write_all(
+                ("HEAD /none HTTP/1.1\r\nHost: a\r\n\r\n".repeat(999) + "HEAD /none HTTP/1.0\r\n\r\n").as_bytes(),
+            )
+            .unwrap();
         assert_eq!(String::from_utf8(client.read_rest().0).unwrap().matches(" 404 ").count(), 1000);
         server.wait_until("lines are dropped", || server.metric("ringbolt_log_lines_dropped_total access") > 500.0);
     }

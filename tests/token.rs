@@ -1,8 +1,8 @@
 //! Keys that exist only inside SoftHSM2, and `ringbolt speed`.
 
-mod certs_support;
+mod support;
 
-use certs_support::Desk;
+use support::desk::Desk;
 
 const MODULE: &str = "/usr/lib/softhsm/libsofthsm2.so";
 const PIN: &str = "hush7315";
@@ -61,10 +61,13 @@ fn a_key_that_is_taken_off_the_token_and_put_back_signs_again() {
     let desk = desk_with_token(&[]);
     let import = format!("softhsm2-util --import site.key --token edge --label site --id 01 --pin {PIN}");
     desk.sh(&format!("{import}; issue soft ca soft.test"));
-    let server = desk.serve("", &[&format!("certs = [{}, 'soft.pem']", source("site", &uri("site", "pin-source=pin.txt")))]);
+    let server =
+        desk.serve("", &[&format!("certs = [{}, 'soft.pem']", source("site", &uri("site", "pin-source=pin.txt")))]);
     server.visit("").expect("site");
 
-    desk.sh(&format!("pkcs11-tool --module {MODULE} --token-label edge -l -p {PIN} --delete-object --type privkey --id 01"));
+    desk.sh(&format!(
+        "pkcs11-tool --module {MODULE} --token-label edge -l -p {PIN} --delete-object --type privkey --id 01"
+    ));
     server.wait_until("the key is missed", || !server.visit("").is_served());
     server.wait_for_log("cannot sign");
     server.visit("-servername soft.test").expect("soft");
@@ -97,7 +100,8 @@ fn mistakes_are_named_and_pins_are_not() {
 #[ignore = "needs openssl, softhsm2 and opensc"]
 fn speed_puts_the_token_beside_software() {
     let desk = desk_with_token(&[("ec", "EC:prime256v1")]);
-    let output = desk.sh(&format!("\"$RINGBOLT\" speed --json --duration 1ms --key '{}'", uri("ec", "pin-source=pin.txt")));
+    let output =
+        desk.sh(&format!("\"$RINGBOLT\" speed --json --duration 1ms --key '{}'", uri("ec", "pin-source=pin.txt")));
     let report: serde_json::Value = serde_json::from_str(&output).unwrap();
     let keys = report["keys"].as_array().unwrap();
     let labels = keys.iter().map(|row| format!("{} {}", row["key"], row["source"]).replace('"', ""));

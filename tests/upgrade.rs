@@ -53,7 +53,8 @@ fn a_failed_upgrade_leaves_the_old_process_serving() {
     server.folder.configure("nonsense = 1", &backend.setting());
     assert!(!server.upgrade() && server.log().contains("carries on: ringbolt.toml:"), "{}", server.log());
     server.folder.configure("", &backend.setting());
-    fs::set_permissions(server.folder.write("program", "#!/bin/sh\nexit 3\n"), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::set_permissions(server.folder.write("program", "#!/bin/sh\nexit 3\n"), fs::Permissions::from_mode(0o755))
+        .unwrap();
     assert!(!server.upgrade());
     fs::remove_file(server.folder.path("program")).unwrap();
     assert!(!server.upgrade() && server.pid() == pid);
@@ -92,7 +93,8 @@ fn systemd_passes_the_socket_and_is_told_of_every_change() {
     folder.configure("", &format!("address = '{}'\n{}", listener.local_addr().unwrap(), backend.setting()));
     let manager = UnixDatagram::bind(folder.path("notify")).unwrap();
     manager.set_read_timeout(Some(patience())).unwrap();
-    let mut command = through_bash(&folder, "LISTEN_FDS=1 LISTEN_PID=$$ exec \"$0\" serve --config ringbolt.toml 3<&0 </dev/null");
+    let mut command =
+        through_bash(&folder, "LISTEN_FDS=1 LISTEN_PID=$$ exec \"$0\" serve --config ringbolt.toml 3<&0 </dev/null");
     command.stdin(std::os::fd::OwnedFd::from(listener)).env("NOTIFY_SOCKET", folder.path("notify"));
     let server = folder.launch(command);
     let heard = || {
@@ -125,10 +127,15 @@ fn keys_for_root_alone_reload_and_upgrade_after_the_drop_as_root() {
     for _ in 0..2 {
         for thread in fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap() {
             let Ok(status) = fs::read_to_string(thread.unwrap().path().join("status")) else { continue };
-            assert!(status.contains("Uid:\t65534\t65534\t65534") && status.contains("CapEff:\t0000000000000000"), "{status}");
+            assert!(
+                status.contains("Uid:\t65534\t65534\t65534") && status.contains("CapEff:\t0000000000000000"),
+                "{status}"
+            );
         }
         let limits = fs::read_to_string(format!("/proc/{}/limits", server.pid())).unwrap();
-        assert!(limits.lines().any(|line| line.split_whitespace().eq(["Max", "core", "file", "size", "0", "0", "bytes"])));
+        assert!(
+            limits.lines().any(|line| line.split_whitespace().eq(["Max", "core", "file", "size", "0", "0", "bytes"]))
+        );
         let mut client = Offer::new().connect(server.addresses[1]).unwrap();
         std::io::Write::write_all(&mut client, b"GET / HTTP/1.0\r\n\r\n").unwrap();
         assert!(client.read_rest().0.ends_with(b"inside"));

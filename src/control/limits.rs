@@ -10,8 +10,10 @@ pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Opti
     let serves_files = targets().any(|target| matches!(target, Target::Files(_)));
     let each = if targets().any(|target| matches!(target, Target::Backends(_))) { 2 } else { 1 };
     let cached_files = config.limits.cached_files.unwrap_or((descriptors / 32).min(8192));
+    let has_siblings = targets().any(|target| matches!(target, Target::Files(files) if files.precompressed));
+    let per_cached_file = if has_siblings { 4 } else { usize::from(serves_files) };
     // Rings, listeners, logs, scrapes, health checks, and files being reloaded.
-    let own = 96 + shards * (12 + config.listeners.len()) + if serves_files { cached_files } else { 0 };
+    let own = 96 + shards * (12 + config.listeners.len()) + cached_files * per_cached_file;
     let room = (descriptors - own.min(descriptors / 2)) / each;
     let connections = config.limits.connections.unwrap_or(room);
     let limits = Limits {

@@ -60,27 +60,21 @@ impl Ports {
     /// What `config` needs, with every socket of ours that still serves. Nothing of ours changes.
     pub fn for_config(&self, config: &Config, shards: usize, host: &Host) -> Result<Self> {
         let mut unused: Vec<Port> = self.all().cloned().collect();
-        let mut claim = |address: SocketAddr| {
-            let is_any = |port: &Port| {
-                port.is_activated
-                    && port.address.port() == address.port()
-                    && port.address.ip().is_unspecified()
-                    && address.ip().is_unspecified()
-            };
-            let index =
-                unused.iter().position(|port| port.address == address).or_else(|| unused.iter().position(is_any));
-            index.map_or(Port { address, sockets: Vec::new(), is_activated: false }, |index| unused.remove(index))
-        };
         let mut ports = Self::default();
+        // Where several have port zero, only their order tells them apart, and the admin address is the last.
+        if let Some(address) = config.admin {
+            unused.reverse();
+            let binding = Binding { ipv6_only: false, reuse_port: false, must_be_free: false };
+            let mut port = claim(&mut unused, address).filled(1, binding, host).context("admin.listen")?;
+            port.sockets.truncate(1);
+            ports.admin = Some(port);
+            unused.reverse();
+        }
         for listener in &config.listeners {
             let is_ours = self.all().any(|port| port.address.port() == listener.address.port());
             let binding =
                 Binding { ipv6_only: is_ipv6_only(listener, config), reuse_port: true, must_be_free: !is_ours };
-            ports.listeners.push(claim(listener.address).filled(shards, binding, host)?);
-        }
-        if let Some(address) = config.admin {
-            let binding = Binding { ipv6_only: false, reuse_port: false, must_be_free: false };
-            ports.admin = Some(claim(address).filled(1, binding, host).context("admin.listen")?);
+            ports.listeners.push(claim(&mut unused, listener.address).filled(shards, binding, host)?);
         }
         ports.spare = unused.into_iter().filter(|port| port.is_activated).collect();
         Ok(ports)
@@ -125,6 +119,17 @@ impl Port {
         let own = self.sockets.iter().enumerate().filter(move |(number, _)| is_shared || number % shards == index);
         own.map(move |(_, socket)| (socket.clone(), is_shared))
     }
+}
+
+/// Takes the port with this address, or else gives one with no sockets yet.
+fn claim(unused: &mut Vec<Port>, address: SocketAddr) -> Port {
+    // systemd's `ListenStream=443` is `[::]:443`, and serves IPv4 too.
+    let is_any = |port: &Port| {
+        let both_wildcards = port.address.ip().is_unspecified() && address.ip().is_unspecified();
+        port.is_activated && port.address.port() == address.port() && both_wildcards
+    };
+    let index = unused.iter().position(|port| port.address == address).or_else(|| unused.iter().position(is_any));
+    index.map_or(Port { address, sockets: Vec::new(), is_activated: false }, |index| unused.remove(index))
 }
 
 fn is_ipv6_only(listener: &Listener, config: &Config) -> bool {

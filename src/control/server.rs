@@ -92,8 +92,6 @@ impl Server {
                 self.serving.tend();
                 if is_settled {
                     self.serving.follow_files();
-                } else if self.has_successor {
-                    let _ = self.serving.host.tell(Request::ReapSuccessor(false));
                 }
                 next_tick = Instant::now() + TICK;
             }
@@ -156,7 +154,7 @@ impl Server {
                 }
             }
             Err(error) => {
-                let _ = host.tell(Request::ReapSuccessor(true));
+                let _ = host.tell(Request::DismissSuccessor);
                 if !self.is_stopping {
                     // It may have got as far as the pidfile.
                     let _ = host.tell(Request::Announce);

@@ -71,7 +71,7 @@ fn start_with(estate: Estate, is_first: bool, source: &dyn Source, on_ready: OnR
     let mut planner = Planner::new(count);
     let plan = planner.plan(&config, &disk, Occasion::Load)?;
     let shared = shared(&config, count)?;
-    let shards = start_shards(count, &shared, &events)?;
+    let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
     let status = Arc::new(Status::new(planner.store.clone(), shards.iter().map(|shard| shard.thread).collect()));
     super::server::forward_signals(events.clone())?;
     let ports = estate.ports.for_config(&config, count, &host)?;
@@ -145,8 +145,13 @@ pub fn kernel_tls_policy(settings: &Ktls, kernel: &Abilities) -> Result<String> 
     })
 }
 
-fn start_shards(count: usize, shared: &Arc<Shared>, events: &Sender<Event>) -> Result<Vec<Shard>> {
-    let cpus = process::allowed_cpus()?;
+fn start_shards(count: usize, is_automatic: bool, shared: &Arc<Shared>, events: &Sender<Event>) -> Result<Vec<Shard>> {
+    let mut cpus = process::allowed_cpus()?;
+    // Under a CPU quota, every container on a node would otherwise pin itself to the same first few.
+    if is_automatic && count < cpus.len() {
+        let present = cpus.iter().position(|&cpu| cpu == rustix::thread::sched_getcpu());
+        cpus.rotate_left(present.unwrap_or(0));
+    }
     let start = |index: usize| {
         let events = events.clone();
         Shard::start(index, cpus[index % cpus.len()], shared.clone(), move || {

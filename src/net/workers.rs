@@ -140,7 +140,7 @@ mod tests {
             workers.submit(lane, job, move |result| results.borrow_mut().push((lane, result)));
         };
         let ((started, has_started), (_release, hold)) = (mpsc::channel(), mpsc::channel::<()>());
-        submit(1, Box::new(move || drop((started.send(()), hold.recv()))));
+        submit(1, Box::new(move || _ = (started.send(()), hold.recv())));
         has_started.recv().unwrap();
         (0..3).for_each(|_| submit(1, Box::new(|| ())));
         submit(2, Box::new(|| panic!("on purpose")));

@@ -1,6 +1,6 @@
 //! Forking, inherited descriptors, limits and CPUs.
 
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -62,6 +62,27 @@ pub fn bequeath(command: &mut Command, descriptor: BorrowedFd<'_>) {
     let number = descriptor.as_raw_fd();
     // SAFETY: the closure makes one async-signal-safe system call, which is harmless for any number.
     unsafe { command.pre_exec(move || Ok(checked(libc::fcntl(number, libc::F_SETFD, 0) as isize).map(drop)?)) };
+}
+
+/// Starts the program as a grandchild whose parent exits at once, and returns a pidfd for it.
+pub fn spawn_orphan(mut command: Command) -> io::Result<OwnedFd> {
+    let (mut reader, writer) = io::pipe()?;
+    let step_aside = move || {
+        // SAFETY: this is the only thread of a child that has just been forked.
+        if let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }? {
+            let _ = rustix::io::write(&writer, &child.as_raw().to_ne_bytes());
+            // SAFETY: it runs none of our code.
+            unsafe { libc::_exit(0) };
+        }
+        Ok(())
+    };
+    // SAFETY: the closure allocates nothing, and makes only async-signal-safe calls.
+    unsafe { command.pre_exec(step_aside) }.spawn()?.wait()?;
+    drop(command);
+    let mut pid = [0; 4];
+    reader.read_exact(&mut pid)?;
+    let pid = Pid::from_raw(i32::from_ne_bytes(pid)).ok_or(io::ErrorKind::InvalidData)?;
+    Ok(rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?)
 }
 
 /// Until a handler is installed, these signals do nothing.

@@ -140,6 +140,18 @@ impl Reason {
         Self::Flood,
     ];
 
+    /// Endings whose very first occurrence an alert must see.
+    pub const ALARMING: [(Stage, Self); 8] = [
+        (Stage::Connect, Self::BackendUnreachable),
+        (Stage::Connect, Self::BackendProtocol),
+        (Stage::Connect, Self::Descriptors),
+        (Stage::Relay, Self::BackendReset),
+        (Stage::Relay, Self::KernelTls),
+        (Stage::Relay, Self::KeyExhausted),
+        (Stage::Files, Self::KernelTls),
+        (Stage::Files, Self::FileFailed),
+    ];
+
     /// Everyday endings, which only the debug log mentions.
     pub fn is_routine(self) -> bool {
         matches!(self, Self::Completed | Self::Probe | Self::Idle | Self::ClientReset | Self::Shutdown)

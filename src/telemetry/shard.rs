@@ -97,6 +97,10 @@ impl ShardMetrics {
             shard: shard.clone(),
         };
         Reason::SHED.into_iter().chain(Reason::HANDSHAKE).for_each(|reason| metrics.failure(reason, 0));
+        for (stage, reason) in Reason::ALARMING {
+            metrics.ending(stage, reason, 0);
+        }
+        [500, 503].into_iter().for_each(|status| metrics.responses(status, 0));
         metrics
     }
 
@@ -132,17 +136,27 @@ impl ShardMetrics {
     }
 
     pub fn response(&self, status: u16) {
-        self.add(Series::Response(status), 1, || self.counter(HTTP_RESPONSES, &[("status", &status.to_string())]));
+        self.responses(status, 1);
     }
 
-    pub fn ended(&self, stage: Stage, reason: Reason) {
-        self.add(Series::Ended(stage, reason), 1, || {
+    fn responses(&self, status: u16, count: u64) {
+        self.add(Series::Response(status), count, || self.counter(HTTP_RESPONSES, &[("status", &status.to_string())]));
+    }
+
+    fn ending(&self, stage: Stage, reason: Reason, count: u64) {
+        self.add(Series::Ended(stage, reason), count, || {
             let labels = [("stage", stage.name()), ("fault", reason.fault().name()), ("reason", reason.name())];
             self.counter(CONNECTIONS_ENDED, &labels)
         });
+    }
+
+    pub fn ended(&self, stage: Stage, reason: Reason) {
+        self.ending(stage, reason, 1);
         if reason == Reason::Probe {
             self.probes.increment(1);
-        } else if matches!(stage, Stage::Accept | Stage::Preamble | Stage::Handshake) {
+        } else if matches!(stage, Stage::Accept | Stage::Preamble | Stage::Handshake)
+            && !matches!(reason, Reason::Shutdown | Reason::Panic)
+        {
             self.failure(reason, 1);
         }
     }

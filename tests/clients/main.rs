@@ -18,9 +18,18 @@ fn fetches(script: &str) {
     for version in ["1.2", "1.3"] {
         let mut bash = Command::new("bash");
         bash.args(["-ec", script]).current_dir(server.folder.path("")).env("HERE", HERE).env("VERSION", version);
-        let output = bash.env("PORT", server.address().port().to_string()).env("REQUEST", "GET /file HTTP/1.0\r\n\r\n").output().unwrap();
+        let output = bash
+            .env("PORT", server.address().port().to_string())
+            .env("REQUEST", "GET /file HTTP/1.0\r\n\r\n")
+            .output()
+            .unwrap();
         let is_whole = String::from_utf8_lossy(&output.stdout).contains(&contents);
-        assert!(output.status.success() && is_whole, "TLS {version}: {}{}", String::from_utf8_lossy(&output.stderr), server.log());
+        assert!(
+            output.status.success() && is_whole,
+            "TLS {version}: {}{}",
+            String::from_utf8_lossy(&output.stderr),
+            server.log()
+        );
         server.wait_for_metric(&format!("ringbolt_handshakes_total TLSv{version}"), 1);
     }
 }
@@ -34,13 +43,17 @@ fn curl() {
 #[test]
 #[ignore = "needs openssl"]
 fn openssl() {
-    fetches(r#"printf %s "$REQUEST" | openssl s_client -quiet -verify_return_error -CAfile site.pem -tls${VERSION/./_} 127.0.0.1:$PORT"#);
+    fetches(
+        r#"printf %s "$REQUEST" | openssl s_client -quiet -verify_return_error -CAfile site.pem -tls${VERSION/./_} 127.0.0.1:$PORT"#,
+    );
 }
 
 #[test]
 #[ignore = "needs gnutls-cli"]
 fn gnutls() {
-    fetches(r#"printf %s "$REQUEST" | gnutls-cli --logfile /dev/stderr --x509cafile site.pem --priority NORMAL:-VERS-ALL:+VERS-TLS$VERSION --sni-hostname localhost --verify-hostname localhost -p $PORT 127.0.0.1"#);
+    fetches(
+        r#"printf %s "$REQUEST" | gnutls-cli --logfile /dev/stderr --x509cafile site.pem --priority NORMAL:-VERS-ALL:+VERS-TLS$VERSION --sni-hostname localhost --verify-hostname localhost -p $PORT 127.0.0.1"#,
+    );
 }
 
 #[test]

@@ -55,7 +55,8 @@ impl Mode {
     }
 
     fn serve_in(self, folder: Folder, top: &str, listener: &str) -> Ringbolt {
-        let server = folder.serve(&format!("shards = 1\nktls = '{}'\nktls_without_rekey = true\n{top}", self.ktls), listener);
+        let server =
+            folder.serve(&format!("shards = 1\nktls = '{}'\nktls_without_rekey = true\n{top}", self.ktls), listener);
         assert!(!self.needs_kernel || server.metric("ringbolt_ktls_available") == 1.0, "this kernel has no TLS");
         server
     }
@@ -201,7 +202,9 @@ fn a_file_arrives_whole_or_without_close_notify(mode: Mode) {
     let server = mode.serve_in(folder, "", "root = 'www'");
     for suite in [TLS12, TLS13] {
         let mut client = Offer::of(suite).connect(server.address()).unwrap();
-        client.write_all(b"GET /whole HTTP/1.1\r\nHost: a\r\n\r\nGET /whole HTTP/1.0\r\nRange: bytes=7-\r\n\r\n").unwrap();
+        client
+            .write_all(b"GET /whole HTTP/1.1\r\nHost: a\r\n\r\nGET /whole HTTP/1.0\r\nRange: bytes=7-\r\n\r\n")
+            .unwrap();
         let (replies, is_clean) = client.read_rest();
         let body = replies.windows(4).position(|bytes| bytes == b"\r\n\r\n").unwrap() + 4;
         assert!(is_clean && replies[body..].starts_with(&contents) && replies.ends_with(&contents[7..]));

@@ -18,12 +18,21 @@ pub fn random_conversations_are_relayed_truthfully(mode: Mode) {
     let server = mode.serve("", &backend.setting());
     for seed in first.parse().unwrap()..last.parse().unwrap() {
         let mut random = Rng::with_seed(seed);
-        let settings = format!("shards = 1\nktls = '{}'\nktls_without_rekey = true\nktls_threshold = {}", mode.ktls, 1 + size(&mut random));
-        let buffers = if random.bool() { "send_buffer = 8192\nreceive_buffer = 70000" } else { "send_buffer = 1000000\nreceive_buffer = 1000000" };
+        let settings = format!(
+            "shards = 1\nktls = '{}'\nktls_without_rekey = true\nktls_threshold = {}",
+            mode.ktls,
+            1 + size(&mut random)
+        );
+        let buffers = if random.bool() {
+            "send_buffer = 8192\nreceive_buffer = 70000"
+        } else {
+            "send_buffer = 1000000\nreceive_buffer = 1000000"
+        };
         server.folder.configure(&settings, &format!("{}\n{buffers}", backend.setting()));
         assert!(server.reload());
         let client = Offer::of(if random.bool() { TLS12 } else { TLS13 }).connect(server.address()).unwrap();
-        let mut peers = [Peer::new(client.socket, Some(client.tls), &mut random), Peer::new(backend.accept(), None, &mut random)];
+        let mut peers =
+            [Peer::new(client.socket, Some(client.tls), &mut random), Peer::new(backend.accept(), None, &mut random)];
         converse(&mut peers, &mut random, seed);
         judge(&peers[0], &peers[1], seed);
         judge(&peers[1], &peers[0], seed);
@@ -45,7 +54,9 @@ fn converse(peers: &mut [Peer; 2], random: &mut Rng, seed: u64) {
         if moved > 0 {
             last_progress = Instant::now();
         } else {
-            let state = peers.each_ref().map(|peer| (peer.plan, peer.written, peer.message.len(), peer.received.len(), peer.heard_clean_end));
+            let state = peers
+                .each_ref()
+                .map(|peer| (peer.plan, peer.written, peer.message.len(), peer.received.len(), peer.heard_clean_end));
             assert!(last_progress.elapsed() < patience(), "seed {seed} hangs: {state:?}");
             std::thread::sleep(Duration::from_micros(200));
         }
@@ -57,9 +68,17 @@ fn judge(sender: &Peer, receiver: &Peer, seed: u64) {
     let is_whole = receiver.received == sender.message && sender.has_finished;
     // A plain peer cannot tell a reset that one of its own writes has swallowed from a FIN.
     let can_tell = receiver.tls.is_some() || !receiver.write_failed;
-    assert!(is_whole || receiver.heard_clean_end != Some(true) || !can_tell, "seed {seed}: a broken stream ended cleanly");
+    assert!(
+        is_whole || receiver.heard_clean_end != Some(true) || !can_tell,
+        "seed {seed}: a broken stream ended cleanly"
+    );
     if sender.plan == Plan::Finish && receiver.plan == Plan::Finish {
-        assert!(is_whole && receiver.heard_clean_end == Some(true), "seed {seed}: {} of {} bytes came", receiver.received.len(), sender.message.len());
+        assert!(
+            is_whole && receiver.heard_clean_end == Some(true),
+            "seed {seed}: {} of {} bytes came",
+            receiver.received.len(),
+            sender.message.len()
+        );
     }
 }
 

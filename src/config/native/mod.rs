@@ -100,7 +100,7 @@ fn config(file: schema::File, folder: &Path) -> Result<Config, Mistake> {
     };
     for table in &file.listener {
         let listener = listener::read(table, folder)?;
-        if config.listeners.iter().any(|earlier| earlier.address == listener.address) {
+        if listener.address.port() != 0 && config.listeners.iter().any(|earlier| earlier.address == listener.address) {
             let cause = format!("an earlier listener has {} too: merge the two, with routes", listener.address);
             return Err(Mistake::at(table.span())(cause));
         }

@@ -45,8 +45,7 @@ pub enum Request {
     /// Gives the channel to the new process.
     StartSuccessor,
     SignalSuccessor(i32),
-    /// Waits for it if it has ended. With `true`, ends it first.
-    ReapSuccessor(bool),
+    DismissSuccessor,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -9,9 +9,10 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::Command;
 
-use rustix::process::{Pid, Signal};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::Signal;
 use sd_notify::NotifyState;
 
 use super::{Answer, Notice, Request, bind};
@@ -25,7 +26,8 @@ pub struct Operator {
     pidfile: Option<PathBuf>,
     /// As we were started, links not followed: an upgrade may have swapped one.
     program: PathBuf,
-    successor: Option<Child>,
+    /// A pidfd.
+    successor: Option<OwnedFd>,
 }
 
 impl Operator {
@@ -63,15 +65,16 @@ impl Operator {
             }
             Request::StartSuccessor => descriptor = Some(self.start_successor()?.into()),
             Request::SignalSuccessor(number) => {
-                if let Some((child, signal)) = self.successor.as_ref().zip(Signal::from_named_raw(number)) {
-                    rustix::process::kill_process(Pid::from_child(child), signal)?;
+                if let Some((successor, signal)) = self.successor.as_ref().zip(Signal::from_named_raw(number)) {
+                    rustix::process::pidfd_send_signal(successor, signal)?;
                 }
             }
-            Request::ReapSuccessor(by_force) => {
-                self.successor.take_if(|child| match by_force {
-                    true => child.kill().and_then(|()| child.wait()).is_ok(),
-                    false => child.try_wait().is_ok_and(|status| status.is_some()),
-                });
+            Request::DismissSuccessor => {
+                if let Some(successor) = self.successor.take() {
+                    rustix::process::pidfd_send_signal(&successor, Signal::KILL)?;
+                    // Once it has gone it can no longer write the pidfile.
+                    poll(&mut [PollFd::new(&successor, PollFlags::IN)], Some(&Timespec { tv_sec: 5, tv_nsec: 0 }))?;
+                }
             }
         }
         Ok((Answer::Done, descriptor))
@@ -88,9 +91,10 @@ impl Operator {
             .args(arguments)
             .env(upgrade::CHANNEL_VARIABLE, theirs.as_raw_fd().to_string());
         process::bequeath(&mut command, theirs.as_fd());
-        let started =
-            command.spawn().map_err(|error| io::Error::other(format!("{}: {error}", self.program.display())))?;
-        self.successor = Some(started);
+        // systemd notices a crash only in a process that is its own child.
+        let started = process::spawn_orphan(command);
+        self.successor =
+            Some(started.map_err(|error| io::Error::other(format!("{}: {error}", self.program.display())))?);
         Ok(ours)
     }
 }

@@ -67,9 +67,7 @@ impl Planner {
             config.sessions.ticket_key_file.as_deref().map(|path| loader.ticket_keys(path)).transpose()?;
         let (certificates, bad_files, mut warnings) = loader.finish();
         for group in &groups {
-            if occasion != Occasion::FileChanged {
-                warnings.extend(self.directory.resolve(group));
-            }
+            warnings.extend(self.directory.resolve(group));
             self.directory.fill(group)?;
         }
         Ok(Plan { listeners, groups, certificates, ticket_keys, bad_files, warnings })

@@ -1,15 +1,14 @@
 //! A scratch folder in which `openssl` makes certificates and plays the client, as an operator would.
 
-// Each test program uses its own part of this.
-#![allow(dead_code)]
-
 use std::fs::{self, File};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
+
+pub use super::{Process, free_port};
 
 const PAGE: &str = "the page behind the handshake";
 const FUNCTIONS: &str = include_str!("pki.sh");
@@ -38,7 +37,10 @@ impl Desk {
 
     pub fn bash(&self, script: &str) -> Command {
         let mut bash = Command::new("bash");
-        bash.arg("-ec").arg(format!("exec 2>&1\n{FUNCTIONS}\n{script}")).current_dir(self.0.path()).stdin(Stdio::null());
+        bash.arg("-ec")
+            .arg(format!("exec 2>&1\n{FUNCTIONS}\n{script}"))
+            .current_dir(self.0.path())
+            .stdin(Stdio::null());
         bash.env("RINGBOLT", env!("CARGO_BIN_EXE_ringbolt")).env("SOFTHSM2_CONF", self.path("softhsm2.conf"));
         bash
     }
@@ -55,7 +57,9 @@ impl Desk {
         let log = File::create(self.path("log")).unwrap();
         let process = Process(self.bash(&format!("exec \"$RINGBOLT\" serve {arguments}")).stdout(log).spawn().unwrap());
         let server = Server { desk: self, process, ports };
-        server.wait_until("it listens", || server.ports.iter().all(|&port| TcpStream::connect(("127.0.0.1", port)).is_ok()));
+        server.wait_until("it listens", || {
+            server.ports.iter().all(|&port| TcpStream::connect(("127.0.0.1", port)).is_ok())
+        });
         server
     }
 
@@ -70,20 +74,6 @@ impl Desk {
         let tables: String = listeners.iter().zip(ports).map(table).collect();
         fs::write(self.path("new.toml"), format!("shards = 1\n{top}\n{tables}")).unwrap();
         fs::rename(self.path("new.toml"), self.path("ringbolt.toml")).unwrap();
-    }
-}
-
-pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
-
-/// Ends with the test.
-pub struct Process(pub Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
     }
 }
 
