@@ -3,6 +3,9 @@
 //! Imports go only down this list of modules. `docs/architecture.md` follows a connection through them.
 
 mod cli;
+#[cfg(any(test, feature = "internals"))]
+#[doc(hidden)]
+pub mod internals;
 
 mod control;
 mod lab;

@@ -1,0 +1,163 @@
+//! One entry for each of our parsers. Beyond not panicking, each asserts what its callers rely on.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use crate::config::dialect::getopt::CommandLine;
+use crate::config::dialect::hitch::{self, Hitch};
+use crate::config::dialect::stud::Stud;
+use crate::config::dialect::stunnel::Stunnel;
+use crate::config::dialect::writer;
+use crate::config::{CertSource, Source, native, text};
+use crate::control::upgrade::Offer;
+use crate::http::lookup::Found;
+use crate::http::path::Target;
+use crate::http::{reply, request};
+use crate::route::proxy::incoming::{self, Header};
+use crate::sys::disk::{Contents, Disk, Kind, LocalDisk, Stamp};
+use crate::tls::certs::{self, Library};
+use crate::tls::kernel::{ALERT, Control, Controls, HANDSHAKE};
+use crate::tls::tickets::KeySet;
+use crate::tls::tickets::file::FileKeys;
+
+const INPUT: &str = "/input";
+
+/// A disk with one file, so that no input can lead to a real one.
+struct Only<'a>(&'a [u8]);
+
+impl Disk for Only<'_> {
+    fn read(&self, path: &Path) -> io::Result<Contents> {
+        self.stamp(path).map(|_| self.0.to_vec().into())
+    }
+
+    fn list(&self, _: &Path) -> io::Result<Vec<PathBuf>> {
+        Err(io::ErrorKind::NotFound.into())
+    }
+
+    fn stamp(&self, path: &Path) -> io::Result<Stamp> {
+        static FILE: LazyLock<Stamp> = LazyLock::new(|| {
+            let mut stamp = LocalDisk.stamp(Path::new("/")).expect("there is a root");
+            stamp.kind = Kind::File;
+            stamp
+        });
+        if path == Path::new(INPUT) { Ok(*FILE) } else { Err(io::ErrorKind::NotFound.into()) }
+    }
+}
+
+pub fn pem(bytes: &[u8]) {
+    let found = Library::default().load(&[CertSource::new(INPUT.into())], &Only(bytes));
+    assert!(!found.certificates.is_empty() || found.problems.iter().any(|problem| problem.message.contains(INPUT)));
+    let _ = (certs::parse_certificates(Path::new(INPUT), bytes), certs::parse_crls(Path::new(INPUT), bytes));
+}
+
+pub fn toml(bytes: &[u8]) {
+    match native::load(Path::new(INPUT), &Only(bytes)) {
+        Ok(config) => assert!(!config.listeners.is_empty()),
+        Err(error) => assert!(error.to_string().contains(INPUT)),
+    }
+}
+
+pub fn hitch(bytes: &[u8]) {
+    dialect(&Hitch(&CommandLine::with_config(INPUT.into())), bytes);
+}
+
+pub fn stud(bytes: &[u8]) {
+    dialect(&Stud(&CommandLine::with_config(INPUT.into())), bytes);
+}
+
+pub fn stunnel(bytes: &[u8]) {
+    dialect(&Stunnel(Path::new(INPUT)), bytes);
+}
+
+fn dialect(source: &dyn Source, bytes: &[u8]) {
+    if let Ok(Ok(converted)) = source.load(&Only(bytes)).map(|loaded| writer::write(&loaded.config)) {
+        assert!(converted.parse::<::toml::Table>().is_ok(), "a value broke out of its quotes: {converted}");
+    }
+}
+
+pub fn ciphers(bytes: &[u8]) {
+    let arguments = ["--ciphers", &text::decode(bytes), "site.pem"].map(Into::into).to_vec();
+    if let Ok(Ok(loaded)) = CommandLine::parse(hitch::FLAGS, arguments).map(|line| Hitch(&line).load(&Only(b""))) {
+        assert!(loaded.config.listeners.iter().flat_map(|listener| &listener.tls).all(|tls| !tls.ciphers.is_empty()));
+    }
+}
+
+pub fn proxy(bytes: &[u8]) {
+    if let whole @ Header::Whole { length, .. } = incoming::parse(bytes) {
+        assert_eq!(incoming::parse(&bytes[..length]), whole);
+        assert_eq!(incoming::parse(&bytes[..length - 1]), Header::Incomplete);
+    }
+}
+
+pub fn http(bytes: &[u8]) {
+    let Ok(Some(request)) = request::parse(bytes) else { return };
+    let Ok(target) = Target::parse(request.target) else { return };
+    assert!(request.length <= bytes.len() && !target.relative().starts_with(b"/"));
+    assert!(target.relative().split(|&byte| byte == b'/').all(|segment| segment != b".."));
+    request.quality("gzip");
+    for found in [Found::welcome(), Found::Folder] {
+        let mut head = Vec::new();
+        let reply = reply::answer(&request, &target, &found, &mut head);
+        let (mut headers, head) = ([httparse::EMPTY_HEADER; 9], head);
+        assert!(httparse::Response::new(&mut headers).parse(&head).is_ok_and(|status| status.is_complete()));
+        if let (Found::File(variants), Some((index, range))) = (&found, reply.body) {
+            assert!(range.start < range.end && range.end <= variants[index].size);
+        }
+    }
+}
+
+/// The input is records, each a type, a length and that many bytes.
+pub fn control_records(mut bytes: &[u8]) {
+    let (is_tls13, mut allowed) = (bytes.len().is_multiple_of(2), 0);
+    let mut controls = Controls::new(is_tls13);
+    while let [kind, length, rest @ ..] = bytes
+        && let Some((record, after)) = rest.split_at_checked(usize::from(*length))
+    {
+        match controls.judge(*kind, record) {
+            Ok(Control::Ignore) => assert_eq!(*kind, ALERT),
+            Ok(Control::KeyUpdate { .. }) => assert!(is_tls13 && *kind == HANDSHAKE),
+            Ok(Control::Close) => return assert_eq!((*kind, record[1]), (ALERT, 0)),
+            Ok(Control::Violation(_)) | Err(_) => return,
+        }
+        (bytes, allowed) = (after, allowed + 1);
+        assert!(allowed <= 32);
+    }
+}
+
+/// The input is a key file, a ticket, and the damage to do to a real ticket.
+pub fn tickets(bytes: &[u8]) {
+    static KEYS: LazyLock<Arc<KeySet>> = LazyLock::new(super::ticket_keys);
+    if let Ok(keys) = FileKeys::parse(Path::new(INPUT), bytes) {
+        assert!(FileKeys::parse(Path::new(INPUT), keys.rotated().to_text().as_bytes()).is_ok());
+    }
+    assert!(KEYS.open(bytes, &[0; 32], 0).is_err());
+    let real = KEYS.seal(b"session", &[0; 32]).expect("sealing works");
+    let damaged: Vec<u8> = real.iter().zip(bytes.iter().chain(std::iter::repeat(&0))).map(|(a, b)| a ^ b).collect();
+    assert_eq!(KEYS.open(&damaged, &[0; 32], 0).is_ok(), damaged == real);
+}
+
+pub fn upgrade(bytes: &[u8]) {
+    let Ok(offer) = serde_json::from_slice::<Offer>(bytes) else { return };
+    let (reader, writer) = io::pipe().expect("there are descriptors");
+    if let Ok(estate) = offer.accept(vec![reader.into(), writer.into()]) {
+        assert!(estate.ports.all().all(|port| !port.sockets.is_empty()));
+        crate::tls::tickets::Rotator::inherit(estate.ticket_keys).keys(&Default::default(), 1 << 31);
+    }
+}
+
+/// The seeds include every input that has ever made a target fail.
+#[cfg(test)]
+mod seeds {
+    macro_rules! replay {
+        ($($target:ident)*) => {$(
+            #[test]
+            fn $target() {
+                let seeds = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/seeds/", stringify!($target))).unwrap();
+                assert!(seeds.map(|seed| super::$target(&std::fs::read(seed.unwrap().path()).unwrap())).count() > 0);
+            }
+        )*};
+    }
+
+    replay!(pem toml hitch stud stunnel ciphers proxy http control_records tickets upgrade);
+}

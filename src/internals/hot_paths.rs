@@ -1,0 +1,107 @@
+//! The hot paths that need no socket, each as a closure that does one operation.
+
+use std::hint::black_box;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use arc_swap::ArcSwap;
+use rustls::ClientConfig;
+use rustls::client::Resumption;
+
+use crate::config::{BackendTls, Sessions, Tls};
+use crate::http::lookup::Found;
+use crate::http::path::Target;
+use crate::http::{reply, request};
+use crate::route::choice::Routes;
+use crate::route::proxy::incoming;
+use crate::tls::cache::Caches;
+use crate::tls::certs::{Certificate, Chooser};
+use crate::tls::hello::{Hello, HelloReader};
+use crate::tls::notes::Notes;
+use crate::tls::resumption::SessionStore;
+use crate::tls::session::{Output, Session};
+use crate::tls::{client, server};
+
+pub fn seal_and_open_ticket() -> impl FnMut() {
+    let keys = super::ticket_keys();
+    move || {
+        let ticket = keys.seal(black_box(&[7; 120]), &[0; 32]).expect("sealing works");
+        assert!(keys.open(&ticket, &[0; 32], 0).is_ok());
+    }
+}
+
+fn names(count: usize) -> impl Iterator<Item = String> {
+    (0..count).map(|number| format!("*.site{number}.test"))
+}
+
+fn chooser(count: usize) -> Chooser {
+    let issue = |name: String| Arc::new(Certificate::self_signed(&[&name]).expect("a valid name"));
+    Chooser::new(names(count).map(issue).collect(), true)
+}
+
+pub fn choose_certificate(among: usize) -> impl FnMut() {
+    let (chooser, now) = (chooser(among), SystemTime::now());
+    let Hello::Read(accepted) = HelloReader::default().feed(&start(&client_config()).1) else {
+        panic!("our own hello")
+    };
+    move || assert!(chooser.choose(&black_box(&accepted).client_hello(), now).is_some())
+}
+
+pub fn choose_route(among: usize) -> impl FnMut() {
+    let mut routes = Routes::default();
+    names(among).for_each(|name| routes.add(&[name], &[]));
+    move || assert_eq!(routes.choose(black_box(Some("www.site0.test")), &[]), Some(0))
+}
+
+pub fn parse_proxy_header() -> impl FnMut() {
+    || drop(black_box(incoming::parse(black_box(b"PROXY TCP4 192.0.2.1 192.0.2.2 50000 443\r\n"))))
+}
+
+pub fn answer_request() -> impl FnMut() {
+    const HEAD: &[u8] = b"GET /pool/main/a.deb HTTP/1.1\r\nHost: a.test\r\nAccept: */*\r\nUser-Agent: bench\r\n\r\n";
+    let (found, mut out) = (Found::welcome(), Vec::new());
+    move || {
+        let request = request::parse(black_box(HEAD)).ok().flatten().expect("a whole request");
+        out.clear();
+        black_box(reply::answer(&request, &Target::parse(request.target).expect("a path"), &found, &mut out));
+    }
+}
+
+/// Both sides of a TLS 1.3 handshake, with the default group.
+pub fn handshake(resumed: bool) -> impl FnMut() {
+    let store = Arc::new(SessionStore { keys: ArcSwap::new(super::ticket_keys()), caches: Caches::new(1) });
+    let (tls, sessions, chooser) = (Tls::default(), Sessions::default(), Arc::new(chooser(1)));
+    let parts = server::Parts { tls: &tls, alpn: &[], chooser, clients: None, sessions: &sessions, store: &store };
+    let (server_config, mut client_config) = (server::config(parts).expect("the defaults work"), client_config());
+    if !resumed {
+        Arc::make_mut(&mut client_config).resumption = Resumption::disabled();
+    }
+    let mut is_first = true;
+    move || {
+        let (mut client, mut flight) = start(&client_config);
+        let (mut server, mut notes) =
+            (Session::server(server_config.clone()).expect("a valid config"), Notes::default());
+        while !flight.is_empty() {
+            let answer = notes.lend(|| answer(&mut server, flight));
+            flight = self::answer(&mut client, answer);
+        }
+        assert_eq!(server.agreement().map(|agreed| agreed.resumed), Some(resumed && !std::mem::take(&mut is_first)));
+    }
+}
+
+fn client_config() -> Arc<ClientConfig> {
+    client::config(&BackendTls::default(), None, None).expect("the defaults work")
+}
+
+fn start(config: &Arc<ClientConfig>) -> (Session, Vec<u8>) {
+    let mut client =
+        Session::client(config.clone(), "www.site0.test".try_into().expect("a name")).expect("a valid config");
+    let hello = answer(&mut client, Vec::new());
+    (client, hello)
+}
+
+fn answer(side: &mut Session, mut flight: Vec<u8>) -> Vec<u8> {
+    let mut reply = Vec::new();
+    side.absorb(&mut flight, &mut Output { plaintext: &mut |_| {}, reply: &mut reply }).expect("an honest peer");
+    reply
+}

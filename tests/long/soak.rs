@@ -1,0 +1,157 @@
+//! Mixed load, aborting clients and a dying backend, through 200 reloads and 10 upgrades. `scripts/soak` runs it.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use support::*;
+
+const RELOADS: u32 = 200;
+const UPGRADES: u32 = 10;
+const FILE: usize = 3 << 20;
+
+type Visit = fn(&Offer, SocketAddr, &mut Rng, &[u8]);
+const VISITS: [Visit; 6] = [short_echo, short_echo, long_echo, download, abort, dying_backend];
+
+fn main() {
+    let length = Duration::from_secs(std::env::args().nth(1).map_or(600, |seconds| seconds.parse().unwrap()));
+    let (folder, healthy, dying) = (Folder::new(), EchoBackend::new(), SocketAddr::from(([127, 0, 0, 9], free_port())));
+    thread::spawn(move || live_and_die(dying));
+    folder.write("www/file", payload(FILE));
+    let routes = format!(
+        "[[listener.route]]\nnames = ['files']\nroot = 'www'\n[[listener.route]]\nnames = ['dying']\nbackends = ['{dying}']"
+    );
+    // The cache is bounded, but would take longer than this run to fill at its usual size.
+    folder.configure(
+        "log.access = '/dev/null'\nsessions.cache_size = 100",
+        &format!("{}\nhealth_check = true\n{routes}", healthy.setting()),
+    );
+    let command = folder.command_of(&std::env::var("RINGBOLT").unwrap(), "serve --config ringbolt.toml");
+    let server = folder.launch(command);
+
+    let mut visits = under_load(&server, || (0..5).for_each(|_| reload_after(&server, length / RELOADS)));
+    let began = at_rest(&server, "after warming up");
+    let mut held = server.connect();
+    // The upgrades come early, so that the last process has time to show a leak.
+    visits += under_load(&server, || {
+        for number in 0..RELOADS {
+            reload_after(&server, length / RELOADS);
+            assert!(number >= 4 * UPGRADES || number % 4 > 0 || server.upgrade(), "{}", server.log());
+            held.echo(b"open from first to last");
+        }
+    });
+    drop(held);
+    let ended = at_rest(&server, "at the end");
+    println!(
+        "{visits} connections, {RELOADS} reloads and {UPGRADES} upgrades; every transfer to a healthy backend was intact"
+    );
+    assert!(ended[0] <= began[0] * 1.25 && ended[1..] == began[1..], "something has leaked");
+}
+
+fn reload_after(server: &Ringbolt, pause: Duration) {
+    thread::sleep(pause);
+    server.folder.issue("site.pem", "localhost");
+    assert!(server.reload(), "{}", server.log());
+}
+
+/// Returns the number of connections made.
+fn under_load(server: &Ringbolt, action: impl FnOnce()) -> usize {
+    let (stop, visits, address, bytes) = (AtomicBool::new(false), AtomicUsize::new(0), server.address(), payload(FILE));
+    thread::scope(|scope| {
+        for (seed, visit) in (0..).zip(VISITS) {
+            let (stop, visits, bytes) = (&stop, &visits, &bytes);
+            scope.spawn(move || {
+                let (mut random, mut offer) = (Rng::with_seed(seed), Offer::new());
+                while !stop.load(SeqCst) {
+                    if random.u8(..4) == 0 {
+                        offer = Offer::of(if random.bool() { TLS12 } else { TLS13 });
+                    }
+                    visit(&offer, address, &mut random, bytes);
+                    visits.fetch_add(1, SeqCst);
+                    thread::sleep(Duration::from_millis(random.u64(..40)));
+                }
+            });
+        }
+        let acted = std::panic::catch_unwind(std::panic::AssertUnwindSafe(action));
+        stop.store(true, SeqCst);
+        acted.unwrap();
+    });
+    visits.into_inner()
+}
+
+/// Memory, descriptors and threads. The least of several looks, since a health check or scrape comes and goes.
+fn at_rest(server: &Ringbolt, when: &str) -> [f64; 3] {
+    server.wait_for_metric("ringbolt_connections_open", 0);
+    let mut least = [f64::MAX; 3];
+    for _ in 0..10 {
+        thread::sleep(Duration::from_millis(300));
+        let names = ["process_resident_memory_bytes", "process_open_fds", "process_threads"];
+        least = std::array::from_fn(|index| least[index].min(server.metric(names[index])));
+    }
+    println!("{when}: {:.1} MiB, {} descriptors, {} threads", least[0] / f64::from(1 << 20), least[1], least[2]);
+    least
+}
+
+fn short_echo(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) {
+    offer.connect(address).unwrap().echo(&bytes[..random.usize(1..5000)]);
+}
+
+fn long_echo(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) {
+    let mut client = offer.connect(address).unwrap();
+    client.echo(&bytes[random.usize(..FILE)..]).half_close();
+    assert_eq!(client.read_rest(), (vec![], true));
+}
+
+fn download(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) {
+    let (mut client, start) = (offer.clone().name("files").connect(address).unwrap(), random.usize(..FILE));
+    client.write_all(format!("GET /file HTTP/1.0\r\nRange: bytes={start}-\r\n\r\n").as_bytes()).unwrap();
+    let (reply, is_clean) = client.read_rest();
+    assert!(is_clean && reply.ends_with(&bytes[start..]), "a download is damaged");
+}
+
+fn abort(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) {
+    let mut client = offer
+        .clone()
+        .name(if random.bool() { "files" } else { "localhost" })
+        .over(TcpStream::connect(address).unwrap());
+    if random.bool() {
+        reset(&client.socket);
+    }
+    match random.u8(..3) {
+        0 => {}
+        1 => client.flush().unwrap(),
+        _ => {
+            let request = [b"GET /file HTTP/1.0\r\n\r\n", &bytes[..random.usize(..50_000)]].concat();
+            client.handshake().unwrap().write_all(&request).unwrap();
+        }
+    }
+}
+
+/// It may fail, but what does come is right, and the ending is never called clean.
+fn dying_backend(offer: &Offer, address: SocketAddr, _: &mut Rng, bytes: &[u8]) {
+    let Ok(mut client) = offer.clone().name("dying").connect(address) else { return };
+    let _ = client.write_all(&bytes[..1]);
+    let (received, is_clean) = client.read_rest();
+    assert!(bytes.starts_with(&received) && !is_clean);
+}
+
+/// Resets every connection in mid-reply, and is gone altogether for half of the time.
+fn live_and_die(address: SocketAddr) {
+    let bytes = payload(FILE);
+    loop {
+        let (listener, born) = (TcpListener::bind(address).unwrap(), Instant::now());
+        for mut socket in
+            listener.incoming().flatten().take_while(|socket| (reset(socket), born.elapsed().as_secs() < 2).1)
+        {
+            let _ = socket.read(&mut [0]).and_then(|_| socket.write_all(&bytes[..fastrand::usize(..500_000)]));
+        }
+        drop(listener);
+        thread::sleep(Duration::from_secs(2));
+    }
+}
