@@ -19,7 +19,7 @@ fn refusals_are_explained_in_the_log() {
         UNTIL=yesterday issue stale ca c; issue server ca c extendedKeyUsage=serverAuth
         openssl x509 -req -in friend.csr -CA ca.crt -CAkey ca.key -out old.pem; cat friend.key >>old.pem");
     let required = "certs = ['site.pem']\nclient_ca = 'cas.pem'\nclient_crl = 'ca.crl'";
-    let server = desk.serve("", &[required, &format!("{required}\nclient_verify = 'optional'")]);
+    let server = desk.serve("log.level = 'debug'", &[required, &format!("{required}\nclient_verify = 'optional'")]);
     let mut refused =
         vec![("foreign", "not issued by"), ("gone", "revoked"), ("stale", "expired at"), ("server", "clientAuth")];
     // OpenSSL 3.2 and later write version 3 here.

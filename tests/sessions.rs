@@ -2,10 +2,15 @@
 
 mod support;
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use rustls::client::{Resumption, Tls12Resumption};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ServerConfig, ServerConnection};
 use support::*;
 
 fn resumes(offer: &Offer, server: &Ringbolt) -> bool {
@@ -37,6 +42,37 @@ fn keys_rotate_by_themselves_and_sessions_expire() {
         server.metric("ringbolt_tickets_total expired") == 1.0
             && server.metric("ringbolt_ticket_key_age_seconds") < 3.0
     );
+}
+
+/// Another server's ticket, which allows early data.
+fn offer_with_foreign_ticket(folder: &Folder) -> Offer {
+    let (pem, mut offer) = (folder.path("site.pem"), Offer::new());
+    offer.config.enable_early_data = true;
+    let (chain, key) = (CertificateDer::from_pem_file(&pem).unwrap(), PrivateKeyDer::from_pem_file(&pem).unwrap());
+    let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().unwrap();
+    let mut config = builder.with_no_client_auth().with_single_cert(vec![chain], key).unwrap();
+    config.max_early_data_size = 1 << 20;
+    let (other, mut tls) = (Backend::new(), ServerConnection::new(config.into()).unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(|| rustls::Stream::new(&mut tls, &mut other.accept()).write_all(b"x").unwrap());
+        offer.connect(other.address()).unwrap().read_exact(&mut [0]).unwrap();
+    });
+    offer
+}
+
+#[test]
+fn early_data_is_skipped_and_never_invited() {
+    let backend = EchoBackend::new();
+    for (tickets, length) in [(true, 16_384), (false, 1000)] {
+        let server = Ringbolt::start(&format!("sessions.tickets = {tickets}"), &backend.setting());
+        let offer = offer_with_foreign_ticket(&server.folder);
+        let mut client = offer.over(TcpStream::connect(server.address()).unwrap());
+        client.tls.early_data().unwrap().write_all(&payload(length)).unwrap();
+        assert!(!client.handshake().unwrap().echo(b"only this").tls.is_early_data_accepted());
+        let mut next = offer.over(TcpStream::connect(server.address()).unwrap());
+        assert!(next.tls.early_data().is_none() && next.handshake().unwrap().is_resumed());
+    }
 }
 
 fn node(key_file: &str, listener: &str) -> Ringbolt {

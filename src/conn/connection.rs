@@ -101,7 +101,8 @@ impl Connection {
             Fault::Backend | Fault::Ringbolt => Level::Warn,
         };
         if level <= log::max_level()
-            && let Some(more) = if level == Level::Debug { Some(String::new()) } else { self.local.throttle(reason) }
+            && let Some(more) =
+                if log::max_level() >= Level::Debug { Some(String::new()) } else { self.local.throttle(reason) }
         {
             let name = self.name.as_ref().map(|name| format!(" for {name}")).unwrap_or_default();
             let detail = detail.map(|detail| format!(": {detail}")).unwrap_or_default();

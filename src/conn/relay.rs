@@ -25,7 +25,10 @@ pub async fn run(connection: &mut Connection, client: &mut Stream, backend: &mut
         if let Poll::Ready(reason) = connection.poll_idle(context, &[&client.socket, &backend.socket]) {
             return Poll::Ready(Ending::Interrupted(reason));
         }
-        offload::attempt(connection, client, 0);
+        // Discarded input is not decrypted, so the keys are out of step with it.
+        if !matches!(upload.state, State::SinkFailed(_)) {
+            offload::attempt(connection, client, 0);
+        }
         upload.poll(context, connection, client, backend, download.is_finished());
         download.poll(context, connection, backend, client, upload.is_finished());
         match (&upload.state, &download.state) {

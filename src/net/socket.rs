@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, sockopt};
 use socket2::SockAddr;
@@ -242,6 +243,13 @@ fn send_directly(slot: &mut Slot, bytes: &[u8], flags: SendFlags) -> usize {
     sent.saturating_sub(staged)
 }
 
+/// A splice, or a write under kernel TLS, that meets a reset halfway returns its count and drops the error. The
+/// socket would then read as if it had been closed cleanly.
+fn has_lost_its_error(slot: &Slot) -> bool {
+    let mut socket = [PollFd::new(&slot.descriptor, PollFlags::empty())];
+    poll(&mut socket, Some(&Timespec::default())).is_ok() && socket[0].revents() == PollFlags::HUP
+}
+
 /// Takes note of a direct write of `offered` bytes, and returns how many have gone.
 pub(super) fn wrote(slot: &mut Slot, result: Result<usize, Errno>, offered: usize) -> usize {
     let sent = result.unwrap_or_else(|error| {
@@ -252,6 +260,9 @@ pub(super) fn wrote(slot: &mut Slot, result: Result<usize, Errno>, offered: usiz
     });
     if sent > 0 {
         slot.fruitless_polls = 0;
+    }
+    if (1..offered).contains(&sent) && has_lost_its_error(slot) {
+        slot.fail_output(Errno::CONNRESET);
     }
     let batch = if sent == offered { slot.batch as usize + SMALL_BATCH } else { slot.batch as usize / 2 };
     slot.batch = batch.clamp(SMALL_BATCH, LARGEST_BATCH) as u32;

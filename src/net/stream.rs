@@ -187,7 +187,10 @@ impl Stream {
     pub fn write(&mut self, plaintext: &[u8]) -> Result<(), Failure> {
         match &mut self.layer {
             Layer::Plain => self.socket.write(plaintext),
-            Layer::User(session) => seal(session, Some(plaintext), &self.socket)?,
+            Layer::User(session) => {
+                let sealed = seal(session, Some(plaintext), &self.socket).map_err(Failure::Tls);
+                sealed.inspect_err(|failure| self.fail(failure.clone()))?;
+            }
             Layer::Kernel(kernel) => {
                 kernel.count_sent(plaintext.len(), 0);
                 self.socket.write(plaintext);
@@ -303,7 +306,8 @@ impl Stream {
             return Err(Fallback::PeerClosed);
         }
         self.seeks_boundary = true;
-        if !self.socket.stop_receiving() || !session.unfinished().is_empty() {
+        // Flushing comes first, or a client that asks for key updates and never reads would pile our answers up.
+        if !self.socket.stop_receiving() || !session.unfinished().is_empty() || !self.socket.flush_now(false) {
             return Ok(false);
         }
         let mut reply = Vec::new();

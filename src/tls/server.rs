@@ -40,6 +40,9 @@ pub fn config(parts: Parts<'_>) -> Result<Arc<ServerConfig>, Error> {
     config.session_storage = resumption;
     // A second ticket costs 7% of a resumed handshake, and every connection brings a new one.
     config.send_tls13_tickets = 1;
+    // Early data is never taken. But a client that holds another server's ticket may send some, and this is how much
+    // rustls skips, counting each record anew at every step. Without tickets it would also mean how much to accept.
+    config.max_early_data_size = if parts.sessions.tickets { 256 << 10 } else { 0 };
     config.ignore_client_order = parts.tls.prefer_server_ciphers;
     config.alpn_protocols = parts.alpn.iter().map(|protocol| protocol.clone().into_bytes()).collect();
     config.enable_secret_extraction = true;
