@@ -44,6 +44,8 @@ fn each_mistake_gets_one_message_with_its_mend() {
         ("check --config none.toml".into(), 1, "none.toml"),
         ("serve --listen 127.0.0.1:0 --cert half.pem".into(), 1, "half.pem: it holds no private key"),
         ("serve --listen 127.0.0.1:0 --root nowhere".into(), 1, "cannot serve files from nowhere"),
+        ("check --cert site.pem --key pkcs1:?pin-value=4711".into(), 1, "pin-value=*** "),
+        ("ticket-key .".into(), 1, "not a regular file"),
         ("serve --backend nowhere".into(), 2, "--backend"),
         ("serve --root . --backend 127.0.0.1:1".into(), 2, "cannot be used with"),
     ];

@@ -106,3 +106,19 @@ fn changed_files_are_picked_up_and_bad_ones_keep_their_last_good_contents() {
     let mended = server.folder.issue("site.pem", "localhost");
     server.wait_until("the mended file is in force", || served("localhost") == mended);
 }
+
+#[test]
+fn a_renewal_neither_waits_for_a_restless_file_nor_hides_a_refused_configuration() {
+    let folder = Folder::new();
+    folder.issue("restless.pem", "restless.test");
+    let server = folder.serve("", "certs = ['site.pem', 'restless.pem']\nroot = '.'");
+    server.folder.configure("nonsense = 1", "root = '.'");
+    assert!(!server.reload());
+    let renewed = server.folder.issue("site.pem", "localhost");
+    server.wait_until("the renewal is in force", || {
+        server.folder.write("restless.pem", server.folder.read("restless.pem"));
+        server.connect().certificate() == renewed
+    });
+    server.wait_for_log("reloaded certificates and keys");
+    assert_eq!(server.metric("ringbolt_last_reload_successful"), 0.0);
+}

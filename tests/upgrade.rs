@@ -4,6 +4,7 @@ mod support;
 
 use std::fs;
 use std::net::TcpListener;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
@@ -85,6 +86,45 @@ fn what_came_from_a_pipe_survives_reload_and_upgrade() {
     fs::remove_file(server.folder.path("piped.pem")).unwrap();
     assert!(server.reload() && server.upgrade(), "{}", server.log());
     assert_eq!(server.connect().certificate(), certificate);
+}
+
+#[test]
+fn a_configuration_from_a_pipe_survives_upgrades() {
+    let folder = Folder::new();
+    let site = folder.path("site.pem");
+    let listener = format!("[[listener]]\naddress = '127.0.0.1:0'\ncerts = [{site:?}]\nroot = '/'");
+    folder.write("piped.toml", format!("pidfile = {:?}\n{listener}", folder.path("pid")));
+    let command = through_bash(&folder, "exec \"$0\" serve --config <(cat piped.toml)");
+    let server = folder.launch(command);
+    assert!(server.upgrade() && server.upgrade() && server.reload(), "{}", server.log());
+    server.connect();
+}
+
+#[test]
+fn no_site_vanishes_in_an_upgrade_because_its_file_has_gone_bad() {
+    let folder = Folder::new();
+    folder.issue("certs.d/a.pem", "a.test");
+    let served = folder.issue("certs.d/b.pem", "b.test");
+    folder.write("certs.d/never-good.pem", "");
+    let server = folder.serve("", "certs = ['certs.d']\nroot = '.'");
+    server.folder.write("certs.d/b.pem", "");
+    assert!(!server.upgrade() && server.log().contains("mend or remove it first"), "{}", server.log());
+    assert_eq!(Offer::new().name("b.test").connect(server.address()).unwrap().certificate(), served);
+    fs::remove_file(server.folder.path("certs.d/b.pem")).unwrap();
+    assert!(server.upgrade(), "{}", server.log());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_helper_reads_names_that_are_not_utf_8_as_root() {
+    let folder = Folder::new();
+    folder.issue("certs.d/a.pem", "a.test");
+    let server = folder.serve("user = 'nobody'", "certs = ['certs.d']\nroot = '.'");
+    let added = server.folder.issue("b.pem", "b.test");
+    let name = std::ffi::OsStr::from_bytes(b"caf\xe9.pem");
+    fs::rename(server.folder.path("b.pem"), server.folder.path("certs.d").join(name)).unwrap();
+    assert!(server.reload(), "{}", server.log());
+    assert_eq!(Offer::new().name("b.test").connect(server.address()).unwrap().certificate(), added);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use super::print;
 use crate::config::Source;
 use crate::config::dialect::getopt::{self, CommandLine, Flag};
 use crate::control;
-use crate::telemetry::log::LogFileError;
+use crate::telemetry::log::{LogFileError, without_pins};
 
 /// Gives `None` once it has answered `--help` or `--version`.
 pub fn parse(program: &str, flags: &[&[Flag]], args: Vec<OsString>) -> Result<Option<CommandLine>> {
@@ -47,6 +47,6 @@ pub fn exit_code(program: &str, outcome: Result<()>) -> ExitCode {
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
     };
-    eprintln!("{program}: {error:#}");
+    eprintln!("{program}: {}", without_pins(&format!("{error:#}")));
     ExitCode::from(if error.is::<LogFileError>() { 2 } else { 1 })
 }

@@ -20,6 +20,8 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow};
 use clap::{CommandFactory, Parser};
 
+use crate::telemetry::log::without_pins;
+
 /// A TLS terminator for Linux, on io_uring and kernel TLS
 #[derive(Parser)]
 #[command(name = "ringbolt", version)]
@@ -84,7 +86,7 @@ pub fn run() -> ExitCode {
         Command::Man => manual(),
     };
     let Err(error) = done else { return ExitCode::SUCCESS };
-    let _ = writeln!(io::stderr(), "ringbolt: {error:#}");
+    let _ = writeln!(io::stderr(), "ringbolt: {}", without_pins(&format!("{error:#}")));
     ExitCode::FAILURE
 }
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::sys::disk::{Disk, LocalDisk};
 use crate::tls::tickets::file::FileKeys;
@@ -16,6 +16,8 @@ pub struct Args {
 }
 
 pub fn run(Args { file }: &Args) -> Result<()> {
+    let is_special = file.metadata().is_ok_and(|found| !found.is_file());
+    ensure!(!is_special, "{} is not a regular file: name one, and copy it from there", file.display());
     let (keys, done) = match LocalDisk.read(file) {
         Ok(bytes) if !bytes.is_empty() => (FileKeys::parse(file, &bytes)?.rotated(), "Rotated"),
         Err(error) if error.kind() != io::ErrorKind::NotFound => {

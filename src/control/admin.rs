@@ -5,7 +5,7 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -19,6 +19,17 @@ use crate::sys::timed::Timed;
 
 const MOST_CLIENTS: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Each request holds a clone.
+static ANSWERING: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+
+/// For the process's last moment: a probe that was accepted just before an upgrade still gets its answer.
+pub fn let_requests_finish() {
+    let deadline = Instant::now() + Duration::from_millis(500);
+    while Arc::strong_count(&ANSWERING) > 1 && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
 
 /// Accepts until it is dropped.
 pub struct Admin {
@@ -36,6 +47,7 @@ impl Admin {
 }
 
 fn accept(listener: &OwnedFd, stop: &PipeReader, state: &Arc<State>) {
+    let answering = ANSWERING.clone();
     let mut clients: VecDeque<Weak<Socket>> = VecDeque::new();
     loop {
         let mut events = [PollFd::new(listener, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
@@ -58,8 +70,9 @@ fn accept(listener: &OwnedFd, stop: &PipeReader, state: &Arc<State>) {
             let _ = oldest.shutdown(Shutdown::Both);
         }
         clients.push_back(Arc::downgrade(&socket));
-        let state = state.clone();
+        let (state, answering) = (state.clone(), answering.clone());
         let _ = std::thread::Builder::new().name("admin-request".into()).spawn(move || {
+            let _until_answered = answering;
             converse(Timed { socket: socket.try_clone()?, deadline: Instant::now() + PATIENCE }, &state)
         });
     }

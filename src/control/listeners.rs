@@ -64,16 +64,25 @@ impl Ports {
         // Where several have port zero, only their order tells them apart, and the admin address is the last.
         if let Some(address) = config.admin {
             unused.reverse();
-            let binding = Binding { ipv6_only: false, reuse_port: false, must_be_free: false };
-            let mut port = claim(&mut unused, address).filled(1, binding, host).context("admin.listen")?;
+            let binding = Binding { ipv6_only: false, reuse_port: false, must_be_free: false, waits: false };
+            let is_moved = |old: &Port| old.address != address && old.address.port() == address.port();
+            let mut port =
+                claim(&mut unused, address).filled(1, binding, host).context(match self.all().any(is_moved) {
+                    true => "admin.listen can move to another address with the same port only by a restart",
+                    false => "admin.listen",
+                })?;
             port.sockets.truncate(1);
             ports.admin = Some(port);
             unused.reverse();
         }
         for listener in &config.listeners {
             let is_ours = self.all().any(|port| port.address.port() == listener.address.port());
-            let binding =
-                Binding { ipv6_only: is_ipv6_only(listener, config), reuse_port: true, must_be_free: !is_ours };
+            let binding = Binding {
+                ipv6_only: is_ipv6_only(listener, config),
+                reuse_port: true,
+                must_be_free: !is_ours,
+                waits: false,
+            };
             ports.listeners.push(claim(&mut unused, listener.address).filled(shards, binding, host)?);
         }
         ports.spare = unused.into_iter().filter(|port| port.is_activated).collect();
@@ -101,6 +110,7 @@ impl Port {
     }
 
     fn filled(mut self, count: usize, mut binding: Binding, host: &Host) -> Result<Self> {
+        binding.waits = !self.sockets.is_empty();
         while self.sockets.len() < count && !self.is_activated {
             let address = self.bound().unwrap_or(self.address);
             if let Some(first) = self.sockets.first() {

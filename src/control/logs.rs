@@ -26,7 +26,7 @@ impl Logs {
             let opened = if is_stdout(path) {
                 io::stdout().as_fd().try_clone_to_owned()
             } else {
-                host.descriptor(Request::OpenLog(path.clone()))
+                host.descriptor(Request::OpenLog(path.into()))
             };
             opened.map(|file| Arc::new(file.into())).map_err(|cause| LogFileError { path: path.clone(), cause })
         };

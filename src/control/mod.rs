@@ -16,16 +16,19 @@ mod privilege;
 mod reload;
 mod scrape;
 mod server;
+mod standing;
 mod start;
 pub mod upgrade;
 mod watch;
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::config::{Loaded, Source};
+use crate::config::{KtlsMode, Loaded, LogLevel, Source};
+use crate::net::offload::Abilities;
 use crate::sys::disk::LocalDisk;
 use crate::tls::certs::Certificate;
 
@@ -44,11 +47,23 @@ pub struct Checked {
 
 /// Loads all that `serve` would, and binds nothing.
 pub fn check(source: &dyn Source) -> Result<Checked> {
+    crate::telemetry::log::init();
+    crate::telemetry::log::set_level(LogLevel::Warn);
     let disk = watch::Recorder::new(&LocalDisk, watch::Pipes::default());
     let Loaded { config, mut warnings } = source.load(&disk)?;
     privilege::Identity::look_up(&config)?;
     logs::check(&config.log)?;
     let plan = plan::Planner::new(1).plan(&config, &disk, plan::Occasion::Check)?;
     warnings.extend(plan.warnings);
+    // Only warnings, since a configuration is often checked on another host, or before its service has started.
+    if config.ktls.mode == KtlsMode::Always {
+        let refusal = start::kernel_tls_policy(&config.ktls, &Abilities::probe()).err();
+        warnings.extend(refusal.map(|refusal| format!("it would not start on this host: {refusal}")));
+    }
+    if let Some(pidfile) =
+        config.pidfile.filter(|path| path.parent().is_some_and(|folder| !Path::new(".").join(folder).exists()))
+    {
+        warnings.push(format!("the folder of the pidfile {} does not exist yet", pidfile.display()));
+    }
     Ok(Checked { warnings, certificates: plan.certificates })
 }

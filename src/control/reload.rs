@@ -1,7 +1,7 @@
 //! What is in force, and how it is replaced: prepare everything, which may fail, then commit, which cannot.
 
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
@@ -13,6 +13,7 @@ use super::listeners::Ports;
 use super::logs::Logs;
 use super::plan::{Occasion, Plan, Planner};
 use super::scrape::{InForce, Status};
+use super::standing::Standing;
 use super::watch::{Pipes, Recorder, Watch};
 use super::{limits, start};
 use crate::config::{Config, Loaded, Source};
@@ -39,6 +40,7 @@ pub struct Serving {
     pub ports: Ports,
     pub admin: Option<Admin>,
     pub monitors: Monitors,
+    pub standing: Standing,
 }
 
 pub struct Change {
@@ -51,7 +53,7 @@ impl Serving {
     pub fn reload(&mut self, source: &dyn Source) {
         let _ = self.host.tell(Request::Notify(Notice::Reloading));
         let result = self.try_reload(source);
-        report(result, "the configuration");
+        self.standing.report_reload(result);
         let _ = self.host.tell(Request::Notify(Notice::Ready));
     }
 
@@ -81,15 +83,21 @@ impl Serving {
 
     /// The configuration file is not read again: an edit of that waits for the operator's signal.
     pub fn follow_files(&mut self) {
-        let Some(changed) = self.watch.scan(&self.host) else { return };
+        let changed = self.watch.scan(&self.host);
+        if changed.is_none() && !self.standing.take_retry(Instant::now()) {
+            return;
+        }
         let disk = Recorder::for_reload(&self.host, &self.pipes);
         let planned = self.planner.plan(&self.config, &disk, Occasion::FileChanged);
         let watch = disk.take_watch();
+        if changed.is_none() && !planned.as_ref().is_ok_and(|plan| self.standing.is_bettered_by(plan.bad_files.len())) {
+            return;
+        }
         let result = planned.map(|plan| {
             self.watch = watch;
             self.commit(Change { config: self.config.clone(), plan, ports: self.ports.clone() });
         });
-        report(result, &format!("certificates and keys, since {} changed", changed.display()));
+        self.standing.report_files(result, changed.as_deref());
     }
 
     pub fn commit(&mut self, Change { config, plan, ports }: Change) {
@@ -98,7 +106,7 @@ impl Serving {
         plan.warnings.iter().chain(&too_many).for_each(|warning| log::warn!("{warning}"));
         CONNECTIONS_LIMIT.gauge(&[]).set(limits.connections as f64);
         HANDSHAKES_LIMIT.gauge(&[]).set((limits.handshakes_per_shard * self.shards.len()) as f64);
-        CERTIFICATE_FILES_SKIPPED.gauge(&[]).set(plan.bad_files as f64);
+        self.standing.note_bad_files(plan.bad_files.len());
 
         let now = unix_seconds(SystemTime::now());
         self.rotator.use_file(plan.ticket_keys);
@@ -196,18 +204,4 @@ fn keep_fixed(old: &Config, new: &mut Config) -> Vec<&'static str> {
         fixed.push("ipv6_only (restart only)");
     }
     fixed
-}
-
-fn report(result: Result<()>, what: &str) {
-    match &result {
-        Ok(()) => log::info!("reloaded {what}"),
-        Err(error) => log::error!("cannot reload {what}, so nothing has changed: {error:#}"),
-    }
-    RELOADS.counter(&[("result", if result.is_ok() { "ok" } else { "failed" })]).increment(1);
-    note_load(result.is_ok());
-}
-
-pub fn note_load(succeeded: bool) {
-    LAST_RELOAD_SUCCESSFUL.gauge(&[]).set(u8::from(succeeded));
-    LAST_RELOAD_TIME.gauge(&[]).set(unix_seconds(SystemTime::now()) as f64);
 }

@@ -10,11 +10,11 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 
 use super::host::{Notice, Request};
 use super::listeners::Ports;
-use super::reload::{self, Serving};
+use super::reload::Serving;
 use super::upgrade::Estate;
 use crate::config::Source;
 use crate::shard::Command;
-use crate::telemetry::catalog::{RELOADS, UPGRADE_FAILURES};
+use crate::telemetry::catalog::UPGRADE_FAILURES;
 
 const TICK: Duration = Duration::from_secs(1);
 const DRAIN_TICK: Duration = Duration::from_millis(10);
@@ -51,8 +51,7 @@ pub struct Server {
 
 impl Server {
     pub fn new(serving: Serving, events: Sender<Event>, inbox: Receiver<Event>) -> Self {
-        reload::note_load(true);
-        ["ok", "failed"].into_iter().for_each(|result| RELOADS.counter(&[("result", result)]).increment(0));
+        serving.standing.publish();
         UPGRADE_FAILURES.counter(&[]).increment(0);
         Self {
             serving,
@@ -69,6 +68,8 @@ impl Server {
     pub fn run(mut self, source: &dyn Source) -> Result<()> {
         let served = self.serve(source);
         self.abort();
+        self.serving.admin = None;
+        super::admin::let_requests_finish();
         let _ = self.serving.host.tell(Request::Withdraw);
         served
     }
@@ -125,13 +126,17 @@ impl Server {
 
     fn start_upgrade(&mut self) -> Result<()> {
         ensure!(std::process::id() != 1, "a container ends with its first process; replace the container instead");
-        let Serving { host, ports, rotator, pipes, .. } = &self.serving;
+        let Serving { host, ports, rotator, pipes, status, .. } = &self.serving;
         let channel =
             UnixStream::from(host.descriptor(Request::StartSuccessor).context("cannot start the new process")?);
-        let (estate, events) = (
-            Estate { ports: ports.clone(), ticket_keys: rotator.bequest(), pipes: pipes.clone() },
-            self.events.clone(),
-        );
+        let certificates = &status.in_force.load().certificates;
+        let estate = Estate {
+            ports: ports.clone(),
+            ticket_keys: rotator.bequest(),
+            pipes: pipes.clone(),
+            certificate_files: certificates.iter().map(|served| served.origin.display().to_string()).collect(),
+        };
+        let events = self.events.clone();
         std::thread::Builder::new()
             .name("upgrade".into())
             .spawn(move || drop(events.send(Event::Upgraded(estate.hand_over(&channel)))))?;

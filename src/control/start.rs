@@ -20,7 +20,7 @@ use super::reload::{Change, Serving};
 use super::scrape::Status;
 use super::server::{Event, Server};
 use super::upgrade::{Estate, Predecessor};
-use super::watch::Recorder;
+use super::watch::{Pipes, Recorder};
 use crate::config::{Config, Ktls, KtlsMode, Loaded, Source};
 use crate::conn::local::Shared;
 use crate::net::offload::Abilities;
@@ -43,23 +43,31 @@ pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Server> {
     process::raise_limit(Resource::Memlock);
     process::raise_limit(Resource::Nofile);
     let Some(predecessor) = Predecessor::find()? else {
-        return start_with(Estate { ports: Ports::activated()?, ..Estate::default() }, true, source, on_ready);
+        return start_with(Estate { ports: Ports::activated()?, ..Estate::default() }, None, source, on_ready);
     };
-    let started = predecessor.estate().and_then(|estate| start_with(estate, false, source, on_ready));
+    let started = predecessor.estate().and_then(|(estate, pipes)| start_with(estate, Some(pipes), source, on_ready));
     predecessor.report(started.as_ref().map(drop));
     started
 }
 
-fn start_with(estate: Estate, is_first: bool, source: &dyn Source, on_ready: OnReady<'_>) -> Result<Server> {
-    let disk = Recorder::new(&LocalDisk, estate.pipes);
+/// Only a successor has `config_pipes`.
+fn start_with(
+    estate: Estate,
+    config_pipes: Option<Pipes>,
+    source: &dyn Source,
+    on_ready: OnReady<'_>,
+) -> Result<Server> {
+    let is_first = config_pipes.is_none();
+    let disk = Recorder::new(&LocalDisk, config_pipes.unwrap_or_default());
     let Loaded { config, warnings } = source.load(&disk)?;
     disk.take_watch();
     let identity = Identity::look_up(&config)?;
     let daemon = (config.daemon && is_first).then(Daemon::detach).transpose().context("cannot detach")?;
     let host = match identity.is_a_drop() {
         true => Host::with_helper(&config, source, &disk.pipes(), daemon.as_ref())?,
-        false => Host::direct(&config),
+        false => Host::direct(&config, &disk.pipes()),
     };
+    disk.adopt(estate.pipes);
     let logs = Logs::open(&config.log, &host)?;
     logs.install();
     logging::start_writer()?;
@@ -70,6 +78,7 @@ fn start_with(estate: Estate, is_first: bool, source: &dyn Source, on_ready: OnR
     let count = config.shards.map_or_else(|| std::thread::available_parallelism().map(usize::from), Ok)?;
     let mut planner = Planner::new(count);
     let plan = planner.plan(&config, &disk, Occasion::Load)?;
+    plan.must_still_serve(&estate.certificate_files)?;
     let shared = shared(&config, count)?;
     let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
     let status = Arc::new(Status::new(planner.store.clone(), shards.iter().map(|shard| shard.thread).collect()));
@@ -96,6 +105,7 @@ fn start_with(estate: Estate, is_first: bool, source: &dyn Source, on_ready: OnR
         ports: Ports::default(),
         admin: None,
         monitors: Default::default(),
+        standing: Default::default(),
     };
     serving.commit(Change { config, plan, ports });
     let addresses: Vec<String> = addresses.iter().map(SocketAddr::to_string).collect();

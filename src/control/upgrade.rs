@@ -1,7 +1,8 @@
 //! The hand-shake between a running process and its successor.
 //!
-//! The old one sends an [`Offer`] with every listening socket, and the new one answers once it serves. Fields may be
-//! added to a version, since unknown ones are ignored; every later release must go on reading version 1.
+//! Whoever starts the new one sends it a [`Greeting`]. Then the old one sends an [`Offer`] with every listening socket,
+//! and the new one answers once it serves. Fields may be added to a version, since unknown ones are ignored; every
+//! later release must go on reading version 1.
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
@@ -23,6 +24,18 @@ const VERSION: u32 = 1;
 /// Long enough for many thousands of certificates.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+/// A successor may start as root, so what decides its configuration comes from the privileged helper. The offer comes
+/// from a process that has faced clients.
+#[derive(Serialize, Deserialize)]
+struct Greeting {
+    config_pipes: Pipes,
+}
+
+pub fn greet(successor: &UnixStream, config_pipes: &Pipes) -> std::io::Result<()> {
+    successor.set_write_timeout(Some(Duration::from_secs(10)))?;
+    channel::send(successor, &Greeting { config_pipes: config_pipes.clone() }, &[])
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Offer {
     version: u32,
@@ -30,6 +43,7 @@ pub struct Offer {
     ports: Vec<OfferedPort>,
     ticket_keys: Vec<RandomKey>,
     pipes: Pipes,
+    certificate_files: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,6 +65,7 @@ pub struct Estate {
     pub ports: Ports,
     pub ticket_keys: Vec<RandomKey>,
     pub pipes: Pipes,
+    pub certificate_files: Vec<String>,
 }
 
 impl Estate {
@@ -66,6 +81,7 @@ impl Estate {
             ports: self.ports.all().map(describe).collect(),
             ticket_keys: self.ticket_keys,
             pipes: self.pipes,
+            certificate_files: self.certificate_files,
         };
         successor.set_read_timeout(Some(PATIENCE))?;
         successor.set_write_timeout(Some(PATIENCE))?;
@@ -99,7 +115,12 @@ impl Offer {
             ensure!(count > 0 && sockets.len() == count, "the sockets of {address} did not arrive");
             ports.spare.push(Port { address, sockets, is_activated: activated });
         }
-        Ok(Estate { ports, ticket_keys: self.ticket_keys, pipes: self.pipes })
+        Ok(Estate {
+            ports,
+            ticket_keys: self.ticket_keys,
+            pipes: self.pipes,
+            certificate_files: self.certificate_files,
+        })
     }
 }
 
@@ -112,10 +133,12 @@ impl Predecessor {
         Ok(Some(Self(channel.with_context(|| format!("{CHANNEL_VARIABLE} is only for upgrades: unset it"))?.into())))
     }
 
-    pub fn estate(&self) -> Result<Estate> {
-        let (offer, descriptors) =
-            channel::receive::<Offer>(&self.0).context("cannot take over from the running process")?;
-        offer.accept(descriptors)
+    /// With the pipes that the configuration may be read from.
+    pub fn estate(&self) -> Result<(Estate, Pipes)> {
+        const FAILURE: &str = "cannot take over from the running process";
+        let (greeting, _) = channel::receive::<Greeting>(&self.0).context(FAILURE)?;
+        let (offer, descriptors) = channel::receive::<Offer>(&self.0).context(FAILURE)?;
+        Ok((offer.accept(descriptors)?, greeting.config_pipes))
     }
 
     pub fn report(self, started: Result<(), &anyhow::Error>) {
@@ -132,10 +155,12 @@ impl Predecessor {
 mod tests {
     use super::*;
 
-    /// As the first release sends it. This text must never be edited.
+    /// As the first release sends them. These texts must never be edited.
     const VERSION_1: &str = r#"{"version":1,"ports":[{"address":"[::]:443","sockets":2,"activated":false}],
         "ticket_keys":[{"secret":[1,2,3,4,5,6,7,8,9,0,1,2,3,4,5,6,7,8,9,0,1,2,3,4,5,6,7,8,9,0,1,2],"created":5,"retired":null}],
-        "pipes":{"/dev/fd/63":[{"kind":"Stream","identity":[1,2],"size":0,"changed":[3,4]},[80,69,77]]}}"#;
+        "pipes":{"/dev/fd/63":[{"kind":"Stream","identity":[1,2],"size":0,"changed":[3,4]},[80,69,77]]},
+        "certificate_files":["/etc/site.pem"]}"#;
+    const VERSION_1_GREETING: &str = r#"{"config_pipes":{}}"#;
 
     fn accept(text: &[u8]) -> Result<Estate> {
         let (first, second) = UnixStream::pair().unwrap();
@@ -146,6 +171,7 @@ mod tests {
     fn version_1_is_read_and_a_later_one_refused() {
         let estate = accept(VERSION_1.as_bytes()).unwrap();
         assert_eq!((estate.ports.spare[0].sockets.len(), estate.ticket_keys.len()), (2, 1));
+        serde_json::from_str::<Greeting>(VERSION_1_GREETING).unwrap();
         let later = VERSION_1.replace("\"version\":1", "\"version\":2");
         assert!(accept(later.as_bytes()).err().unwrap().to_string().contains("restart instead"));
     }

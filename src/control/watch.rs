@@ -11,6 +11,9 @@ use zeroize::Zeroizing;
 
 use crate::sys::disk::{Contents, Disk, Kind, Stamp};
 
+/// One file that never stops changing must not hold up the others.
+const MOST_UNSETTLED_SCANS: u8 = 5;
+
 /// `None` for a file that was looked for and not found.
 type Stamps = BTreeMap<PathBuf, Option<Stamp>>;
 
@@ -37,6 +40,14 @@ impl<'a> Recorder<'a> {
 
     pub fn pipes(&self) -> Pipes {
         lock(&self.pipes).clone()
+    }
+
+    /// Takes over what a predecessor read, but never in place of a file that is there.
+    pub fn adopt(&self, inherited: Pipes) {
+        let is_no_file = |path: &Path| !self.disk.stamp(path).is_ok_and(|stamp| stamp.kind != Kind::Stream);
+        for (path, contents) in inherited.0.into_iter().filter(|(path, _)| is_no_file(path)) {
+            lock(&self.pipes).0.entry(path).or_insert(contents);
+        }
     }
 
     /// Watches what was used since the last call.
@@ -85,7 +96,8 @@ impl Disk for Recorder<'_> {
 
 pub struct Watch {
     applied: Stamps,
-    unsettled: Option<Stamps>,
+    /// What the last scan found, and how many in a row have each found something new.
+    unsettled: Option<(Stamps, u8)>,
     next_scan: Instant,
 }
 
@@ -105,8 +117,9 @@ impl Watch {
         self.next_scan = started + (started.elapsed() * 50).min(Duration::from_secs(30));
         let before = self.unsettled.take();
         let changed = present.iter().find(|(path, stamp)| self.applied[*path] != **stamp)?.0.clone();
-        if before.as_ref() != Some(&present) {
-            self.unsettled = Some(present);
+        let scans = before.as_ref().map_or(0, |(_, scans)| *scans);
+        if before.is_none_or(|(before, _)| before != present) && scans < MOST_UNSETTLED_SCANS {
+            self.unsettled = Some((present, scans + 1));
             return None;
         }
         self.applied = present;

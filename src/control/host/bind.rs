@@ -17,6 +17,8 @@ pub struct Binding {
     pub reuse_port: bool,
     /// First make sure that nobody has the port: another Ringbolt's group would let us join it unnoticed.
     pub must_be_free: bool,
+    /// Joins a group that serves. It listens only once it is tuned: if a start failed, its queue would be reset.
+    pub waits: bool,
 }
 
 pub fn listen(address: SocketAddr, binding: Binding) -> io::Result<Socket> {
@@ -33,7 +35,10 @@ pub fn listen(address: SocketAddr, binding: Binding) -> io::Result<Socket> {
         bind(false)?;
     }
     let socket = bind(binding.reuse_port)?;
-    tune(SockRef::from(&socket), &SocketOptions::default()).map(|()| socket)
+    if !binding.waits {
+        tune(SockRef::from(&socket), &SocketOptions::default())?;
+    }
+    Ok(socket)
 }
 
 /// Accepted sockets inherit all of this. It can be repeated on a socket that listens already.

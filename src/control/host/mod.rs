@@ -7,6 +7,7 @@ mod bind;
 mod operator;
 mod scope;
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
@@ -29,14 +30,15 @@ use crate::config::{Config, Source};
 use crate::sys::disk::{self, Contents, Disk, LocalDisk, Stamp};
 use crate::sys::{channel, process};
 
+/// Paths are `OsString`s, since serde takes a `PathBuf` only if it is UTF-8.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// The configuration has been edited.
     Reconsider,
-    Open(PathBuf),
-    List(PathBuf),
-    Stamp(PathBuf),
-    OpenLog(PathBuf),
+    Open(OsString),
+    List(OsString),
+    Stamp(OsString),
+    OpenLog(OsString),
     Bind(SocketAddr, Binding),
     /// We serve: the pidfile and the service manager are to name us.
     Announce,
@@ -58,7 +60,7 @@ pub enum Notice {
 #[derive(Serialize, Deserialize)]
 enum Answer {
     Done,
-    Paths(Vec<PathBuf>),
+    Paths(Vec<OsString>),
     Stamp(Stamp),
 }
 
@@ -73,8 +75,8 @@ enum Way {
 }
 
 impl Host {
-    pub fn direct(config: &Config) -> Self {
-        Self(Mutex::new(Way::Direct(Operator::new(config))))
+    pub fn direct(config: &Config, pipes: &Pipes) -> Self {
+        Self(Mutex::new(Way::Direct(Operator::new(config, pipes))))
     }
 
     /// Must come before any thread is started or key is loaded.
@@ -84,7 +86,7 @@ impl Host {
         pipes: &Pipes,
         daemon: Option<&Daemon>,
     ) -> anyhow::Result<Self> {
-        let (operator, (ours, theirs)) = (Operator::new(config), UnixStream::pair()?);
+        let (operator, (ours, theirs)) = (Operator::new(config, pipes), UnixStream::pair()?);
         if process::fork().context("cannot start the privileged helper")?.is_some() {
             return Ok(Self(Mutex::new(Way::Helper(ours))));
         }
@@ -128,7 +130,7 @@ impl Disk for Host {
 
     fn list(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
         if let Answer::Paths(paths) = self.call(Request::List(folder.into()))?.0 {
-            Ok(paths)
+            Ok(paths.into_iter().map(PathBuf::from).collect())
         } else {
             Err(unexpected())
         }

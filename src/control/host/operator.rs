@@ -18,6 +18,7 @@ use sd_notify::NotifyState;
 use super::{Answer, Notice, Request, bind};
 use crate::config::Config;
 use crate::control::upgrade;
+use crate::control::watch::Pipes;
 use crate::sys::disk::{Disk, LocalDisk};
 use crate::sys::process;
 
@@ -26,28 +27,31 @@ pub struct Operator {
     pidfile: Option<PathBuf>,
     /// As we were started, links not followed: an upgrade may have swapped one.
     program: PathBuf,
+    /// Those that the configuration itself came from.
+    pipes: Pipes,
     /// A pidfd.
     successor: Option<OwnedFd>,
 }
 
 impl Operator {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, pipes: &Pipes) -> Self {
         let program = Path::new(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()));
         let program = std::path::absolute(program).unwrap_or_else(|_| program.into());
-        Self { server: std::process::id(), pidfile: config.pidfile.clone(), program, successor: None }
+        let (pidfile, pipes) = (config.pidfile.clone(), pipes.clone());
+        Self { server: std::process::id(), pidfile, program, pipes, successor: None }
     }
 
     pub(super) fn perform(&mut self, request: Request) -> io::Result<(Answer, Option<OwnedFd>)> {
         let mut descriptor = None;
         match request {
             Request::Reconsider => {}
-            Request::List(folder) => return Ok((Answer::Paths(LocalDisk.list(&folder)?), None)),
-            Request::Stamp(path) => return Ok((Answer::Stamp(LocalDisk.stamp(&path)?), None)),
-            Request::Open(path) => {
-                descriptor =
-                    Some(File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?.into())
+            Request::List(folder) => {
+                let paths = LocalDisk.list(folder.as_ref())?;
+                return Ok((Answer::Paths(paths.into_iter().map(Into::into).collect()), None));
             }
-            Request::OpenLog(path) => descriptor = Some(open_log(&path)?.into()),
+            Request::Stamp(path) => return Ok((Answer::Stamp(LocalDisk.stamp(path.as_ref())?), None)),
+            Request::Open(path) => descriptor = Some(open(path.as_ref())?.into()),
+            Request::OpenLog(path) => descriptor = Some(open_log(path.as_ref())?.into()),
             Request::Bind(address, binding) => descriptor = Some(bind::listen(address, binding)?.into()),
             Request::Announce => {
                 self.pidfile.as_deref().map_or(Ok(()), |path| write_pidfile(path, self.server))?;
@@ -95,8 +99,17 @@ impl Operator {
         let started = process::spawn_orphan(command);
         self.successor =
             Some(started.map_err(|error| io::Error::other(format!("{}: {error}", self.program.display())))?);
+        drop(theirs);
+        // If it has gone already, the hand-over that follows says so.
+        let _ = upgrade::greet(&ours, &self.pipes);
         Ok(ours)
     }
+}
+
+/// Never a folder, whose descriptor would lead out of a chroot.
+fn open(path: &Path) -> io::Result<File> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
 }
 
 /// A link is followed only if it is root's or ours: the folder may be writable by the user that we drop to.

@@ -2,13 +2,13 @@
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::Request;
 use crate::config::{CertSource, Config, KeySource, Source, Target};
 use crate::control::watch::{Pipes, Recorder};
 use crate::sys::disk::Disk;
+use crate::tls::certs;
 
 /// It only grows: a reload can be refused, and then the earlier configuration is still in force.
 #[derive(Default)]
@@ -59,9 +59,10 @@ impl Scope {
     pub fn allows(&self, request: &Request) -> bool {
         match request {
             Request::Open(path) | Request::List(path) => {
+                let path = Path::new(path);
                 self.files.contains(path) || self.certs.iter().any(|cert| belongs(path, cert))
             }
-            Request::OpenLog(path) => self.logs.contains(path),
+            Request::OpenLog(path) => self.logs.contains(Path::new(path)),
             // Port zero stands for whichever the first socket of the group was given.
             Request::Bind(address, _) => {
                 self.addresses.contains(address)
@@ -76,12 +77,7 @@ fn belongs(path: &Path, cert: &Path) -> bool {
     if let Ok(below) = path.strip_prefix(cert) {
         return below.components().all(|part| matches!(part, Component::Normal(_)));
     }
-    let Some((name, stem)) = path.file_name().zip(cert.file_stem()) else { return false };
-    let (name, stem) = (name.as_bytes(), stem.as_bytes());
-    let is_companion = name.starts_with(stem)
-        || name.windows(3).any(|letters| letters == b"key")
-        || matches!(name, b"chain.pem" | b"ca.crt");
-    path.parent() == cert.parent() && is_companion
+    path.parent() == cert.parent() && certs::companions(cert).iter().any(|companion| companion == path)
 }
 
 #[cfg(test)]
@@ -97,7 +93,7 @@ mod tests {
         let opens = |path: &str| scope.allows(&Request::Open(path.into()));
         assert!(["/etc/site.crt", "/etc/site.key", "/etc/certs.d/a/privkey.pem"].into_iter().all(opens));
         assert!(
-            !["/etc/shadow", "/etc/certs.d/../shadow", "/etc/ssh/ssh_host_rsa_key", "/srv/x", "/var/log/r"]
+            !["/etc/shadow", "/etc/certs.d/../shadow", "/etc/other.key", "/etc/site2.key", "/srv/x", "/var/log/r"]
                 .into_iter()
                 .any(opens)
         );
@@ -105,7 +101,7 @@ mod tests {
             scope.allows(&Request::OpenLog("/var/log/r".into()))
                 && !scope.allows(&Request::OpenLog("/etc/site.crt".into()))
         );
-        let binding = super::super::Binding { ipv6_only: false, reuse_port: true, must_be_free: false };
+        let binding = super::super::Binding { ipv6_only: false, reuse_port: true, must_be_free: false, waits: false };
         let binds = |port| scope.allows(&Request::Bind(([0; 4], port).into(), binding));
         assert!(binds(443) && !binds(22));
     }

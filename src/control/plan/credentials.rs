@@ -1,6 +1,6 @@
 //! Certificates, CAs, CRLs and ticket keys, each loaded once for a plan.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -17,12 +17,16 @@ use crate::tls::client_auth::ClientPolicy;
 use crate::tls::signer;
 use crate::tls::tickets::file::FileKeys;
 
+/// With what is wrong.
+pub type BadFiles = BTreeMap<PathBuf, String>;
 type Certificates = Arc<[Arc<Certificate>]>;
 
 pub struct Credentials {
     library: Library,
     /// Of CA, CRL and ticket key files. The library does the same for certificates.
     last_good: HashMap<PathBuf, Contents>,
+    /// A CA and a CRL can each be good and still not fit together.
+    last_policies: HashMap<ClientAuth, Arc<ClientPolicy>>,
     self_signed: Option<Arc<Certificate>>,
     /// Read once, since a chroot may hide them later.
     system_roots: Vec<rustls::pki_types::CertificateDer<'static>>,
@@ -33,6 +37,7 @@ impl Default for Credentials {
         Self {
             library: Library::new(signer::wrap),
             last_good: HashMap::new(),
+            last_policies: HashMap::new(),
             self_signed: None,
             system_roots: Vec::new(),
         }
@@ -53,7 +58,7 @@ pub struct Loader<'a> {
     choosers: HashMap<(Vec<CertSource>, bool), Arc<Chooser>>,
     policies: HashMap<ClientAuth, Arc<ClientPolicy>>,
     good_files: HashMap<PathBuf, Contents>,
-    problems: Vec<String>,
+    problems: BadFiles,
     warnings: Vec<String>,
 }
 
@@ -63,18 +68,14 @@ impl<'a> Loader<'a> {
         Self { disk, occasion, kept, lists, choosers, policies, good_files, problems, warnings }
     }
 
-    /// Every certificate once, the number of bad files, and what the operator should hear.
-    pub fn finish(self) -> (Vec<Arc<Certificate>>, usize, Vec<String>) {
-        self.kept.last_good = self.good_files;
+    /// Every certificate once, the bad files, and what the operator should hear.
+    pub fn finish(self) -> (Vec<Arc<Certificate>>, BadFiles, Vec<String>) {
+        (self.kept.last_good, self.kept.last_policies) = (self.good_files, self.policies);
         let (mut seen, mut said) = (HashSet::new(), HashSet::new());
         let all = self.lists.iter().flat_map(|(_, certificates)| certificates.iter());
-        let bad_files = self.problems.iter().collect::<HashSet<_>>().len();
-        let warnings = self.problems.into_iter().chain(self.warnings).filter(|line| said.insert(line.clone()));
-        (
-            all.filter(|certificate| seen.insert(Arc::as_ptr(certificate))).cloned().collect(),
-            bad_files,
-            warnings.collect(),
-        )
+        let certificates = all.filter(|certificate| seen.insert(Arc::as_ptr(certificate))).cloned().collect();
+        let warnings = self.warnings.into_iter().filter(|line| said.insert(line.clone())).collect();
+        (certificates, self.problems, warnings)
     }
 
     pub fn certificates(&mut self, sources: &[CertSource]) -> Result<Certificates> {
@@ -95,17 +96,19 @@ impl<'a> Loader<'a> {
                 Occasion::Load => !problem.in_folder,
                 Occasion::FileChanged => false,
             });
-        let problems: Vec<String> = found.problems.into_iter().map(|problem| problem.message).collect();
         if is_fatal {
-            bail!("{}", problems.join("\n"));
+            bail!("{}", found.problems.into_iter().map(|problem| problem.message).collect::<Vec<_>>().join("\n"));
         }
-        self.problems.extend(
-            problems
-                .iter()
-                .map(|problem| format!("{problem} (skipped; what it last held, if anything, is still served)")),
-        );
+        for problem in found.problems {
+            self.let_pass(&problem.path, problem.message);
+        }
         self.warnings.extend(found.warnings);
         Ok(found.certificates)
+    }
+
+    fn let_pass(&mut self, path: &Path, problem: String) {
+        self.warnings.push(format!("{problem} (skipped; what it last held, if anything, stays in use)"));
+        self.problems.insert(path.into(), problem);
     }
 
     fn self_signed(&mut self) -> Result<Arc<Certificate>> {
@@ -130,8 +133,15 @@ impl<'a> Loader<'a> {
         let cas = self.parse(&auth.ca, certs::parse_certificates)?;
         let crls = auth.crl.as_ref().map(|path| self.parse(path, certs::parse_crls)).transpose()?.unwrap_or_default();
         let policy =
-            ClientPolicy::new(auth.required, cas, crls).with_context(|| format!("client_ca {}", auth.ca.display()))?;
-        Ok(self.policies.entry(auth.clone()).or_insert(policy.into()).clone())
+            ClientPolicy::new(auth.required, cas, crls).with_context(|| format!("client_ca {}", auth.ca.display()));
+        let policy = match (policy, self.kept.last_policies.get(auth).cloned()) {
+            (Err(error), Some(last)) if self.occasion == Occasion::FileChanged => {
+                self.let_pass(&auth.ca, format!("{error:#}"));
+                last
+            }
+            (policy, _) => policy?.into(),
+        };
+        Ok(self.policies.entry(auth.clone()).or_insert(policy).clone())
     }
 
     pub fn backend_tls(&mut self, settings: &BackendTls) -> Result<Arc<ClientConfig>> {
@@ -177,10 +187,10 @@ impl<'a> Loader<'a> {
     fn parse<T>(&mut self, path: &Path, parse: impl Fn(&Path, &[u8]) -> Result<T>) -> Result<T> {
         let read = self.disk.read(path).with_context(|| format!("cannot read {}", path.display()));
         let (parsed, bytes) =
-            match (read.and_then(|bytes| Ok((parse(path, &bytes)?, bytes))), self.kept.last_good.get(path)) {
+            match (read.and_then(|bytes| Ok((parse(path, &bytes)?, bytes))), self.kept.last_good.get(path).cloned()) {
                 (Err(error), Some(bytes)) if self.occasion == Occasion::FileChanged => {
-                    self.problems.push(format!("{error:#} (what it last held stays in use)"));
-                    (parse(path, bytes)?, bytes.clone())
+                    self.let_pass(path, format!("{error:#}"));
+                    (parse(path, &bytes)?, bytes)
                 }
                 (parsed, _) => parsed?,
             };

@@ -5,10 +5,10 @@ mod credentials;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
 
-use self::credentials::{Credentials, Loader};
+use self::credentials::{BadFiles, Credentials, Loader};
 use super::backends::{Directory, Group};
 use crate::config::{self, Backends, Config, Listener, Sessions};
 use crate::conn::frontend::{Service, Site, Target, Upstream};
@@ -47,8 +47,18 @@ pub struct Plan {
     pub groups: Vec<Arc<Group>>,
     pub certificates: Vec<Arc<Certificate>>,
     pub ticket_keys: Option<FileKeys>,
-    pub bad_files: usize,
+    pub bad_files: BadFiles,
     pub warnings: Vec<String>,
+}
+
+impl Plan {
+    /// A file's last good contents do not cross an upgrade, and a site must not vanish in one.
+    pub fn must_still_serve(&self, files: &[String]) -> Result<()> {
+        match self.bad_files.iter().find(|(bad, _)| files.iter().any(|file| Path::new(file).starts_with(bad))) {
+            Some((_, problem)) => bail!("{problem}; it is being served as it last was, so mend or remove it first"),
+            None => Ok(()),
+        }
+    }
 }
 
 impl Planner {

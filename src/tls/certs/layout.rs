@@ -22,7 +22,7 @@ pub struct Place {
 
 enum Around {
     Folder(Arc<Listing>),
-    /// Only files that start with its stem can be reached once privileges are dropped.
+    /// Only its [`companions`] can be reached once privileges are dropped.
     File,
     Pipe,
 }
@@ -105,8 +105,7 @@ impl Place {
 
     /// Key files that are named after this one.
     pub fn own_keys(&self, disk: &dyn Disk) -> Vec<PathBuf> {
-        let mut paths = self.with_ending("key");
-        paths.extend([".key.pem", "-key.pem", "_key.pem"].map(|ending| self.with_stem(ending)));
+        let mut paths = self.key_names();
         if self.is_in_folder() {
             let name = name(&self.path);
             let swaps = [("fullchain", "privkey"), ("cert", "privkey"), ("cert", "key"), ("crt", "key")];
@@ -136,6 +135,12 @@ impl Place {
         self.existing(self.with_ending("ocsp"), disk).into_iter().next()
     }
 
+    fn key_names(&self) -> Vec<PathBuf> {
+        let mut paths = self.with_ending("key");
+        paths.extend([".key.pem", "-key.pem", "_key.pem"].map(|ending| self.with_stem(ending)));
+        paths
+    }
+
     /// `site.pem.ENDING`, then `site.ENDING`.
     fn with_ending(&self, ending: &str) -> Vec<PathBuf> {
         let mut paths = vec![self.path.with_added_extension(ending)];
@@ -163,6 +168,12 @@ impl Place {
         }
         found
     }
+}
+
+/// Every file that may be read along with a certificate file that is named by itself.
+pub fn companions(path: &Path) -> Vec<PathBuf> {
+    let place = Place { path: path.into(), around: Around::File };
+    [place.key_names(), place.with_ending("issuer"), place.with_ending("ocsp")].concat()
 }
 
 /// Also Kubernetes' `..data`, and what editors and package managers leave behind.

@@ -18,5 +18,6 @@ pub(super) mod x509;
 pub use certificate::{Certificate, KeyKind, Signing};
 pub use chooser::Chooser;
 pub use key::Key;
+pub use layout::companions;
 pub use library::Library;
 pub use material::{parse_certificates, parse_crls};

@@ -44,6 +44,7 @@ pub struct Found {
 
 #[derive(Debug)]
 pub struct Problem {
+    pub path: PathBuf,
     /// Names the file and the mend.
     pub message: String,
     /// It is one file among others in a folder, which can be served without it.
@@ -106,19 +107,20 @@ impl Shelf {
         let problems_before = found.problems.len();
         for (path, error) in &survey.unreadable {
             let message = unreadable(path, error).to_string();
-            found.problems.push(Problem { message, in_folder: *path != source.cert });
+            found.problems.push(Problem { path: path.clone(), message, in_folder: *path != source.cert });
             let below = before.range(path.clone()..).take_while(|(file, _)| file.starts_with(path));
             self.files.extend(below.map(|(file, good)| (file.clone(), good.clone())));
         }
         for (place, outcome) in survey.places.iter().zip(outcomes) {
             self.files.extend(outcome.good.map(|good| (place.path.clone(), good)));
-            found.problems.extend(outcome.problem.map(|message| Problem { message, in_folder: survey.is_folder }));
+            let problem = |message| Problem { path: place.path.clone(), message, in_folder: survey.is_folder };
+            found.problems.extend(outcome.problem.map(problem));
             found.warnings.extend(outcome.warnings);
         }
         if self.files.is_empty() && found.problems[problems_before..].iter().all(|problem| problem.in_folder) {
             let folder = source.cert.display();
             let message = format!("{folder}: this folder holds no usable certificate: add one, with its private key");
-            found.problems.push(Problem { message, in_folder: false });
+            found.problems.push(Problem { path: source.cert.clone(), message, in_folder: false });
         }
         found.certificates.extend(self.distinct().into_iter().cloned());
     }

@@ -71,7 +71,7 @@ fn a_half_written_file_keeps_its_last_good_certificate() {
             bench.write("d/site.pem", &new[..length]);
             let found = bench.load(source);
             assert!(Arc::ptr_eq(&first, &found.certificates[0]));
-            let [Problem { message, in_folder }] = &found.problems[..] else { panic!("{length}: {found:?}") };
+            let [Problem { message, in_folder, .. }] = &found.problems[..] else { panic!("{length}: {found:?}") };
             assert!(message.contains("site.pem") && *in_folder == (source == "d"), "{found:?}");
         }
         bench.write("d/site.pem", new);
