@@ -177,6 +177,7 @@ pub struct ClientAuth {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each route, and no connection holds it")]
 pub enum Target {
     Backends(Backends),
     Files(Files),

@@ -164,10 +164,13 @@ impl Stream {
     pub fn poll_handshake(&mut self, context: &Context<'_>) -> Poll<Result<(), Failure>> {
         while self.session().is_some_and(Session::is_handshaking) {
             ready!(self.socket.poll_readable(context));
-            buffers::with_plaintext(|buffer| match self.read(buffer, buffers::SMALL_BATCH)? {
-                Received::Data(count) => Ok(buffers::append(&mut self.early, &buffer[..count])),
-                Received::Nothing => Ok(()),
-                Received::End(_) => Err(Failure::Truncated),
+            buffers::with_plaintext(|buffer| {
+                match self.read(buffer, buffers::SMALL_BATCH)? {
+                    Received::Data(count) => buffers::append(&mut self.early, &buffer[..count]),
+                    Received::Nothing => {}
+                    Received::End(_) => return Err(Failure::Truncated),
+                }
+                Ok(())
             })?;
         }
         Poll::Ready(Ok(()))

@@ -199,9 +199,10 @@ impl Ring {
                 result.err().into_iter().for_each(|error| slot.fail_output(error));
                 slot.wake_writer();
             }
-            // SAFETY: a successful accept gives a new descriptor that nothing else owns.
             Op::Accept | Op::AcceptOne => {
-                self.accepted.push_back((key, result.map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) })))
+                // SAFETY: a successful accept gives a new descriptor that nothing else owns.
+                let accepted = result.map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) });
+                self.accepted.push_back((key, accepted));
             }
         }
         self.free_if_done(key);
