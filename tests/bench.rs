@@ -50,6 +50,19 @@ fn a_ramp_stops_at_what_the_server_can_do() {
 }
 
 #[test]
+fn the_wait_for_a_lost_request_does_not_thin_the_rate_out() {
+    let result = Server::start(true).json("/hangs-once", "--rate 100 --duration 0.1 --timeout 3s");
+    assert_eq!([&result["completed"], &result["failed"]], [9, 1]);
+    assert!(result["seconds"].as_f64().unwrap() < 3.0, "{result}");
+}
+
+#[test]
+fn sessions_outlive_the_steps_of_a_ramp() {
+    let result = Server::start(true).json("/slow", "--ramp --duration 0.3 --clients 4 --per-session 100000");
+    assert!(result["resumed"] == result["connections"] && result["all_clients_busy"] == true, "{result}");
+}
+
+#[test]
 fn failures_are_counted_by_reason() {
     let result = Server::start(true).json("/flaky", "--rate 100 --duration 0.1 --clients 1");
     assert_eq!([&result["completed"], &result["failed"], &result["failures"]["HTTP status 503"]], [5, 5, 5]);
@@ -189,11 +202,12 @@ fn answer(mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>, seen:
         if path == "/slow" {
             thread::sleep(Duration::from_millis(20));
         }
+        let is_silent = path == "/silent" || (path == "/hangs-once" && seen.requests == 2);
         drop(seen);
         let size = path[1..].parse().unwrap_or(5);
         let reply = format!("HTTP/1.1 {status} X\r\nContent-Length: {size}\r\n\r\n{}", "x".repeat(size));
         match path {
-            "/silent" => {}
+            _ if is_silent => {}
             "/short" => return tls.write_all(&reply.as_bytes()[..reply.len() - 1]).ok(),
             _ => tls.write_all(reply.as_bytes()).ok()?,
         }

@@ -1,5 +1,7 @@
 //! `ringbolt tune`, on experiments that take seconds.
 
+mod support;
+
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -7,6 +9,7 @@ use std::process::{Command, Output, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+use support::eventually;
 use tempfile::TempDir;
 
 const BRIEF: &str = "format = 1\n[defaults]\nduration = '200ms'\nwarmup = '10ms'\nrepeats = 1\nclients = 2\n";
@@ -95,9 +98,19 @@ fn an_interrupted_run_leaves_nothing_behind_and_keeps_what_it_finished() {
     for measurements in [1, 0] {
         let output = lab.tune().output().unwrap();
         assert!(output.status.success(), "{output:?}");
-        assert_eq!(String::from_utf8_lossy(&output.stderr).lines().count(), measurements);
+        let progress = String::from_utf8_lossy(&output.stderr);
+        assert!(progress.contains("earlier samples are used again") && progress.lines().count() == 1 + measurements);
     }
     assert!((value(&lab.cells(0)[0], "tps") / value(&finished[0], "tps") - 1.0).abs() < 1e-9);
+}
+
+#[test]
+fn servers_end_even_if_the_run_is_killed() {
+    let lab = Lab::new("[[comparison]]\nname = 'long'\nduration = '1m'\n");
+    let mut tune = lab.tune().stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    assert!(eventually(|| lab.servers_running() > 0));
+    tune.kill().and_then(|()| tune.wait()).unwrap();
+    assert!(eventually(|| lab.servers_running() == 0));
 }
 
 #[test]

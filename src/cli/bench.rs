@@ -108,8 +108,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     progress.finish_and_clear();
     let steps = measured?;
 
-    let capacity = ramp::capacity(&steps).filter(|_| args.ramp);
-    let summary = capacity.or(steps.first()).context("interrupted before anything was measured")?;
+    let best = ramp::capacity(&steps).filter(|_| args.ramp);
+    let is_cut_short = watch.is_stopped() || steps.iter().all(ramp::is_sustained);
+    let capacity = best.as_ref().filter(|_| !is_cut_short);
+    let summary = best.as_ref().or(steps.first()).context("interrupted before anything was measured")?;
     let output = Output {
         format: JSON_FORMAT,
         summary,
@@ -121,7 +123,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let text = if args.json { serde_json::to_string(&output)? } else { describe(&output) };
     writeln!(io::stdout(), "{text}").context("cannot print the result")?;
     ensure!(summary.completed > 0, "no request succeeded");
-    ensure!(!args.ramp || capacity.is_some(), "no step had a mean response under 100 ms and under 0.1% lost");
+    ensure!(!args.ramp || best.is_some(), "no step had a mean response under 100 ms and under 0.1% lost");
+    ensure!(!args.ramp || !is_cut_short, "the ramp ended early: the capacity is at least {:.0} a second", summary.tps);
     Ok(())
 }
 
@@ -170,6 +173,7 @@ fn plan(args: &Args, address: SocketAddr) -> anyhow::Result<Plan> {
         url: args.url.clone(),
         tls: args.url.secure.then(|| offer.to(&args.url.host)).transpose()?,
         per_session: args.per_session.get(),
+        sessions: Default::default(),
         resume: args.resume,
         keep_alive: args.keep_alive,
         size: args.size,
@@ -221,6 +225,8 @@ fn describe(output: &Output) -> String {
     if output.summary.client_limited {
         lines.push("The load generator was itself the bottleneck, so the server may do more.".into());
         lines.push("Give it more --threads, or CPUs or a machine of its own.".into());
+    } else if output.summary.all_clients_busy {
+        lines.push("Requests had to wait for a free client. Unless the server was saturated, raise --clients.".into());
     }
     lines.join("\n")
 }

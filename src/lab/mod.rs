@@ -11,13 +11,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use rustix::process::Resource;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+use crate::sys::process;
 
 /// A flag that Ctrl-C, or a request to end, sets instead of ending the process.
 pub fn catch_interruptions() -> anyhow::Result<Arc<AtomicBool>> {
     let flag = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
+    // Under nohup, a hang-up stays ignored.
+    for signal in
+        [SIGINT, SIGTERM, SIGQUIT].into_iter().chain(Some(SIGHUP).filter(|&signal| !process::is_ignored(signal)))
+    {
         signal_hook::flag::register(signal, flag.clone()).context("cannot catch signals")?;
     }
     Ok(flag)
@@ -25,8 +30,5 @@ pub fn catch_interruptions() -> anyhow::Result<Arc<AtomicBool>> {
 
 /// Lets this process and its children open as many descriptors as they may, and returns that number.
 pub fn allow_most_descriptors() -> u64 {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    // If this is refused, the old limit is what gets reported.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+    process::raise_limit(Resource::Nofile)
 }

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::unistd::ForkResult;
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, setrlimit};
 use rustix::thread::CpuSet;
 
 use super::checked;
@@ -83,6 +83,20 @@ pub fn spawn_orphan(mut command: Command) -> io::Result<OwnedFd> {
     reader.read_exact(&mut pid)?;
     let pid = Pid::from_raw(i32::from_ne_bytes(pid)).ok_or(io::ErrorKind::InvalidData)?;
     Ok(rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?)
+}
+
+/// The program gets TERM when the thread that starts it ends, also if that is killed.
+pub fn end_with_this_thread(command: &mut Command) {
+    // SAFETY: the closure makes one async-signal-safe system call.
+    unsafe { command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?)) };
+}
+
+pub fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only writes the present one to it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// Until a handler is installed, these signals do nothing.

@@ -123,8 +123,9 @@ impl Link {
     pub fn negotiated(&self) -> Option<String> {
         let tls = self.tls.as_ref()?;
         let (version, suite) = (tls.protocol_version()?, tls.negotiated_cipher_suite()?.suite());
-        let group = tls.negotiated_key_exchange_group()?.name();
-        Some(format!("{} {suite:?} {group:?}", format!("{version:?}").replace('_', ".")))
+        // A resumed TLS 1.2 session has none.
+        let group = tls.negotiated_key_exchange_group().map_or(String::new(), |group| format!(" {:?}", group.name()));
+        Some(format!("{} {suite:?}{group}", format!("{version:?}").replace('_', ".")))
     }
 
     /// Frees the memory of a link that will only be kept open.
@@ -133,11 +134,16 @@ impl Link {
     }
 
     /// OpenSSL forgets a session whose connection ends without close_notify.
-    pub fn close(mut self) {
+    pub fn say_goodbye(&mut self) {
         if let Some(tls) = &mut self.tls {
             tls.send_close_notify();
         }
         let _ = self.flush();
+    }
+
+    /// Closing with the server's close_notify unread would be a reset.
+    pub fn close(mut self) {
+        let _ = self.socket.read(&mut [0; 512]);
     }
 }
 

@@ -4,6 +4,7 @@ mod link;
 mod offer;
 pub mod ramp;
 mod reply;
+mod sessions;
 mod size;
 mod summary;
 mod url;
@@ -22,6 +23,7 @@ use rustls::pki_types::ServerName;
 
 use link::Link;
 pub use offer::{CipherChoice, Offer, Resume, Trust};
+use sessions::Sessions;
 pub use size::Size;
 pub use summary::Summary;
 use summary::Tally;
@@ -42,6 +44,7 @@ pub struct Plan {
     pub tls: Option<(ClientConfig, ServerName<'static>)>,
     /// Connections in each TLS session. The first is a full handshake.
     pub per_session: u64,
+    pub sessions: Sessions,
     pub resume: Resume,
     pub keep_alive: bool,
     /// A body of any other size is a failure.
@@ -111,6 +114,7 @@ fn open(plan: &Plan, count: usize, stalled: bool, watch: &Watch) -> anyhow::Resu
         return Ok(Held::default());
     }
     let unseen = Watch::new(watch.stop.clone());
+    let plan = &Plan { sessions: Sessions::default(), ..plan.clone() };
     let tally = run_workers(Held::default(), plan, Pace::Hold { count, stalled }, Duration::MAX, &unseen)?;
     match tally.failures.keys().next() {
         None => Ok(Held(tally.held)),

@@ -54,8 +54,14 @@ pub fn estimate(plan: &Plan, duration: Duration, watch: &Watch) -> anyhow::Resul
 
 /// The good step that completed most. A short step can pass while its queue grows, so its `tps`, which
 /// includes the time to empty that queue, is the capacity, and its `rate` is not.
-pub fn capacity(steps: &[Summary]) -> Option<&Summary> {
-    steps.iter().filter(|step| is_sustained(step)).max_by(|a, b| a.tps.total_cmp(&b.tps))
+pub fn capacity(steps: &[Summary]) -> Option<Summary> {
+    let mut best = steps.iter().filter(|step| is_sustained(step)).max_by(|a, b| a.tps.total_cmp(&b.tps))?.clone();
+    // The clients can be why the next step failed.
+    if let Some(next) = steps.iter().find(|step| step.rate > best.rate && !is_sustained(step)) {
+        best.client_limited |= next.client_limited;
+        best.all_clients_busy |= next.all_clients_busy;
+    }
+    Some(best)
 }
 
 pub fn is_sustained(step: &Summary) -> bool {

@@ -34,6 +34,8 @@ pub struct Summary {
     /// The share of the time in which the busiest thread had work.
     pub client_busy: f64,
     pub client_limited: bool,
+    /// In an open loop: an attempt that was due had to wait for a client.
+    pub all_clients_busy: bool,
 }
 
 /// Of completed requests, from when each was due.
@@ -63,7 +65,9 @@ pub(super) struct Tally {
     pub failures: BTreeMap<String, u64>,
     pub held: Vec<Link>,
     pub elapsed: Duration,
+    pub last_reply: Duration,
     pub busy: f64,
+    pub all_clients_busy: bool,
 }
 
 impl Default for Tally {
@@ -74,7 +78,9 @@ impl Default for Tally {
             failures: BTreeMap::new(),
             held: Vec::new(),
             elapsed: Duration::ZERO,
+            last_reply: Duration::ZERO,
             busy: 0.0,
+            all_clients_busy: false,
         }
     }
 }
@@ -111,12 +117,14 @@ impl Tally {
         }
         self.held.extend(other.held);
         self.elapsed = self.elapsed.max(other.elapsed);
+        self.last_reply = self.last_reply.max(other.last_reply);
         self.busy = self.busy.max(other.busy);
+        self.all_clients_busy |= other.all_clients_busy;
     }
 
     pub fn summarize(self, pace: Pace, duration: Duration, cut_short: bool) -> Summary {
-        // An open loop can finish its last attempt before its time is up.
-        let seconds = if cut_short { self.elapsed } else { self.elapsed.max(duration) }.as_secs_f64();
+        // The wait for a reply that never came does not count, or one lost request would thin the rate out.
+        let seconds = if cut_short { self.elapsed } else { self.last_reply.max(duration) }.as_secs_f64();
         let at = |quantile| self.nanoseconds.value_at_quantile(quantile) as f64 / 1e6;
         let mean = self.nanoseconds.mean() / 1e6;
         let ran_out = self.failures.keys().any(|reason| reason.starts_with("the client ran out"));
@@ -130,6 +138,7 @@ impl Tally {
             failures: self.failures,
             client_busy: self.busy,
             client_limited: self.busy >= SATURATED || ran_out,
+            all_clients_busy: self.all_clients_busy,
             ..self.counts
         }
     }

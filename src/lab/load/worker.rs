@@ -1,6 +1,6 @@
 //! One thread of the load generator: starts attempts when they are due, and follows each to its end.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 use std::{fs, io, mem};
@@ -8,9 +8,10 @@ use std::{fs, io, mem};
 use mio::{Events, Interest, Poll, Token};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::{ClockId, clock_gettime};
-use rustls::{ClientConfig, ClientConnection};
+use rustls::ClientConnection;
 
 use super::link::{Link, Progress, describe};
+use super::sessions::Session;
 use super::summary::Tally;
 use super::{Pace, Plan, Watch};
 
@@ -19,6 +20,7 @@ const TICK: Duration = Duration::from_millis(20);
 /// A thread that has fallen behind must still read replies.
 const STARTS_IN_A_TURN: usize = 64;
 const OPENING_AT_ONCE: usize = 32;
+const MOST_CLOSING: usize = 16;
 const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
 const TIMED_OUT: &str = "timed out";
 
@@ -33,9 +35,11 @@ pub struct Worker<'a> {
     poll: Poll,
     scratch: Vec<u8>,
     clients: Vec<Client>,
-    /// The last one freed goes first, so that sessions and kept connections are used again.
+    /// The last one freed goes first, so that kept connections are used again.
     free: Vec<usize>,
     paused: Vec<usize>,
+    /// Left open for a moment, so that the server closes first: whoever does must then keep the port for a minute.
+    closing: VecDeque<Link>,
     attempts: u64,
     tally: Tally,
 }
@@ -46,8 +50,8 @@ struct Client {
     /// When the attempt under way was due, from the start of the run.
     due: Option<Duration>,
     link_is_new: bool,
-    session: Option<Arc<ClientConfig>>,
-    connections_in_session: u64,
+    /// Until the link's first reply.
+    session: Option<Session>,
 }
 
 impl<'a> Worker<'a> {
@@ -70,6 +74,7 @@ impl<'a> Worker<'a> {
             clients: Vec::new(),
             free: Vec::new(),
             paused: Vec::new(),
+            closing: VecDeque::new(),
             attempts: 0,
             tally: Tally::default(),
         })
@@ -102,7 +107,8 @@ impl<'a> Worker<'a> {
         }
         self.tally.elapsed = self.now();
         self.tally.busy = time_runnable().saturating_sub(busy_before).div_duration_f64(self.now()).min(1.0);
-        self.clients.into_iter().filter_map(|client| client.link).for_each(Link::close);
+        self.clients.into_iter().filter_map(|client| client.link).for_each(|mut link| link.say_goodbye());
+        self.closing.into_iter().for_each(Link::close);
         Ok(self.tally)
     }
 
@@ -114,6 +120,7 @@ impl<'a> Worker<'a> {
                 continue;
             }
             if !self.has_room() {
+                self.tally.all_clients_busy |= matches!(self.pace, Pace::Open { .. });
                 return;
             }
             self.attempts += 1;
@@ -175,16 +182,8 @@ impl<'a> Worker<'a> {
         let (plan, client) = (self.plan, &mut self.clients[index]);
         let mut tls = None;
         if let Some((config, name)) = &plan.tls {
-            if client.session.is_none() || client.connections_in_session >= plan.per_session {
-                (client.session, client.connections_in_session) = (None, 0);
-            }
-            let session = client.session.get_or_insert_with(|| {
-                let mut config = config.clone();
-                config.resumption = plan.resume.empty_store();
-                config.into()
-            });
-            tls = Some(ClientConnection::new(session.clone(), name.clone()).map_err(|error| format!("TLS: {error}"))?);
-            client.connections_in_session += 1;
+            let config = client.session.insert(plan.sessions.take(config, plan.resume)).config.clone();
+            tls = Some(ClientConnection::new(config, name.clone()).map_err(|error| format!("TLS: {error}"))?);
         }
         let turn = (self.attempts as usize + self.share.0).checked_rem(plan.sources.len());
         let source = turn.map(|turn| plan.sources[turn]);
@@ -234,8 +233,12 @@ impl<'a> Worker<'a> {
         self.tally.record(latency, link.reply.body_bytes);
         self.watch.completed.fetch_add(1, Ordering::Relaxed);
         if client.link_is_new {
-            self.tally.record_connection(&link, client.connections_in_session > 1);
+            self.tally.record_connection(&link, client.session.as_ref().is_some_and(|session| session.connections > 1));
         }
+        if let Some(session) = client.session.take() {
+            self.plan.sessions.put_back(session, self.plan.per_session);
+        }
+        self.tally.last_reply = due + latency;
         client.due = None;
         self.free.push(index);
         if matches!(self.pace, Pace::Hold { .. }) {
@@ -247,11 +250,15 @@ impl<'a> Worker<'a> {
         } else if self.plan.keep_alive && !link.reply.is_last {
             client.link = Some(link);
         } else {
-            link.close();
+            let _ = self.poll.registry().deregister(&mut link.socket);
+            link.say_goodbye();
+            self.closing.push_back(link);
+            self.closing.drain(..self.closing.len().saturating_sub(MOST_CLOSING)).for_each(Link::close);
         }
     }
 
     fn expire(&mut self) {
+        self.closing.drain(..).for_each(Link::close);
         let Some(oldest) = self.now().checked_sub(self.plan.timeout) else { return };
         for index in 0..self.clients.len() {
             if self.clients[index].due.is_some_and(|due| due < oldest) {

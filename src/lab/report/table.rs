@@ -71,8 +71,8 @@ impl Entry {
 pub fn legend(results: &Results) -> String {
     let statistic = if results.statistic == Statistic::Best { "best" } else { "median" };
     format!(
-        "Each figure is the {statistic} of its repeats, ± half their range; without ± there was one repeat, \
-         and the noise is unknown. × is the ratio to the first column."
+        "Each figure is the {statistic} of its repeats, ± half their range; with fewer than three \
+         repeats the noise is unknown. × is the ratio to the first column."
     )
 }
 

@@ -18,9 +18,18 @@ impl Layout {
         let wanted = settings.cpus.unwrap_or(settings.shards).get();
         // The first CPU tends to take the interrupts, so the server gets the last ones.
         let (rest, server) = allowed.split_at(allowed.len().saturating_sub(wanted));
+        let cores: Vec<String> = server.iter().filter_map(|&cpu| core_of(cpu)).collect();
+        let apart: Vec<usize> =
+            rest.iter().copied().filter(|&cpu| core_of(cpu).is_none_or(|core| !cores.contains(&core))).collect();
+        let rest = if apart.is_empty() { rest } else { &apart };
         let load = if settings.placement == Placement::Shared || rest.is_empty() { server } else { rest };
         Self { server: server.to_vec(), load: load.to_vec() }
     }
+}
+
+/// The same for the threads of one core, which slow each other down.
+fn core_of(cpu: usize) -> Option<String> {
+    std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()
 }
 
 pub fn allowed() -> anyhow::Result<Vec<usize>> {

@@ -183,6 +183,7 @@ impl Cell {
         let label = |&(path, value): &(&str, &Value)| match (path, value) {
             (SERVER, _) => server.name().to_owned(),
             ("hold", _) => format!("hold={}", settings.hold),
+            ("clients", _) => format!("clients={}", settings.clients()),
             ("stall", _) => format!("stall={}", settings.stall),
             ("certificates", _) => format!("certificates={}", settings.certificates),
             (_, Value::String(text)) => format!("{}={text}", path.trim_start_matches("ringbolt.")),

@@ -1,5 +1,6 @@
 //! The machine that the results come from.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -8,6 +9,18 @@ use serde::Serialize;
 
 use super::cpus;
 
+const SYSCTLS: [&str; 9] = [
+    "net/core/netdev_max_backlog",
+    "net/core/somaxconn",
+    "net/ipv4/ip_local_port_range",
+    "net/ipv4/tcp_available_ulp",
+    "net/ipv4/tcp_congestion_control",
+    "net/ipv4/tcp_max_syn_backlog",
+    "net/ipv4/tcp_rmem",
+    "net/ipv4/tcp_wmem",
+    "net/netfilter/nf_conntrack_max",
+];
+
 #[derive(Serialize)]
 pub struct Host {
     pub kernel: String,
@@ -15,6 +28,8 @@ pub struct Host {
     /// Those that this process may use.
     pub cpus: Vec<usize>,
     pub descriptor_limit: u64,
+    /// By their paths below /proc/sys. After a change of one, earlier samples are not used.
+    pub sysctls: BTreeMap<&'static str, String>,
     pub memory_measure: MemoryMeasure,
     /// Of the program that generates the load.
     pub build: String,
@@ -49,6 +64,10 @@ impl Host {
             cpu: field("/proc/cpuinfo", "model name").unwrap_or_else(machine),
             cpus: cpus::allowed()?,
             descriptor_limit: crate::lab::allow_most_descriptors(),
+            sysctls: SYSCTLS
+                .into_iter()
+                .filter_map(|name| Some((name, field(&format!("/proc/sys/{name}"), "")?)))
+                .collect(),
             // Ringbolt makes itself non-dumpable, which closes its smaps_rollup to those who may not trace.
             memory_measure: if may_trace_anyone() { MemoryMeasure::Pss } else { MemoryMeasure::Rss },
             build: build_of(Path::new("/proc/self/exe")),

@@ -55,6 +55,9 @@ pub fn run(experiment: &Experiment, out: &Path, watch: &Watch) -> anyhow::Result
     let mut journal = Journal::open(&out.join("samples.jsonl"), &host)?;
     let mut jobs = list_jobs(experiment, &programs, &journal);
     let mut fixtures = Fixtures::new()?;
+    if let kept @ 1.. = jobs.iter().map(|job| job.samples.len()).sum::<usize>() {
+        eprintln!("{kept} earlier samples are used again; to measure afresh, choose another --out");
+    }
 
     // Round by round, so that a slow spell of the machine falls on every server alike.
     let rounds = jobs.iter().map(|job| job.repeats).max().unwrap_or(0);

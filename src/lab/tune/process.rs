@@ -38,6 +38,7 @@ impl Server {
     pub fn start(mut command: Command, log: &Path) -> anyhow::Result<Self> {
         let output = File::create(log).with_context(|| format!("cannot create {}", log.display()))?;
         command.process_group(0).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+        crate::sys::process::end_with_this_thread(&mut command);
         let child = command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))?;
         Ok(Self { child, log: log.to_owned() })
     }

@@ -186,11 +186,11 @@ impl Spread {
         Self { value, median, min, max, count }
     }
 
-    /// Whether the two differ by no more than the repeats of either do. One repeat cannot tell.
+    /// Whether the two differ by no more than the repeats of either do. Fewer than three repeats cannot tell.
     pub fn is_within_noise_of(&self, other: &Self) -> Option<bool> {
         let noise = (self.max - self.min).max(other.max - other.min);
         let overlap = self.min <= other.max && other.min <= self.max;
-        (self.count > 1 && other.count > 1).then_some(overlap || (self.median - other.median).abs() <= noise)
+        (self.count > 2 && other.count > 2).then_some(overlap || (self.median - other.median).abs() <= noise)
     }
 }
 
@@ -203,8 +203,8 @@ mod tests {
         let of = |values: &[f64]| Spread::of(values.to_vec(), Metric::CpuUs, Statistic::Best);
         let base = of(&[104.0, 100.0, 102.0]);
         assert_eq!((base.value, base.median), (100.0, 102.0));
-        assert_eq!(base.is_within_noise_of(&of(&[105.0, 106.0])), Some(true));
-        assert_eq!(base.is_within_noise_of(&of(&[110.0, 111.0])), Some(false));
-        assert_eq!(base.is_within_noise_of(&of(&[200.0])), None);
+        assert_eq!(base.is_within_noise_of(&of(&[105.0, 105.5, 106.0])), Some(true));
+        assert_eq!(base.is_within_noise_of(&of(&[110.0, 110.5, 111.0])), Some(false));
+        assert_eq!(base.is_within_noise_of(&of(&[200.0, 201.0])), None);
     }
 }

@@ -75,6 +75,10 @@ impl Program {
         let version = if is_plain { "haproxy without TLS".into() } else { version_in(&banner, kind) };
         Ok(Self { version, build: host::build_of(&path), path, banner })
     }
+
+    pub fn is_unchanged(&self) -> bool {
+        host::build_of(&self.path) == self.build
+    }
 }
 
 fn search(name: &str) -> Option<PathBuf> {
@@ -179,11 +183,14 @@ impl Setup<'_> {
         let mut preamble = String::from(if is_root() { "user root;\n" } else { "" });
         let service = if let Some(root) = &self.root {
             let (root, buffers) = (root.display(), self.for_bulk("output_buffers 1 256k;"));
+            // Ringbolt uses kernel TLS where there is any, and so should its rival.
+            let has_ktls = host::kernel_tls_connections().is_some() && banner.contains("OpenSSL 3");
+            let ktls = if has_ktls { "ssl_conf_command Options KTLS;" } else { "" };
             let unused = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
             let unused = unused.map(|kind| format!("{kind}_temp_path \"{scratch}/{kind}\";\n")).concat();
             format!(
                 "http {{ access_log off; sendfile on; keepalive_requests 1000000000; keepalive_timeout 10m;\n\
-                 send_timeout 10m; open_file_cache max=1000; {buffers}\n{unused}server {{ {tls} root \"{root}\"; }} }}"
+                 send_timeout 10m; open_file_cache max=1000; {buffers}\n{unused}server {{ {tls} {ktls} root \"{root}\"; }} }}"
             )
         } else {
             if banner.contains("--with-stream=dynamic") {

@@ -124,19 +124,23 @@ impl Settings {
         self.certificates = NonZeroUsize::new(self.certificates.get().div_ceil(50)).unwrap_or(NonZeroUsize::MIN);
     }
 
-    /// Lowers the numbers of connections to what `descriptors` allow, and says so if fewer are held.
+    /// Lowers the numbers of connections to what `descriptors` allow, and says so if that is fewer than were set.
     pub fn fit(&mut self, descriptors: u64) -> Option<String> {
         // Servers keep some descriptors for themselves, and a relayed connection takes two.
-        let most = (descriptors / 10 * 9 / if self.target == Target::Relay { 2 } else { 1 }) as usize;
+        let most = ((descriptors / 10 * 9).min(descriptors.saturating_sub(400))
+            / if self.target == Target::Relay { 2 } else { 1 }) as usize;
         let wanted = self.held();
         self.hold = self.hold.min(most);
         self.stall = self.stall.min(most - self.hold);
         let spare = (most - self.held()).max(2 * load::CLOSED_CLIENTS);
+        let too_many = self.clients.filter(|clients| clients.get() > spare);
         if self.clients() > spare {
             self.clients = NonZeroUsize::new(spare);
         }
         let held = self.held();
-        (held < wanted).then(|| format!("held {held} connections: {wanted} do not fit in {descriptors} descriptors"))
+        let lowered = (held < wanted).then(|| format!("held {held} connections: {wanted}"));
+        let lowered = lowered.or(too_many.map(|clients| format!("used {spare} clients: {clients}")));
+        lowered.map(|lowered| format!("{lowered} do not fit in {descriptors} descriptors"))
     }
 }
 

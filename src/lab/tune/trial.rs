@@ -30,6 +30,7 @@ pub fn run(
     fixtures: &mut Fixtures,
     watch: &Watch,
 ) -> anyhow::Result<Sample> {
+    ensure!(program.is_unchanged(), "{} has changed since this run began: run it again", program.path.display());
     // A thread of its own takes its CPUs and scheduling policy with it when it ends.
     let work = || Trial::start(kind, program, settings, host, fixtures, watch)?.measure();
     thread::scope(|scope| scope.spawn(work).join()).map_err(|_| anyhow!("the measurement panicked"))?
@@ -162,8 +163,10 @@ impl<'a> Trial<'a> {
             readings.push(self.read(pace)?);
             Ok(readings[readings.len() - 1].summary.clone())
         })?;
-        let rate = ramp::capacity(&sample.steps).map(|step| step.rate);
-        let capacity = readings.into_iter().find(|reading| Some(reading.summary.rate) == rate);
+        let capacity = ramp::capacity(&sample.steps).and_then(|summary| {
+            let reading = readings.into_iter().find(|reading| reading.summary.rate == summary.rate)?;
+            Some(Reading { summary, ..reading })
+        });
         capacity.context("no rate had a mean response under 100 ms and under 0.1% lost")
     }
 
@@ -207,6 +210,7 @@ fn plan(kind: Kind, settings: &Settings, address: SocketAddr, threads: usize) ->
         url: format!("https://{name}/{{size}}").parse().map_err(anyhow::Error::msg)?,
         tls: (kind != Kind::Plain).then(|| settings.offer(&name)).transpose()?,
         per_session: settings.per_session.get(),
+        sessions: Default::default(),
         resume: settings.resume,
         keep_alive: settings.keep_alive,
         size: Some(settings.size),
@@ -255,6 +259,14 @@ impl Reading {
         sample.notes.extend(summary.commonest_failure().map(|reason| format!("requests were lost: {reason}")));
         if summary.client_limited && settings.placement == Placement::Split {
             sample.notes.push("the clients were at their limit, so the server may do more".into());
+        }
+        let cpus = settings.cpus.unwrap_or(settings.shards).get() as f64;
+        if settings.method == Method::Ramp && summary.all_clients_busy && cpu_seconds < 0.5 * cpus * summary.seconds {
+            sample.notes.push("all clients were busy while the server was not: try more `clients`".into());
+        }
+        let due = 1.0 - 1.0 / settings.per_session.get() as f64;
+        if summary.negotiated.is_some() && (summary.resumable as f64) < (due - 0.05) * summary.connections as f64 {
+            sample.notes.push("sessions had fewer connections than `per_session`: try a longer `duration`".into());
         }
         if summary.resumed * 10 < summary.resumable * 9 {
             sample.notes.push("it resumed under 90% of the sessions that it was offered".into());
