@@ -18,8 +18,10 @@ mod net;
 
 mod http;
 mod route;
-mod telemetry;
+
 mod tls;
+
+mod telemetry;
 
 mod config;
 

@@ -45,6 +45,7 @@ fn each_mistake_gets_one_message_with_its_mend() {
         ("serve --listen 127.0.0.1:0 --cert half.pem".into(), 1, "half.pem: it holds no private key"),
         ("serve --listen 127.0.0.1:0 --root nowhere".into(), 1, "cannot serve files from nowhere"),
         ("check --cert site.pem --key pkcs1:?pin-value=4711".into(), 1, "pin-value=*** "),
+        ("check pkcs11:?pin-value=4711".into(), 2, "pin-value=*** "),
         ("ticket-key .".into(), 1, "not a regular file"),
         ("serve --backend nowhere".into(), 2, "--backend"),
         ("serve --root . --backend 127.0.0.1:1".into(), 2, "cannot be used with"),
@@ -65,6 +66,20 @@ fn check_lists_certificates_and_binds_nothing() {
         "{text}"
     );
     assert!(!folder.path("pid").exists());
+}
+
+#[test]
+fn check_warns_of_a_way_round_a_routes_client_certificates() {
+    let folder = Folder::new();
+    folder.write("inner/index.html", "");
+    for (own_root, is_open) in [("", true), ("root = 'inner'", false)] {
+        folder.configure(
+            "",
+            &format!("root = '.'\n[[listener.route]]\nnames = ['a.test']\nclient_ca = 'site.pem'\n{own_root}"),
+        );
+        let (code, text) = run(&folder, "check --config ringbolt.toml");
+        assert!(code == 0 && text.contains("without one") == is_open, "{text}");
+    }
 }
 
 #[test]

@@ -107,8 +107,11 @@ fn no_site_vanishes_in_an_upgrade_because_its_file_has_gone_bad() {
     let served = folder.issue("certs.d/b.pem", "b.test");
     folder.write("certs.d/never-good.pem", "");
     let server = folder.serve("", "certs = ['certs.d']\nroot = '.'");
-    server.folder.write("certs.d/b.pem", "");
-    assert!(!server.upgrade() && server.log().contains("mend or remove it first"), "{}", server.log());
+    let whole = server.folder.read("certs.d/b.pem");
+    for damaged in ["", &whole[whole.find("-----BEGIN PRIVATE").unwrap()..]] {
+        server.folder.write("certs.d/b.pem", damaged);
+        assert!(!server.upgrade() && server.log().contains("mend or remove it first"), "{}", server.log());
+    }
     assert_eq!(Offer::new().name("b.test").connect(server.address()).unwrap().certificate(), served);
     fs::remove_file(server.folder.path("certs.d/b.pem")).unwrap();
     assert!(server.upgrade(), "{}", server.log());

@@ -69,7 +69,14 @@ pub fn run() -> ExitCode {
     let command = match Path::new(&program).file_name().and_then(|name| name.to_str()) {
         Some("hitch") => Command::Hitch(Foreign { args: args.collect() }),
         Some("stud") => Command::Stud(Foreign { args: args.collect() }),
-        _ => Command::parse(),
+        _ => match Command::try_parse() {
+            Ok(command) => command,
+            Err(error) if error.to_string().contains("pin-value=") => {
+                let _ = write!(io::stderr(), "{}", without_pins(&error.to_string()));
+                return ExitCode::from(2);
+            }
+            Err(error) => error.exit(),
+        },
     };
     let done = match command {
         Command::Serve(args) => serve::run(&args),

@@ -66,11 +66,12 @@ impl Ports {
             unused.reverse();
             let binding = Binding { ipv6_only: false, reuse_port: false, must_be_free: false, waits: false };
             let is_moved = |old: &Port| old.address != address && old.address.port() == address.port();
-            let mut port =
-                claim(&mut unused, address).filled(1, binding, host).context(match self.all().any(is_moved) {
+            let mut port = claim(&mut unused, address).filled(1, binding, host).context(
+                match self.admin.iter().chain(&self.spare).any(is_moved) {
                     true => "admin.listen can move to another address with the same port only by a restart",
                     false => "admin.listen",
-                })?;
+                },
+            )?;
             port.sockets.truncate(1);
             ports.admin = Some(port);
             unused.reverse();
@@ -91,9 +92,8 @@ impl Ports {
 
     pub fn tune(&self, config: &Config) {
         for (port, listener) in self.listeners.iter().zip(&config.listeners) {
-            if let Err(error) =
-                port.sockets.iter().try_for_each(|socket| host::tune(SockRef::from(socket), &listener.socket))
-            {
+            let tuned = port.sockets.iter().map(|socket| host::tune(SockRef::from(socket), &listener.socket));
+            if let Some(error) = tuned.filter_map(Result::err).last() {
                 log::warn!("cannot set the socket options of {}: {error}", port.address);
             }
         }
@@ -142,7 +142,7 @@ fn claim(unused: &mut Vec<Port>, address: SocketAddr) -> Port {
     index.map_or(Port { address, sockets: Vec::new(), is_activated: false }, |index| unused.remove(index))
 }
 
-fn is_ipv6_only(listener: &Listener, config: &Config) -> bool {
+pub fn is_ipv6_only(listener: &Listener, config: &Config) -> bool {
     let is_twin = |other: &Listener| other.address.is_ipv4() && other.address.port() == listener.address.port();
     listener.socket.ipv6_only || config.listeners.iter().any(is_twin)
 }

@@ -9,14 +9,14 @@ use rustix::process::{Resource, getrlimit};
 use super::admin::Admin;
 use super::backends::Monitors;
 use super::host::{Host, Notice, Request};
-use super::listeners::Ports;
+use super::listeners::{Port, Ports, is_ipv6_only};
 use super::logs::Logs;
 use super::plan::{Occasion, Plan, Planner};
 use super::scrape::{InForce, Status};
 use super::standing::Standing;
 use super::watch::{Pipes, Recorder, Watch};
 use super::{limits, start};
-use crate::config::{Config, Loaded, Source};
+use crate::config::{Config, Listener, Loaded, Source};
 use crate::conn::frontend::{Frontend, Settings};
 use crate::conn::local::Shared;
 use crate::shard::{Command, Entrance, Shard};
@@ -118,24 +118,23 @@ impl Serving {
         self.status.in_force.store(Arc::new(InForce { certificates: plan.certificates, groups: plan.groups }));
 
         ports.tune(&config);
-        let frontend =
-            |((listener, port), (routes, services)): ((&crate::config::Listener, &super::listeners::Port), _)| {
-                let access_log = config.log.access.as_ref().map(|_| config.log.access_format);
-                let settings = Settings {
-                    listener: port.bound().unwrap_or(port.address),
-                    timeouts: config.timeouts,
-                    ktls: config.ktls,
-                    limits,
-                    access_log,
-                };
-                Arc::new(Frontend {
-                    settings: settings.into(),
-                    accept_proxy: listener.accept_proxy,
-                    trusted_proxies: listener.trusted_proxies.clone(),
-                    routes,
-                    services,
-                })
+        let frontend = |((listener, port), (routes, services)): ((&Listener, &Port), _)| {
+            let access_log = config.log.access.as_ref().map(|_| config.log.access_format);
+            let settings = Settings {
+                listener: port.bound().unwrap_or(port.address),
+                timeouts: config.timeouts,
+                ktls: config.ktls,
+                limits,
+                access_log,
             };
+            Arc::new(Frontend {
+                settings: settings.into(),
+                accept_proxy: listener.accept_proxy,
+                trusted_proxies: listener.trusted_proxies.clone(),
+                routes,
+                services,
+            })
+        };
         let frontends: Vec<_> =
             config.listeners.iter().zip(&ports.listeners).zip(plan.listeners).map(frontend).collect();
         (self.config, self.ports) = (config, ports);
@@ -196,12 +195,13 @@ fn keep_fixed(old: &Config, new: &mut Config) -> Vec<&'static str> {
         )*};
     }
     keep!(shards, pidfile, user, group, chroot, daemon);
-    let kept_listeners = new
-        .listeners
-        .iter()
-        .filter_map(|new| Some((new, old.listeners.iter().find(|old| old.address == new.address)?)));
-    if kept_listeners.into_iter().any(|(new, old)| new.socket.ipv6_only != old.socket.ipv6_only) {
-        fixed.push("ipv6_only (restart only)");
+    let changes_family = |listener: &Listener| {
+        let earlier = old.listeners.iter().find(|earlier| earlier.address == listener.address);
+        listener.address.is_ipv6()
+            && earlier.is_some_and(|earlier| is_ipv6_only(earlier, old) != is_ipv6_only(listener, new))
+    };
+    if new.listeners.iter().any(changes_family) {
+        fixed.push("whether an IPv6 listener takes IPv4 too (restart only)");
     }
     fixed
 }

@@ -78,7 +78,7 @@ fn start_with(
     let count = config.shards.map_or_else(|| std::thread::available_parallelism().map(usize::from), Ok)?;
     let mut planner = Planner::new(count);
     let plan = planner.plan(&config, &disk, Occasion::Load)?;
-    plan.must_still_serve(&estate.certificate_files)?;
+    plan.must_still_serve(&estate.certificate_files, &config)?;
     let shared = shared(&config, count)?;
     let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
     let status = Arc::new(Status::new(planner.store.clone(), shards.iter().map(|shard| shard.thread).collect()));

@@ -20,6 +20,7 @@ use crate::tls::certs::{self, Library};
 use crate::tls::kernel::{ALERT, Control, Controls, HANDSHAKE};
 use crate::tls::tickets::KeySet;
 use crate::tls::tickets::file::FileKeys;
+use crate::tls::{ocsp, token};
 
 const INPUT: &str = "/input";
 
@@ -146,6 +147,18 @@ pub fn upgrade(bytes: &[u8]) {
     }
 }
 
+pub fn ocsp_reply(bytes: &[u8]) {
+    assert!(!matches!(ocsp::http::Reply::parse(bytes, true), Ok(None)));
+    if let Ok(Some(reply)) = ocsp::http::Reply::parse(bytes, false) {
+        assert!(reply.body.len() < bytes.len());
+    }
+}
+
+pub fn token_uri(bytes: &[u8]) {
+    let (uri, pin_file) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').unwrap_or(bytes.len()));
+    let _ = token::uri::Uri::parse(&String::from_utf8_lossy(uri), pin_file.get(1..));
+}
+
 /// The seeds include every input that has ever made a target fail.
 #[cfg(test)]
 mod seeds {
@@ -159,5 +172,5 @@ mod seeds {
         )*};
     }
 
-    replay!(pem toml hitch stud stunnel ciphers proxy http control_records tickets upgrade);
+    replay!(pem toml hitch stud stunnel ciphers proxy http control_records tickets upgrade ocsp_reply token_uri);
 }

@@ -43,6 +43,12 @@ pub fn listen(address: SocketAddr, binding: Binding) -> io::Result<Socket> {
 
 /// Accepted sockets inherit all of this. It can be repeated on a socket that listens already.
 pub fn tune(socket: SockRef<'_>, options: &SocketOptions) -> io::Result<()> {
+    let backlog = options.backlog.min(i32::MAX as u32) as i32;
+    let tuned = set_options(&socket, options, backlog);
+    socket.listen(backlog).and(tuned)
+}
+
+fn set_options(socket: &Socket, options: &SocketOptions, backlog: i32) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
     match options.keepalive {
@@ -55,10 +61,9 @@ pub fn tune(socket: SockRef<'_>, options: &SocketOptions) -> io::Result<()> {
     }
     options.receive_buffer.map_or(Ok(()), |size| socket.set_recv_buffer_size(size))?;
     options.send_buffer.map_or(Ok(()), |size| socket.set_send_buffer_size(size))?;
-    let backlog = options.backlog.min(i32::MAX as u32) as i32;
     let fast_open = sys::socket::enable_fast_open(socket.as_fd(), if options.fast_open { backlog } else { 0 });
     if options.fast_open {
         fast_open?;
     }
-    socket.listen(backlog)
+    Ok(())
 }

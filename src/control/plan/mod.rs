@@ -2,6 +2,7 @@
 
 mod credentials;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -53,11 +54,20 @@ pub struct Plan {
 
 impl Plan {
     /// A file's last good contents do not cross an upgrade, and a site must not vanish in one.
-    pub fn must_still_serve(&self, files: &[String]) -> Result<()> {
-        match self.bad_files.iter().find(|(bad, _)| files.iter().any(|file| Path::new(file).starts_with(bad))) {
-            Some((_, problem)) => bail!("{problem}; it is being served as it last was, so mend or remove it first"),
-            None => Ok(()),
+    pub fn must_still_serve(&self, files: &[String], config: &Config) -> Result<()> {
+        let served: HashSet<&Path> = self.certificates.iter().map(|certificate| &*certificate.origin).collect();
+        let sources = || config.listeners.iter().flat_map(Listener::services).flat_map(|service| &service.certs);
+        for file in files.iter().map(Path::new).filter(|file| !served.contains(file)) {
+            let problem = match self.bad_files.iter().find(|(bad, _)| file.starts_with(bad)) {
+                Some((_, problem)) => problem.clone(),
+                None if file.is_file() && sources().any(|source| file.starts_with(&source.cert)) => {
+                    format!("{}: it no longer holds a certificate to serve", file.display())
+                }
+                None => continue,
+            };
+            bail!("{problem}; it is being served as it last was, so mend or remove it first");
         }
+        Ok(())
     }
 }
 
@@ -76,8 +86,11 @@ impl Planner {
         let ticket_keys =
             config.sessions.ticket_key_file.as_deref().map(|path| loader.ticket_keys(path)).transpose()?;
         let (certificates, bad_files, mut warnings) = loader.finish();
+        warnings.extend(config.listeners.iter().filter_map(way_round_a_route));
         for group in &groups {
-            warnings.extend(self.directory.resolve(group));
+            if occasion != Occasion::FileChanged {
+                warnings.extend(self.directory.resolve(group));
+            }
             self.directory.fill(group)?;
         }
         Ok(Plan { listeners, groups, certificates, ticket_keys, bad_files, warnings })
@@ -88,6 +101,20 @@ impl Planner {
         self.credentials.sweep();
         self.directory.sweep(groups);
     }
+}
+
+/// A client chooses its route, by the name and the protocols that it sends.
+fn way_round_a_route(listener: &Listener) -> Option<String> {
+    let is_guarded = |service: &config::Service| service.client_auth.as_ref().is_some_and(|auth| auth.required);
+    let own = &listener.service;
+    let is_bypassed = |route: &config::Route| is_guarded(&route.service) && route.service.target == own.target;
+    (!is_guarded(own) && listener.routes.iter().any(is_bypassed)).then(|| {
+        format!(
+            "listener {}: a route requires a client certificate, but a client that sends another name or protocol \
+             reaches the same backends or root without one; give the route its own, or move client_ca to the listener",
+            listener.address
+        )
+    })
 }
 
 struct Draft<'a> {

@@ -81,7 +81,7 @@ pub struct Reply {
 
 impl Reply {
     /// `None` until all of it has come.
-    fn parse(bytes: &[u8], is_closed: bool) -> anyhow::Result<Option<Self>> {
+    pub fn parse(bytes: &[u8], is_closed: bool) -> anyhow::Result<Option<Self>> {
         ensure!(bytes.len() <= LARGEST_REPLY, "the reply is too large");
         let mut headers = [httparse::EMPTY_HEADER; 100];
         let mut head = httparse::Response::new(&mut headers);

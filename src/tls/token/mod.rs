@@ -4,7 +4,7 @@ mod device;
 mod key;
 #[cfg(test)]
 mod tests;
-mod uri;
+pub mod uri;
 
 use std::sync::{Arc, mpsc};
 use std::thread;
