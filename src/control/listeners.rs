@@ -93,7 +93,7 @@ impl Ports {
     pub fn tune(&self, config: &Config) {
         for (port, listener) in self.listeners.iter().zip(&config.listeners) {
             let tuned = port.sockets.iter().map(|socket| host::tune(SockRef::from(socket), &listener.socket));
-            if let Some(error) = tuned.filter_map(Result::err).last() {
+            if let Some(error) = tuned.filter_map(Result::err).collect::<Vec<_>>().first() {
                 log::warn!("cannot set the socket options of {}: {error}", port.address);
             }
         }
