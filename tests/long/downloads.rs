@@ -28,7 +28,7 @@ fn main() {
     let count = std::env::args().nth(1).map_or(most.min(80_000), |count| count.parse().unwrap());
     let before = server.metric("process_resident_memory_bytes");
 
-    let mut halves = std::thread::scope(|scope| {
+    let halves = std::thread::scope(|scope| {
         let address = server.address();
         let open = |numbers: std::ops::Range<usize>| {
             let offer = Offer::new();
@@ -48,11 +48,12 @@ fn main() {
         "{count} downloads are stalled, {offloaded} in kernel TLS, at {each:.0} bytes of process memory each ({seconds} s)"
     );
 
-    std::thread::scope(|scope| {
-        for half in &mut halves {
-            scope.spawn(|| half.drain(..).for_each(|client| verify(client, &contents)));
-        }
+    let faults = std::thread::scope(|scope| {
+        let verify_all = |half: Vec<Client>| half.into_iter().filter_map(|client| verify(client, &contents).err());
+        let threads = halves.map(|half| scope.spawn(move || verify_all(half).collect::<Vec<_>>()));
+        threads.map(|thread| thread.join().unwrap()).concat()
     });
+    assert!(faults.is_empty(), "{} downloads failed; the first {}\n{}", faults.len(), faults[0], server.log());
     server.wait_for_metric("ringbolt_connections_ended_total completed", count);
     println!("all {count} arrived whole ({} s)", started.elapsed().as_secs());
     assert!(each < 10_240.0, "that is over 10 KiB each");
@@ -70,8 +71,10 @@ fn stall(offer: &Offer, number: usize, server: SocketAddr) -> Client {
     client
 }
 
-fn verify(mut client: Client, contents: &[u8]) {
-    let (reply, is_clean) = client.read_rest();
+fn verify(mut client: Client, contents: &[u8]) -> Result<(), String> {
+    let mut reply = Vec::new();
+    client.read_to_end(&mut reply).map_err(|error| format!("broke off after {} bytes: {error}", reply.len()))?;
     let head = reply.windows(4).position(|bytes| bytes == b"\r\n\r\n").unwrap() + 4;
-    assert!(is_clean && reply.starts_with(b"TTP/1.1 200") && reply[head..] == *contents, "a download is damaged");
+    let is_whole = reply.starts_with(b"TTP/1.1 200") && reply[head..] == *contents;
+    is_whole.then_some(()).ok_or_else(|| "ended cleanly, with the wrong bytes".into())
 }
