@@ -91,8 +91,8 @@ fn what_came_from_a_pipe_survives_reload_and_upgrade() {
 #[test]
 fn a_configuration_from_a_pipe_survives_upgrades() {
     let folder = Folder::new();
-    let site = folder.path("site.pem");
-    let listener = format!("[[listener]]\naddress = '127.0.0.1:0'\ncerts = [{site:?}]\nroot = '/'");
+    let (site, root) = (folder.path("site.pem"), folder.path(""));
+    let listener = format!("[[listener]]\naddress = '127.0.0.1:0'\ncerts = [{site:?}]\nroot = {root:?}");
     folder.write("piped.toml", format!("pidfile = {:?}\n{listener}", folder.path("pid")));
     let command = through_bash(&folder, "exec \"$0\" serve --config <(cat piped.toml)");
     let server = folder.launch(command);

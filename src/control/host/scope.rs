@@ -93,9 +93,17 @@ mod tests {
         let opens = |path: &str| scope.allows(&Request::Open(path.into()));
         assert!(["/etc/site.crt", "/etc/site.key", "/etc/certs.d/a/privkey.pem"].into_iter().all(opens));
         assert!(
-            !["/etc/shadow", "/etc/certs.d/../shadow", "/etc/other.key", "/etc/site2.key", "/srv/x", "/var/log/r"]
-                .into_iter()
-                .any(opens)
+            ![
+                "/etc/shadow",
+                "/etc/certs.d/../shadow",
+                "/etc/ssh/ssh_host_rsa_key",
+                "/etc/other.key",
+                "/etc/site2.key",
+                "/srv/x",
+                "/var/log/r"
+            ]
+            .into_iter()
+            .any(opens)
         );
         assert!(
             scope.allows(&Request::OpenLog("/var/log/r".into()))

@@ -187,8 +187,9 @@ impl<'a> Loader<'a> {
     fn parse<T>(&mut self, path: &Path, parse: impl Fn(&Path, &[u8]) -> Result<T>) -> Result<T> {
         let read = self.disk.read(path).with_context(|| format!("cannot read {}", path.display()));
         let (parsed, bytes) =
-            match (read.and_then(|bytes| Ok((parse(path, &bytes)?, bytes))), self.kept.last_good.get(path).cloned()) {
+            match (read.and_then(|bytes| Ok((parse(path, &bytes)?, bytes))), self.kept.last_good.get(path)) {
                 (Err(error), Some(bytes)) if self.occasion == Occasion::FileChanged => {
+                    let bytes = bytes.clone();
                     self.let_pass(path, format!("{error:#}"));
                     (parse(path, &bytes)?, bytes)
                 }
