@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Token, Waker};
@@ -55,13 +56,13 @@ impl Drop for Backend {
 fn serve(mut poll: Poll, listener: TcpListener) -> io::Result<()> {
     let filler = vec![b'x'; 256 << 10];
     let mut visitors = Slab::new();
-    let mut events = Events::with_capacity(1024);
+    let (mut events, mut paused) = (Events::with_capacity(1024), Vec::new());
     loop {
-        match poll.poll(&mut events, None) {
+        match poll.poll(&mut events, (!paused.is_empty()).then_some(Duration::ZERO)) {
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,
             other => other?,
         }
-        for token in events.iter().map(|event| event.token()) {
+        for token in events.iter().map(|event| event.token()).chain(std::mem::take(&mut paused)) {
             match token {
                 STOP => return Ok(()),
                 LISTENER => {
@@ -71,12 +72,12 @@ fn serve(mut poll: Poll, listener: TcpListener) -> io::Result<()> {
                         visitors.insert(Visitor { socket, request: Vec::new(), answer: Answer::default() });
                     }
                 }
-                Token(key) => {
-                    let outcome = visitors.get_mut(key).map(|visitor| visitor.converse(&filler));
-                    if !matches!(outcome, Some(Err(error)) if error.kind() == ErrorKind::WouldBlock) {
-                        visitors.try_remove(key);
-                    }
-                }
+                Token(key) => match visitors.get_mut(key).map(|visitor| visitor.converse(&filler)) {
+                    Some(Ok(Turn::Paused)) if paused.contains(&token) => {}
+                    Some(Ok(Turn::Paused)) => paused.push(token),
+                    Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
+                    _ => drop(visitors.try_remove(key)),
+                },
             }
         }
     }
@@ -96,9 +97,14 @@ struct Answer {
     then_close: bool,
 }
 
+enum Turn {
+    /// A server that keeps up with a download would otherwise be billed for the wait of every other request.
+    Paused,
+    Over,
+}
+
 impl Visitor {
-    /// Returns `Ok` when the connection is over.
-    fn converse(&mut self, filler: &[u8]) -> io::Result<()> {
+    fn converse(&mut self, filler: &[u8]) -> io::Result<Turn> {
         let mut buffer = [0; 1024];
         loop {
             let Answer { head, body, then_close } = &mut self.answer;
@@ -107,14 +113,17 @@ impl Visitor {
                 let sent = self.socket.write_vectored(&[IoSlice::new(head), IoSlice::new(part)])?;
                 *body -= sent.saturating_sub(head.len()) as u64;
                 head.drain(..sent.min(head.len()));
+                if *body > 0 && sent >= filler.len() {
+                    return Ok(Turn::Paused);
+                }
             } else if *then_close || self.request.len() > LONGEST_REQUEST {
-                return Ok(());
+                return Ok(Turn::Over);
             } else if self.request.ends_with(b"\r\n\r\n") {
                 self.answer = Answer::to(&self.request).ok_or(ErrorKind::InvalidData)?;
                 self.request.clear();
             } else {
                 match self.socket.read(&mut buffer)? {
-                    0 => return Ok(()),
+                    0 => return Ok(Turn::Over),
                     length => self.request.extend_from_slice(&buffer[..length]),
                 }
             }

@@ -50,10 +50,11 @@ pub fn bring_back(thread: Pid, cpus: &[usize]) {
     }
 }
 
-pub fn use_batch_scheduling() -> anyhow::Result<()> {
+/// `policy` is a flag of chrt's.
+pub fn schedule_as(policy: &str) -> anyhow::Result<()> {
     let thread = gettid().as_raw_nonzero().to_string();
-    let chrt = Command::new("chrt").args(["--batch", "--pid", "0", &thread]).output();
-    let chrt = chrt.context("placement \"shared\" needs the program chrt: install util-linux")?;
+    let chrt = Command::new("chrt").args([policy, "--pid", "0", &thread]).output();
+    let chrt = chrt.context("this experiment needs the program chrt: install util-linux")?;
     ensure!(chrt.status.success(), "{}", String::from_utf8_lossy(&chrt.stderr).trim());
     Ok(())
 }

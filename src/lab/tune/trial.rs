@@ -73,7 +73,7 @@ impl<'a> Trial<'a> {
             root = Some(fixtures.root_with(size).context("cannot make the files to serve")?);
         }
         if settings.placement == Placement::Shared {
-            cpus::use_batch_scheduling()?;
+            cpus::schedule_as("--batch")?;
         }
         let layout = Layout::new(settings, &host.cpus);
         cpus::move_to(&layout.load)?;
@@ -182,7 +182,13 @@ impl<'a> Trial<'a> {
         let ready = load::connect(&self.plan, opened, watch)?;
         let before = self.server.usage();
         let (summary, bulk) = thread::scope(|scope| {
-            let download = || load::run(&bulk_plan, Pace::Closed { clients: downloads }, duration, watch);
+            let download = || {
+                // Paced requests are to wait for the server, not for our own downloads to give up the clients' CPU.
+                if matches!(pace, Pace::Open { .. }) && self.settings.placement == Placement::Split {
+                    cpus::schedule_as("--idle")?;
+                }
+                anyhow::Ok(load::run(&bulk_plan, Pace::Closed { clients: downloads }, duration, watch)?)
+            };
             let bulk = (downloads > 0).then(|| scope.spawn(download));
             (load::run_on(ready, &self.plan, pace, duration, watch), bulk.map(|thread| thread.join()))
         });
