@@ -41,6 +41,7 @@ in_every_mode! {
     a_reply_follows_the_clients_half_close,
     an_upload_follows_the_backends_half_close,
     a_backend_reset_comes_after_its_bytes_and_without_close_notify,
+    a_reset_in_the_middle_of_a_stream_is_never_passed_on_as_its_end,
     a_client_cut_off_in_mid_record_resets_the_backend,
     a_tampered_record_is_not_passed_on,
     floods_of_records_without_data_are_cut_off,
@@ -143,6 +144,35 @@ fn a_backend_reset_comes_after_its_bytes_and_without_close_notify(mode: Mode) {
     drop(peer);
     assert!(client.read_rest() == (payload(30_000), false));
     server.wait_for_metric("ringbolt_connections_ended_total backend_reset", 1);
+}
+
+/// The side that resets is also the sink of a stream, so that a write or a splice is likely to meet the error first.
+fn a_reset_in_the_middle_of_a_stream_is_never_passed_on_as_its_end(mode: Mode) {
+    let flood = |sink: &mut dyn Write| (0..1 << 14).try_for_each(|_| sink.write_all(&[7; 1 << 16])).unwrap_err();
+    let mut taken = vec![0; 1 << 20];
+
+    let (server, mut client, mut peer) = mode.pair("");
+    let mut sender = peer.try_clone().unwrap();
+    let sender = thread::spawn(move || flood(&mut sender));
+    client.read_exact(&mut taken).unwrap();
+    reset(&client.socket);
+    drop(client);
+    // Either of the backend's threads may be the one that is told.
+    let (was_clean, error) = (read_rest(&mut peer).1, sender.join().unwrap());
+    assert!(!was_clean || error.kind() == ErrorKind::ConnectionReset, "the backend got a FIN, then {error}");
+    server.wait_for_metric("ringbolt_connections_ended_total client_reset", 1);
+    assert!(!mode.needs_kernel || server.metric("ringbolt_bytes_total direction=\"out\" splice") > 0.0);
+
+    let (server, mut client, mut peer) = mode.pair("");
+    let backend = thread::spawn(move || {
+        peer.read_exact(&mut taken).unwrap();
+        reset(&peer);
+    });
+    flood(&mut client);
+    assert_eq!(client.read_rest(), (vec![], false));
+    backend.join().unwrap();
+    server.wait_for_metric("ringbolt_connections_ended_total backend_reset", 1);
+    assert!(!mode.needs_kernel || server.metric("ringbolt_bytes_total direction=\"in\" splice") > 0.0);
 }
 
 fn a_client_cut_off_in_mid_record_resets_the_backend(mode: Mode) {
