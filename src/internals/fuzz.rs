@@ -132,11 +132,12 @@ pub fn tickets(bytes: &[u8]) {
     if let Ok(keys) = FileKeys::parse(Path::new(INPUT), bytes) {
         assert!(FileKeys::parse(Path::new(INPUT), keys.rotated().to_text().as_bytes()).is_ok());
     }
-    // The fuzzer sees the operands of the comparison below, and so can come up with a real ticket.
-    assert!(KEYS.open(bytes, &[0; 32], 0).ok().is_none_or(|session| *session == b"session"));
+    assert!(KEYS.open(bytes, &[0; 32], 0).is_err());
     let real = KEYS.seal(b"session", &[0; 32]).expect("sealing works");
     let damaged: Vec<u8> = real.iter().zip(bytes.iter().chain(std::iter::repeat(&0))).map(|(a, b)| a ^ b).collect();
-    assert_eq!(KEYS.open(&damaged, &[0; 32], 0).is_ok(), damaged == real);
+    // The two tickets are never compared, or the fuzzer would copy the real one from the operands.
+    let is_intact = bytes.iter().take(real.len()).all(|byte| *byte == 0);
+    assert_eq!(KEYS.open(&damaged, &[0; 32], 0).is_ok(), is_intact);
 }
 
 pub fn upgrade(bytes: &[u8]) {
