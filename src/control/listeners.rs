@@ -64,9 +64,8 @@ impl Ports {
         // Where several have port zero, only their order tells them apart, and the admin address is the last.
         if let Some(address) = config.admin {
             unused.reverse();
-            let binding = Binding { ipv6_only: false, reuse_port: false, must_be_free: false, waits: false };
             let is_moved = |old: &Port| old.address != address && old.address.port() == address.port();
-            let mut port = claim(&mut unused, address).filled(1, binding, host).context(
+            let mut port = claim(&mut unused, address).filled(1, Binding::default(), host).context(
                 match self.admin.iter().chain(&self.spare).any(is_moved) {
                     true => "admin.listen can move to another address with the same port only by a restart",
                     false => "admin.listen",
@@ -82,7 +81,7 @@ impl Ports {
                 ipv6_only: is_ipv6_only(listener, config),
                 reuse_port: true,
                 must_be_free: !is_ours,
-                waits: false,
+                ..Binding::default()
             };
             ports.listeners.push(claim(&mut unused, listener.address).filled(shards, binding, host)?);
         }

@@ -10,7 +10,7 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use crate::config::SocketOptions;
 use crate::sys;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Binding {
     pub ipv6_only: bool,
     /// One of a group on this port, with a socket for each shard.

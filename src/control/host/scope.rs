@@ -109,7 +109,7 @@ mod tests {
             scope.allows(&Request::OpenLog("/var/log/r".into()))
                 && !scope.allows(&Request::OpenLog("/etc/site.crt".into()))
         );
-        let binding = super::super::Binding { ipv6_only: false, reuse_port: true, must_be_free: false, waits: false };
+        let binding = super::super::Binding { reuse_port: true, ..Default::default() };
         let binds = |port| scope.allows(&Request::Bind(([0; 4], port).into(), binding));
         assert!(binds(443) && !binds(22));
     }
