@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use crate::config::dialect::getopt::CommandLine;
 use crate::config::dialect::hitch::{self, Hitch};
@@ -14,10 +15,13 @@ use crate::control::upgrade::Offer;
 use crate::http::lookup::Found;
 use crate::http::path::Target;
 use crate::http::{reply, request};
+use crate::lab::load;
 use crate::route::proxy::incoming::{self, Header};
 use crate::sys::disk::{Contents, Disk, Kind, LocalDisk, Stamp};
+use crate::tls::certs::x509::{self, Facts};
 use crate::tls::certs::{self, Library};
 use crate::tls::kernel::{ALERT, Control, Controls, HANDSHAKE};
+use crate::tls::ocsp::staple::{Staple, Subject};
 use crate::tls::tickets::KeySet;
 use crate::tls::tickets::file::FileKeys;
 use crate::tls::{ocsp, token};
@@ -95,13 +99,20 @@ pub fn http(bytes: &[u8]) {
     let Ok(Some(request)) = request::parse(bytes) else { return };
     let Ok(target) = Target::parse(request.target) else { return };
     assert!(request.length <= bytes.len() && !target.relative().starts_with(b"/"));
-    assert!(target.relative().split(|&byte| byte == b'/').all(|segment| segment != b".."));
+    let mut dotted = target.relative().split(|&byte| byte == b'/').filter(|segment| segment.starts_with(b"."));
+    assert!(dotted.all(|segment| matches!(segment, b"." | b".well-known")));
     request.quality("gzip");
     for found in [Found::welcome(), Found::Folder] {
         let mut head = Vec::new();
         let reply = reply::answer(&request, &target, &found, &mut head);
         let (mut headers, head) = ([httparse::EMPTY_HEADER; 9], head);
-        assert!(httparse::Response::new(&mut headers).parse(&head).is_ok_and(|status| status.is_complete()));
+        let mut parsed = httparse::Response::new(&mut headers);
+        assert!(parsed.parse(&head).is_ok_and(|status| status.is_complete()));
+        // Each of ours at most once and in this order, so that none came from the request.
+        let mut ours =
+            "Date Connection Location Cache-Control Content-Range Content-Type Content-Range Content-Length".split(' ');
+        assert!(parsed.headers.iter().all(|header| ours.any(|name| name == header.name)));
+        assert_eq!(parsed.headers.last().is_some_and(|last| last.name == "Content-Length"), reply.status.code != 304);
         if let (Found::File(variants), Some((index, range))) = (&found, reply.body) {
             assert!(range.start < range.end && range.end <= variants[index].size);
         }
@@ -156,6 +167,26 @@ pub fn ocsp_reply(bytes: &[u8]) {
     }
 }
 
+/// The input is a certificate, its issuer's, and a response about it, all in DER.
+pub fn ocsp_staple(bytes: &[u8]) {
+    let Some(&[leaf, issuer, response]) = x509::values(bytes).as_deref() else { return };
+    let Some((leaf, issuer)) = Facts::parse(leaf).zip(Facts::parse(issuer)) else { return };
+    let now = leaf.not_before + Duration::from_secs(3600);
+    if let Ok(staple) = Staple::check_for(response, &Subject { leaf, issuer }, now) {
+        assert!(staple.der == response && staple.expires >= now);
+    }
+}
+
+/// What `bench` reads. A reply must mean the same however it is split.
+pub fn lab_input(bytes: &[u8]) {
+    let _ = String::from_utf8_lossy(bytes).parse::<load::Url>();
+    let [whole, in_pieces] = [bytes.len().max(1), 1].map(|size| {
+        let mut reply = load::reply::Reply::default();
+        (bytes.chunks(size).all(|piece| reply.feed(piece).is_ok()), reply.is_done(), reply.body_bytes)
+    });
+    assert!(whole == in_pieces && whole.2 <= bytes.len() as u64);
+}
+
 pub fn token_uri(bytes: &[u8]) {
     let (uri, pin_file) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').unwrap_or(bytes.len()));
     let _ = token::uri::Uri::parse(&String::from_utf8_lossy(uri), pin_file.get(1..));
@@ -174,5 +205,5 @@ mod seeds {
         )*};
     }
 
-    replay!(pem toml hitch stud stunnel ciphers proxy http control_records tickets upgrade ocsp_reply token_uri);
+    replay!(pem toml hitch stud stunnel ciphers proxy http control_records tickets upgrade ocsp_reply ocsp_staple lab_input token_uri);
 }

@@ -3,7 +3,7 @@
 mod link;
 mod offer;
 pub mod ramp;
-mod reply;
+pub mod reply;
 mod sessions;
 mod size;
 mod summary;

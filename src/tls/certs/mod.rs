@@ -13,7 +13,7 @@ mod material;
 mod pem;
 #[cfg(test)]
 pub(super) mod samples;
-pub(super) mod x509;
+pub mod x509;
 
 pub use certificate::{Certificate, KeyKind, Signing};
 pub use chooser::Chooser;

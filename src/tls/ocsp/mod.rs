@@ -1,7 +1,7 @@
 //! OCSP stapling (RFC 6960): checking a response, and fetching fresh ones away from the shards.
 
 pub mod http;
-mod staple;
+pub mod staple;
 mod stapler;
 
 pub(super) use staple::Staple;

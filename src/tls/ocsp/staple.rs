@@ -39,7 +39,10 @@ pub struct Staple {
 
 impl Staple {
     pub fn check(der: &[u8], certificate: &Certificate, now: SystemTime) -> anyhow::Result<Self> {
-        let subject = Subject::of(certificate)?;
+        Self::check_for(der, &Subject::of(certificate)?, now)
+    }
+
+    pub fn check_for(der: &[u8], subject: &Subject, now: SystemTime) -> anyhow::Result<Self> {
         ensure!(der.len() <= LARGEST, "the response is too large for a handshake");
         let malformed = || anyhow!("it is not an OCSP response in DER: save one with `openssl ocsp -respout`");
         let response = OcspResponse::from_der(der).map_err(|_| malformed())?;
@@ -80,9 +83,9 @@ pub fn request(certificate: &Certificate) -> anyhow::Result<Vec<u8>> {
     Ok(OcspRequest { tbs_request, optional_signature: None }.to_der()?)
 }
 
-struct Subject {
-    leaf: Facts,
-    issuer: Facts,
+pub struct Subject {
+    pub leaf: Facts,
+    pub issuer: Facts,
 }
 
 impl Subject {
