@@ -195,7 +195,103 @@ fn the_cache_holds_no_more_descriptors_than_its_limit() {
         assert_eq!(browser.get(&format!("/{name}"), &[]).status, 200);
     }
     // The scrape has descriptors of its own.
-    assert!(server.metric("process_open_fds") <= before + 4.0 + 2.0);
+    server.wait_until("the rest are closed", || server.metric("process_open_fds") <= before + 4.0 + 2.0);
+}
+
+#[test]
+fn downloads_of_different_files_never_take_the_last_descriptors() {
+    let folder = Folder::new();
+    folder.write("www/a.txt", "alpha");
+    folder.configure("shards = 1", "root = 'www'\nsend_buffer = 4096");
+    let mut bash = std::process::Command::new("bash");
+    let script = "ulimit -n 256; exec \"$0\" serve -c ringbolt.toml";
+    bash.current_dir(folder.path("")).args(["-c", script, env!("CARGO_BIN_EXE_ringbolt")]);
+    let server = folder.launch(bash);
+    let limit = server.metric("ringbolt_connections_limit") as usize;
+    let mut browsers: Vec<_> = (0..limit - 10).map(|_| Browser::of(&server)).collect();
+    let mut ask =
+        |number: usize, name: usize| browsers[number].send(request("GET", &format!("/{name}"), &[])).head().status;
+    let statuses = (0..limit - 13).map(|name| {
+        File::create(server.folder.path(&format!("www/{name}"))).unwrap().set_len(HUGE).unwrap();
+        ask(name, name)
+    });
+    assert_eq!(statuses.collect::<Vec<_>>(), [vec![200; 26], vec![503; limit - 13 - 26]].concat());
+    assert_eq!(ask(limit - 12, 0), 200, "a file that is open already needs no other descriptor");
+    assert_eq!(browsers[limit - 11].get("/a.txt", &[]).text(), (200, "alpha"));
+    assert!(Offer::new().connect(server.address()).is_err());
+    server.wait_for_log("no descriptor is left for another download");
+    assert_eq!(server.metric("ringbolt_accept_errors_total"), 0.0);
+
+    browsers.clear();
+    server.wait_for_metric("ringbolt_connections_open", 0);
+    assert_eq!(Browser::of(&server).send(request("GET", "/30", &[])).head().status, 200);
+}
+
+#[test]
+fn a_client_that_pipelines_and_does_not_read_leaves_little_with_us() {
+    for size in [1000, 15_000] {
+        let server = site("shards = 1", "send_buffer = 16384");
+        server.folder.write("www/b", payload(size));
+        let mut browser = Browser::of(&server);
+        let count = 1_500_000 / size;
+        browser.send(request("GET", "/b", &[]).repeat(count.min(400)));
+        // What the server has made, less what is in its socket and in ours.
+        let socket = &browser.0.get_ref().socket;
+        let kept = || {
+            let made = server.metric("ringbolt_bytes_total \"out\"");
+            (made, made - (unsent(socket) + rustix::io::ioctl_fionread(socket).unwrap()) as f64)
+        };
+        let mut last = (0.0, 0.0);
+        server.wait_until("it has stalled, with little kept", || {
+            std::mem::replace(&mut last, kept()) == last && last.0 > 30_000.0 && last.1 < 6000.0
+        });
+        (0..count.min(400)).for_each(|_| assert!(browser.reply().body == payload(size)));
+    }
+}
+
+/// The send queue at the other end of `socket`.
+fn unsent(socket: &std::net::TcpStream) -> u64 {
+    let [own, other] = [socket.local_addr(), socket.peer_addr()].map(|end| format!(":{:04X}", end.unwrap().port()));
+    let table = fs::read_to_string("/proc/net/tcp").unwrap();
+    let mut rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let row = rows.find(|row| row[1].ends_with(&other) && row[2].ends_with(&own)).unwrap();
+    u64::from_str_radix(&row[4][..8], 16).unwrap()
+}
+
+#[test]
+fn an_empty_line_after_a_request_does_not_begin_the_next() {
+    let server = site("shards = 1\ntimeouts.request = '100ms'", "");
+    let (mut browser, mut slow) = (Browser::of(&server), Browser::of(&server));
+    assert_eq!(browser.send(request("GET", "/a.txt", &[]) + "\r\n").reply().status, 200);
+    assert_eq!(slow.send("GET").reply().status, 408);
+    assert_eq!(browser.get("/a.txt", &[]).text(), (200, "alpha"));
+}
+
+#[test]
+fn check_warns_of_keys_under_a_root_and_of_ways_round_a_client_certificate() {
+    let folder = Folder::new();
+    folder.issue("ca.pem", "ca");
+    for name in ["www/inner/a", "www/.inner/a", "other/a"] {
+        folder.write(name, "");
+    }
+    symlink("www", folder.path("link")).unwrap();
+    let route = |rest: &str| format!("\n[[listener.route]]\nnames = ['{}.test']\n{rest}", rest.len());
+    let guarded = |target: &str| route(&format!("client_ca = 'ca.pem'\n{target}"));
+    let (secret, way_round) = (Some("clients can download the keys"), Some("reaches the same backends or files"));
+    for (listener, warning) in [
+        ("root = '.'".to_owned(), secret),
+        (format!("root = 'link'{}", guarded("root = 'www/inner'")), way_round),
+        (format!("root = 'other'{}{}", guarded("root = 'www'"), route("root = 'www'")), way_round),
+        (format!("backends = ['127.0.0.1:1', '127.0.0.1:2']{}", guarded("backends = ['127.0.0.1:2']")), way_round),
+        (format!("root = 'www'{}", guarded("root = 'www/.inner'")), None),
+        (format!("root = 'www/inner'{}", guarded("root = 'www'")), None),
+    ] {
+        folder.configure("", &listener);
+        let output = folder.command("check --config ringbolt.toml").output().unwrap();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        let heard: Vec<_> = [secret, way_round].into_iter().flatten().filter(|text| said.contains(text)).collect();
+        assert!(output.status.success() && heard == Vec::from_iter(warning), "{listener}: {said}");
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Counts connections across all shards, in total and by client.
+//! Counts connections across all shards, in total and by client, and the files that they hold open.
 
 use std::collections::hash_map::Entry;
 use std::net::{IpAddr, Ipv6Addr};
@@ -14,6 +14,7 @@ type Counts = AHashMap<IpAddr, usize>;
 #[derive(Default)]
 pub struct Admission {
     open: AtomicUsize,
+    files: AtomicUsize,
     /// In stripes, so that two shards seldom want one lock.
     clients: [Mutex<Counts>; 32],
     striping: RandomState,
@@ -25,6 +26,8 @@ pub struct Seat {
     client: Option<IpAddr>,
 }
 
+pub struct FileSeat(Arc<Admission>);
+
 impl Admission {
     pub fn open(&self) -> usize {
         self.open.load(Ordering::Acquire)
@@ -32,7 +35,13 @@ impl Admission {
 
     pub(super) fn seat(self: &Arc<Self>, limits: &Limits) -> Option<Seat> {
         let seat = Seat { admission: self.clone(), client: None };
-        (self.open.fetch_add(1, Ordering::AcqRel) < limits.connections).then_some(seat)
+        let room = limits.connections.min(limits.descriptors.saturating_sub(self.files.load(Ordering::Relaxed)));
+        (self.open.fetch_add(1, Ordering::AcqRel) < room).then_some(seat)
+    }
+
+    pub(super) fn seat_file(self: &Arc<Self>, limits: &Limits) -> Option<FileSeat> {
+        let seat = FileSeat(self.clone());
+        (self.files.fetch_add(1, Ordering::Relaxed) + self.open() < limits.descriptors).then_some(seat)
     }
 
     fn stripe(&self, client: IpAddr) -> MutexGuard<'_, Counts> {
@@ -71,6 +80,12 @@ impl Drop for Seat {
     }
 }
 
+impl Drop for FileSeat {
+    fn drop(&mut self) {
+        self.0.files.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -79,6 +94,7 @@ mod tests {
     fn clients_are_counted_by_network_and_forgotten() {
         let limits = Limits {
             connections: 5,
+            descriptors: 10,
             connections_per_client: 1,
             limits_loopback: false,
             handshakes_per_shard: 1,

@@ -1,5 +1,6 @@
 //! A listener's configuration, loaded and ready to serve. It is immutable: a reload makes a new one.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -31,6 +32,8 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Limits {
     pub connections: usize,
+    /// For connections and the files that they download, at one each.
+    pub descriptors: usize,
     pub connections_per_client: usize,
     /// By default a client on this machine has no limit of its own, since it is often a balancer.
     pub limits_loopback: bool,
@@ -64,4 +67,19 @@ pub struct Site {
     pub id: u64,
     /// `None` for the built-in page.
     pub files: Option<Files>,
+    pub lanes: Lanes,
+}
+
+/// A root's own lanes among the disk workers: one that hangs holds up no other, nor do cold downloads hold up lookups.
+pub struct Lanes {
+    pub lookups: u64,
+    pub reads: u64,
+}
+
+impl Site {
+    pub fn new(id: u64, files: Option<Files>) -> Self {
+        // Not by the id, or each reload would let a hung root take more threads.
+        let root = BuildHasherDefault::<DefaultHasher>::default().hash_one(files.as_ref().map(|files| &files.root));
+        Self { id, files, lanes: Lanes { lookups: root & !1, reads: root | 1 } }
+    }
 }

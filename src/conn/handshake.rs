@@ -43,7 +43,7 @@ pub async fn run<'a>(
             Ok((Stream::new(socket, Some(progress.session), progress.early), service))
         }
         Err(outcome) => {
-            if socket.has_staged() {
+            if socket.staged() > 0 {
                 close::after_refusal(connection, &mut Stream::new(socket, None, Vec::new())).await;
             }
             Err(outcome)

@@ -8,7 +8,7 @@ use ahash::AHashMap;
 
 use super::Connection;
 use super::admission::Admission;
-use super::files::Cache;
+use super::files::{Cache, HeldFiles};
 use super::gate::Gate;
 use crate::net::deadline;
 use crate::net::offload::Abilities;
@@ -30,6 +30,7 @@ pub struct Local {
     pub metrics: ShardMetrics,
     pub gate: Gate,
     pub files: Cache,
+    pub(super) held_files: HeldFiles,
     pub is_draining: Cell<bool>,
     open: Cell<u32>,
     throttles: RefCell<AHashMap<Reason, Throttle>>,
@@ -42,6 +43,7 @@ impl Local {
             metrics: ShardMetrics::new(index),
             gate: Gate::default(),
             files: Cache::default(),
+            held_files: HeldFiles::default(),
             is_draining: false.into(),
             open: 0.into(),
             throttles: RefCell::default(),

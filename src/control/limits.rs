@@ -3,6 +3,9 @@
 use crate::config::{Config, Target};
 use crate::conn::frontend::Limits;
 
+/// Downloads of this many different files need not take a connection's place.
+const SPARE_FILES: usize = 16;
+
 /// With a warning if the descriptors cannot hold what is set.
 pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Option<String>) {
     let descriptors = descriptors.min(1 << 30) as usize;
@@ -13,12 +16,16 @@ pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Opti
     let has_siblings = targets().any(|target| matches!(target, Target::Files(files) if files.precompressed));
     let per_cached_file = if has_siblings { 4 } else { usize::from(serves_files) };
     // Rings, listeners, logs, scrapes, health checks, and files being reloaded.
-    let own = 96 + shards * (12 + config.listeners.len()) + cached_files * per_cached_file;
+    let own = 80 + SPARE_FILES + shards * (12 + config.listeners.len()) + cached_files * per_cached_file;
     let room = (descriptors - own.min(descriptors / 2)) / each;
     let connections = config.limits.connections.unwrap_or(room);
+    let budget = connections.max(room).saturating_mul(each).saturating_add(SPARE_FILES);
+    // Each of a client's connections could download a different file.
+    let usable = connections.min(budget / 2);
     let limits = Limits {
         connections,
-        connections_per_client: config.limits.connections_per_client.unwrap_or(connections - connections / 4),
+        descriptors: budget,
+        connections_per_client: config.limits.connections_per_client.unwrap_or(usable - usable / 4),
         limits_loopback: config.limits.connections_per_client.is_some(),
         handshakes_per_shard: config.limits.handshakes.unwrap_or(connections.div_ceil(2)).div_ceil(shards),
         cached_files_per_shard: cached_files.div_ceil(shards),

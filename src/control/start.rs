@@ -130,7 +130,9 @@ fn shared(config: &Config, shards: usize) -> Result<Arc<Shared>> {
     log::info!("{}", kernel_tls_policy(&config.ktls, &kernel)?);
     KTLS_AVAILABLE.gauge(&[]).set(u8::from(kernel.lack.is_none()));
     let lanes = (2 * shards).clamp(2, 32);
-    let disk = Workers::start("disk", Size { threads: lanes + 2, threads_per_lane: lanes, waiting_per_lane: 1 << 20 })?;
+    // Two threads are left when a root hangs in both of its lanes.
+    let disk =
+        Workers::start("disk", Size { threads: 2 * lanes + 2, threads_per_lane: lanes, waiting_per_lane: 1 << 20 })?;
     let signing =
         Workers::start("signing", Size { threads: 2 * lanes, threads_per_lane: lanes, waiting_per_lane: 1024 })?;
     Ok(Arc::new(Shared { admission: Arc::default(), kernel, disk, signing }))

@@ -21,6 +21,14 @@ use crate::config::Files;
 const SMALL_FILE: u64 = 15 << 10;
 /// In order of preference.
 const CODINGS: [(&str, &str); 3] = [("br", ".br"), ("zstd", ".zst"), ("gzip", ".gz")];
+/// What mirrors and video origins serve, where mime_guess has no type or an obsolete one.
+const TYPES: [(&str, &str); 5] = [
+    ("m3u8", "application/vnd.apple.mpegurl"),
+    ("m4s", "video/iso.segment"),
+    ("mpd", "application/dash+xml"),
+    ("rpm", "application/x-rpm"),
+    ("ts", "video/mp2t"),
+];
 
 pub enum Found {
     /// The file itself, then its precompressed siblings.
@@ -46,7 +54,7 @@ pub struct Variant {
 }
 
 pub enum Content {
-    Memory(Box<[u8]>),
+    Memory(Arc<[u8]>),
     Disk { file: Arc<File>, identity: (u64, u64) },
 }
 
@@ -69,7 +77,9 @@ pub fn lookup(site: &Files, path: &[u8]) -> Found {
         Ok(plain) => {
             let siblings = CODINGS.iter().filter(|_| site.precompressed);
             let siblings = siblings.filter_map(|&(coding, suffix)| variant(Some(coding), suffix).ok());
-            Found::File(std::iter::once(plain).chain(siblings).collect())
+            // An older one was made from what the file used to hold.
+            let modified = plain.modified;
+            Found::File(std::iter::once(plain).chain(siblings.filter(|sibling| sibling.modified >= modified)).collect())
         }
         Err(error) => match Errno::from_io_error(&error).unwrap_or(Errno::IO) {
             Errno::ISDIR if !is_index => Found::Folder,
@@ -105,7 +115,12 @@ fn open_beneath(root: &OwnedFd, name: &[u8]) -> io::Result<File> {
 }
 
 fn content_type(name: &Path) -> String {
-    match mime_guess::from_path(name).first_raw().unwrap_or("application/octet-stream") {
+    let own = TYPES.iter().find(|(known, _)| name.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(known)));
+    match own
+        .map(|(_, kind)| *kind)
+        .or_else(|| mime_guess::from_path(name).first_raw())
+        .unwrap_or("application/octet-stream")
+    {
         // An HTML page can declare its own character set, which a header would overrule.
         kind if kind.starts_with("text/") && kind != "text/html" => format!("{kind}; charset=utf-8"),
         kind => kind.to_owned(),
@@ -145,6 +160,14 @@ impl Variant {
 }
 
 impl Found {
+    pub fn open_files(&self) -> impl Iterator<Item = &Arc<File>> {
+        let variants = if let Self::File(variants) = self { &variants[..] } else { &[] };
+        variants.iter().filter_map(|variant| match &variant.content {
+            Content::Disk { file, .. } => Some(file),
+            Content::Memory(_) => None,
+        })
+    }
+
     /// What a bare `ringbolt serve` answers with.
     pub fn welcome() -> Self {
         const PAGE: &str = include_str!("welcome.html");

@@ -28,7 +28,7 @@ impl<'a> Target<'a> {
         if decoded.contains(&0) || segments.clone().any(|segment| segment == b"..") {
             return Err(Status::BAD_REQUEST);
         }
-        if segments.any(|segment| segment.starts_with(b".") && !matches!(segment, b"." | b".well-known")) {
+        if segments.any(is_hidden) {
             return Err(Status::NOT_FOUND);
         }
         Ok(Self { decoded, query })
@@ -44,6 +44,10 @@ impl<'a> Target<'a> {
         let query = self.query.map(|query| format!("?{}", percent_encode(query.as_bytes(), IN_QUERY)));
         format!("/{}/{}", percent_encode(self.relative(), IN_PATH), query.unwrap_or_default())
     }
+}
+
+pub fn is_hidden(segment: &[u8]) -> bool {
+    segment.starts_with(b".") && !matches!(segment, b"." | b".well-known")
 }
 
 /// RFC 9112, section 3.2.2: a server must accept a whole URL.

@@ -93,27 +93,32 @@ fn append<const N: usize>(out: &mut Vec<u8>, parts: [&str; N]) {
 fn negotiate(request: &Request<'_>, variants: &[Variant]) -> usize {
     let offers =
         variants.iter().enumerate().filter_map(|(index, variant)| Some((request.quality(variant.coding?), index)));
+    let is_wanted = |quality: u16| quality > 0 && quality >= request.quality("identity");
     // Of equals `max_by_key` keeps the last, and we prefer the first.
-    offers.filter(|&(quality, _)| quality > 0).rev().max_by_key(|&(quality, _)| quality).map_or(0, |(_, index)| index)
+    offers
+        .filter(|&(quality, _)| is_wanted(quality))
+        .rev()
+        .max_by_key(|&(quality, _)| quality)
+        .map_or(0, |(_, index)| index)
 }
 
 /// Gives the range to send, or `None` for all, in the order of RFC 9110, section 13.2.2.
 fn judge(request: &Request<'_>, variant: &Variant) -> Result<Option<Range<u64>>, Status> {
     let date = |text: Option<&str>| httpdate::parse_http_date(text?).ok();
-    let lists = |tags: &str, weak: bool| {
-        let mut tags = tags.split(',').map(str::trim);
+    let lists = |lines: &[&str], weak: bool| {
+        let mut tags = lines.iter().flat_map(|line| line.split(',')).map(str::trim);
         tags.any(|tag| tag == "*" || tag.strip_prefix("W/").filter(|_| weak).unwrap_or(tag) == variant.etag)
     };
-    let has_changed = match request.if_match {
-        Some(tags) => !lists(tags, false),
-        None => date(request.if_unmodified_since).is_some_and(|since| variant.modified > since),
+    let has_changed = match &request.if_match[..] {
+        lines @ [_, ..] => !lists(lines, false),
+        [] => date(request.if_unmodified_since).is_some_and(|since| variant.modified > since),
     };
     if has_changed {
         return Err(Status::PRECONDITION_FAILED);
     }
-    let is_known = match request.if_none_match {
-        Some(tags) => lists(tags, true),
-        None => date(request.if_modified_since).is_some_and(|since| variant.modified <= since),
+    let is_known = match &request.if_none_match[..] {
+        lines @ [_, ..] => lists(lines, true),
+        [] => date(request.if_modified_since).is_some_and(|since| variant.modified <= since),
     };
     if is_known {
         return Err(Status::NOT_MODIFIED);

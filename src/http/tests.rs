@@ -69,6 +69,8 @@ fn conditions_and_ranges_follow_the_rfc() {
         (format!("If-None-Match: \"x\"\r\nIf-Modified-Since: {date}"), 200, Some(0..10)),
         (format!("If-Modified-Since: {long_ago}"), 200, Some(0..10)),
         (format!("If-Match: W/{tag}"), 412, None),
+        (format!("If-Match: {tag}\r\nIf-Match: \"x\""), 200, Some(0..10)),
+        (format!("If-None-Match: {tag}\r\nIf-None-Match: \"x\""), 304, None),
         (format!("If-Unmodified-Since: {long_ago}"), 412, None),
         (format!("Range: bytes=2-3\r\nIf-Range: {tag}"), 206, Some(2..4)),
         (format!("Range: bytes=-99\r\nIf-Range: {date}"), 206, Some(0..10)),
@@ -84,12 +86,33 @@ fn conditions_and_ranges_follow_the_rfc() {
 #[test]
 fn the_best_accepted_sibling_is_chosen() {
     let site = site();
-    for (accepted, coding) in
-        [("gzip, br", Some("br")), ("GZIP, br;q=0.5", Some("gzip")), ("*, br;q=0", Some("gzip")), ("zstd", None)]
-    {
+    for (accepted, coding) in [
+        ("gzip, br", Some("br")),
+        ("GZIP, br;q=0.5", Some("gzip")),
+        ("*, br;q=0", Some("gzip")),
+        ("zstd", None),
+        ("identity, gzip;q=0.1", None),
+    ] {
         let head = get(&site, "/a.txt", &format!("Accept-Encoding: {accepted}")).1;
         assert_eq!(head.lines().find_map(|line| line.strip_prefix("Content-Encoding: ")), coding, "{accepted}");
         assert!(head.contains("Vary: Accept-Encoding") && head.contains("Content-Type: text/plain"));
+    }
+}
+
+#[test]
+fn a_sibling_older_than_its_file_is_not_served() {
+    let site = site();
+    let stale = std::fs::File::open(site.files.root.join("a.txt.br")).unwrap();
+    stale.set_modified(std::time::SystemTime::UNIX_EPOCH).unwrap();
+    assert!(get(&site, "/a.txt", "Accept-Encoding: br, gzip").1.contains("Content-Encoding: gzip"));
+}
+
+#[test]
+fn packages_and_video_segments_have_their_present_types() {
+    let site = site();
+    for (name, kind) in [("a.RPM", "application/x-rpm"), ("a.ts", "video/mp2t"), ("a.mp4", "video/mp4")] {
+        std::fs::write(site.files.root.join(name), "x").unwrap();
+        assert!(get(&site, &format!("/{name}"), "").1.contains(&format!("Content-Type: {kind}\r\n")), "{name}");
     }
 }
 
@@ -98,7 +121,9 @@ fn a_request_with_a_body_is_the_last() {
     let stays =
         |rest: &str| request::parse(format!("GET / {rest}\r\n\r\n").as_bytes()).map(|head| head.unwrap().keep_alive);
     assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length: 0"), Ok(true));
-    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length: 0\r\nContent-Length: 5"), Ok(false));
+    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length: 0\r\nContent-Length: 5"), Err(Status::BAD_REQUEST));
+    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length: 5\r\nContent-Length: 5"), Ok(false));
+    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked, gzip"), Err(Status::BAD_REQUEST));
     assert_eq!(stays("HTTP/1.1\r\nHost: x\r\ntransfer-encoding: chunked"), Ok(false));
     assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length: -1"), Err(Status::BAD_REQUEST));
     assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length : 5"), Err(Status::BAD_REQUEST));

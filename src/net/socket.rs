@@ -186,8 +186,8 @@ impl Socket {
         })
     }
 
-    pub fn has_staged(&self) -> bool {
-        self.with(|slot| !slot.staged.is_empty())
+    pub fn staged(&self) -> usize {
+        self.with(|slot| slot.staged.len())
     }
 
     pub fn output_state(&self) -> Result<(), Errno> {

@@ -85,16 +85,19 @@ impl Workers {
     ) {
         let reply = inbox::return_address(done);
         let mut lanes = self.lock();
-        let index = lanes.iter().position(|known| known.id == lane).unwrap_or_else(|| {
-            lanes.push_back(Lane { id: lane, running: 0, waiting: VecDeque::new() });
-            lanes.len() - 1
-        });
-        if lanes[index].waiting.len() >= self.size.waiting_per_lane {
+        let waiting = queue_of(&mut lanes, lane);
+        if waiting.len() >= self.size.waiting_per_lane {
             return reply(Err(Failed::Full));
         }
         let job = move || reply(catch_unwind(AssertUnwindSafe(job)).map_err(|_| Failed::Panicked));
-        lanes[index].waiting.push_back(Box::new(job));
+        waiting.push_back(Box::new(job));
         drop(lanes);
+        self.work.notify_one();
+    }
+
+    /// For a job that frees something, and so must neither queue nor be refused. It must not panic.
+    pub fn put_first(&self, lane: u64, job: impl FnOnce() + Send + 'static) {
+        queue_of(&mut self.lock(), lane).push_front(Box::new(job));
         self.work.notify_one();
     }
 
@@ -113,12 +116,21 @@ impl Workers {
             job.into_iter().for_each(|job| job());
             lanes = self.lock();
             lanes.iter_mut().filter(|lane| lane.id == id).for_each(|lane| lane.running -= 1);
+            lanes.retain(|lane| lane.running > 0 || !lane.waiting.is_empty());
         }
     }
 
     fn lock(&self) -> MutexGuard<'_, VecDeque<Lane>> {
         self.lanes.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn queue_of(lanes: &mut VecDeque<Lane>, id: u64) -> &mut VecDeque<Job> {
+    let index = lanes.iter().position(|lane| lane.id == id).unwrap_or_else(|| {
+        lanes.push_back(Lane { id, running: 0, waiting: VecDeque::new() });
+        lanes.len() - 1
+    });
+    &mut lanes[index].waiting
 }
 
 #[cfg(test)]

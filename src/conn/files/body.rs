@@ -1,35 +1,59 @@
-//! Sends a reply, one batch in each turn, and never reads a page that the disk has yet to deliver.
+//! Sends a reply, one batch in each turn, and leaves the pages that the disk has yet to deliver to a worker.
 
-use std::fs::File;
 use std::future::poll_fn;
 use std::io::IoSliceMut;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use rustix::fs::Advice;
 use rustix::io::{Errno, ReadWriteFlags};
 
+use super::held::Held;
 use crate::conn::connection::client_failed;
+use crate::conn::frontend::Site;
 use crate::conn::{Connection, offload};
+use crate::http::Status;
 use crate::http::lookup::Content;
 use crate::net::buffers::{self, LARGEST_BATCH};
-use crate::net::deadline::Interrupt;
+use crate::net::deadline::{self, Interrupt};
 use crate::net::ring;
 use crate::net::stream::{Failure, Stream};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::{Path, Way};
 
-const READ_LANE: u64 = 1;
 const READ_AHEAD: u64 = 8 * LARGEST_BATCH as u64;
+/// After this, what a worker has read may have been evicted again.
+const STAYS_WARM: Duration = Duration::from_secs(5);
+/// Up to this, bytes are written without asking the socket for room. It bounds what a stalled client leaves with us.
+const UNASKED: usize = 4 << 10;
 
 pub struct Body {
-    file: Arc<File>,
+    source: Source,
     left: Range<u64>,
-    /// A worker has brought the file into memory up to here.
-    warm_until: u64,
+}
+
+enum Source {
+    Memory(Arc<[u8]>),
+    Disk(Download),
+}
+
+struct Download {
+    held: Rc<Held>,
+    /// How far a worker has brought the file into memory, and when.
+    warm: Option<(u64, Instant)>,
     just_warmed: bool,
+}
+
+/// Comes before a reply is made, so that a client which asks and never reads has none waiting for it.
+pub async fn await_room(connection: &Connection, client: &mut Stream) -> Result<(), Outcome> {
+    if client.socket.staged() >= UNASKED {
+        unless_idle(connection, client, |context, client| client.poll_flush(context).map_err(Failure::Socket)).await?;
+    }
+    unless_idle(connection, client, |context, client| client.poll_space(context, false)).await.map(drop)
 }
 
 pub async fn send(
@@ -38,37 +62,24 @@ pub async fn send(
     mut head: Vec<u8>,
     body: Option<Body>,
 ) -> Result<(), Outcome> {
-    let Some(mut body) = body else {
+    let Some(Body { mut source, mut left }) = body else {
         unless_idle(connection, client, |context, client| client.poll_space(context, false)).await?;
         return write_head(connection, client, &mut head);
     };
-    while !body.left.is_empty() {
-        offload::attempt(connection, client, body.left.end - body.left.start);
+    while !left.is_empty() {
+        offload::attempt(connection, client, left.end - left.start);
         let space = unless_idle(connection, client, |context, client| client.poll_space(context, true)).await?;
         // With the head the batch is still a whole number of records.
-        let count = (body.left.end - body.left.start).min(space.saturating_sub(head.len()).max(1) as u64) as usize;
-        let sent = if !client.can_send_files() {
-            body.copy(connection, client, &mut head, count)?
-        } else if body.is_in_memory(count)? {
-            write_head(connection, client, &mut head)?;
-            let (file, offset) = (&body.file, body.left.start);
-            let sent =
-                unless_idle(connection, client, |context, client| client.poll_send_file(context, file, offset, count))
-                    .await?;
-            connection.moved(Way::Out, Path::Sendfile, sent);
-            Some(sent)
-        } else {
-            None
-        };
-        body.just_warmed = sent.is_none();
-        match sent {
-            None => body.warm(connection).await?,
-            Some(0) => return Err(Outcome::because(Reason::FileFailed, "it was cut short while it was being sent")),
-            Some(sent) => {
-                body.left.start += sent as u64;
-                ring::yield_turn().await;
+        let count = (left.end - left.start).min(space.saturating_sub(head.len()).max(1) as u64) as usize;
+        let sent = match &mut source {
+            Source::Memory(bytes) => {
+                buffers::append(&mut head, &bytes[left.start as usize..][..count]);
+                write_head(connection, client, &mut head).map(|()| count)?
             }
-        }
+            Source::Disk(download) => download.send(connection, client, &mut head, &left, count).await?,
+        };
+        left.start += sent as u64;
+        ring::yield_turn().await;
     }
     Ok(())
 }
@@ -82,11 +93,11 @@ fn write_head(connection: &mut Connection, client: &mut Stream, head: &mut Vec<u
     Ok(())
 }
 
-async fn unless_idle(
+async fn unless_idle<T>(
     connection: &Connection,
     client: &mut Stream,
-    mut poll: impl FnMut(&Context<'_>, &mut Stream) -> Poll<Result<usize, Failure>>,
-) -> Result<usize, Outcome> {
+    mut poll: impl FnMut(&Context<'_>, &mut Stream) -> Poll<Result<T, Failure>>,
+) -> Result<T, Outcome> {
     poll_fn(|context| match connection.poll_idle(context, &[&client.socket]) {
         Poll::Ready(reason) => Poll::Ready(Err(reason.into())),
         Poll::Pending => poll(context, client).map_err(|failure| match failure {
@@ -98,16 +109,62 @@ async fn unless_idle(
 }
 
 impl Body {
-    /// A small file joins the head instead.
-    pub fn of(content: &Content, range: Range<u64>, head: &mut Vec<u8>) -> Option<Self> {
-        match content {
-            Content::Memory(bytes) => {
+    /// A tiny one joins the head instead.
+    pub fn of(
+        connection: &Connection,
+        site: &Site,
+        content: &Content,
+        range: Range<u64>,
+        head: &mut Vec<u8>,
+    ) -> Result<Option<Self>, Status> {
+        let source = match content {
+            Content::Memory(bytes) if range.end - range.start <= UNASKED as u64 => {
                 head.extend_from_slice(&bytes[range.start as usize..range.end as usize]);
-                None
+                return Ok(None);
             }
-            Content::Disk { file, .. } => {
-                Some(Self { file: file.clone(), left: range, warm_until: 0, just_warmed: false })
+            Content::Memory(bytes) => Source::Memory(bytes.clone()),
+            Content::Disk { file, identity } => {
+                let held = connection.local.held_files.hold(connection, site, file, *identity);
+                if held.is_none()
+                    && let Some(more) = connection.local.throttle(Reason::Descriptors)
+                {
+                    log::warn!("no descriptor is left for another download: raise `ulimit -Hn` or LimitNOFILE{more}");
+                }
+                Source::Disk(Download { held: held.ok_or(Status::UNAVAILABLE)?, warm: None, just_warmed: false })
             }
+        };
+        Ok(Some(Self { source, left: range }))
+    }
+}
+
+impl Download {
+    /// Sends up to `count` bytes of `left`, or none if the disk had to be waited for.
+    async fn send(
+        &mut self,
+        connection: &mut Connection,
+        client: &mut Stream,
+        head: &mut Vec<u8>,
+        left: &Range<u64>,
+        count: usize,
+    ) -> Result<usize, Outcome> {
+        let (file, offset) = (&self.held.file, left.start);
+        let sent = if !client.can_send_files() {
+            self.copy(connection, client, head, offset, count)?
+        } else if self.is_in_memory(offset, count)? {
+            write_head(connection, client, head)?;
+            let sent =
+                unless_idle(connection, client, |context, client| client.poll_send_file(context, file, offset, count))
+                    .await?;
+            connection.moved(Way::Out, Path::Sendfile, sent);
+            Some(sent)
+        } else {
+            None
+        };
+        self.just_warmed = sent.is_none();
+        match sent {
+            None => self.warm(connection, left).await.map(|()| 0),
+            Some(0) => Err(Outcome::because(Reason::FileFailed, "it was cut short while it was being sent")),
+            Some(sent) => Ok(sent),
         }
     }
 
@@ -117,10 +174,11 @@ impl Body {
         connection: &mut Connection,
         client: &mut Stream,
         head: &mut Vec<u8>,
+        offset: u64,
         count: usize,
     ) -> Result<Option<usize>, Outcome> {
         buffers::with_plaintext(|buffer| {
-            let read = self.read(&mut buffer[head.len()..][..count], self.left.start)?;
+            let read = self.read(&mut buffer[head.len()..][..count], offset)?;
             if let Some(length @ 1..) = read {
                 buffer[..head.len()].copy_from_slice(head);
                 client.write(&buffer[..head.len() + length]).map_err(client_failed)?;
@@ -132,29 +190,29 @@ impl Body {
     }
 
     /// `sendfile` cannot be told not to wait, so the batch's two ends stand for all of it.
-    fn is_in_memory(&self, count: usize) -> Result<bool, Outcome> {
+    fn is_in_memory(&self, start: u64, count: usize) -> Result<bool, Outcome> {
         let has = |offset| self.read(&mut [0], offset).map(|read| read.is_some());
-        Ok(has(self.left.start)? && has(self.left.start + count as u64 - 1)?)
+        Ok(has(start)? && has(start + count as u64 - 1)?)
     }
 
     fn read(&self, buffer: &mut [u8], offset: u64) -> Result<Option<usize>, Outcome> {
-        let is_warm = offset + buffer.len() as u64 <= self.warm_until;
-        match rustix::io::preadv2(&self.file, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT) {
+        let (file, end) = (&self.held.file, offset + buffer.len() as u64);
+        let is_warm = self.warm.is_some_and(|(until, since)| end <= until && deadline::now() - since < STAYS_WARM);
+        match rustix::io::preadv2(file, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT) {
             Ok(count) => Ok(Some(count)),
             Err(Errno::AGAIN) if !self.just_warmed => Ok(None),
             // Some file systems cannot say what is in memory. On them every byte is warmed first.
             Err(Errno::OPNOTSUPP) if !is_warm => Ok(None),
             Err(Errno::AGAIN | Errno::OPNOTSUPP) => {
-                rustix::io::pread(&self.file, buffer, offset).map(Some).map_err(unreadable)
+                rustix::io::pread(file, buffer, offset).map(Some).map_err(unreadable)
             }
             Err(error) => Err(unreadable(error)),
         }
     }
 
-    async fn warm(&mut self, connection: &Connection) -> Result<(), Outcome> {
-        let (file, Range { start, end }) = (self.file.clone(), self.left.clone());
-        let end = end.min(start + READ_AHEAD);
-        let job = connection.local.shared.disk.run(READ_LANE, move || {
+    async fn warm(&mut self, connection: &Connection, left: &Range<u64>) -> Result<(), Outcome> {
+        let (file, start, end) = (self.held.file.clone(), left.start, left.end.min(left.start + READ_AHEAD));
+        let job = connection.local.shared.disk.run(self.held.read_lane, move || {
             let _ = rustix::fs::fadvise(&file, start, (end - start).try_into().ok(), Advice::WillNeed);
             (start..end)
                 .step_by(64 << 10)
@@ -162,7 +220,7 @@ impl Body {
                 .try_for_each(|offset| file.read_at(&mut [0], offset).map(drop))
         });
         match connection.deadline.race(job).await.map_err(disk_interrupted)? {
-            Ok(Ok(())) => self.warm_until = end,
+            Ok(Ok(())) => self.warm = Some((end, deadline::now())),
             Ok(Err(error)) => return Err(Outcome::because(Reason::FileFailed, error)),
             Err(_) => return Err(Outcome::because(Reason::FileFailed, "the disk is not keeping up")),
         }

@@ -2,26 +2,24 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
-use std::fs::File;
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
 
+use super::held::Closer;
 use crate::conn::frontend::Site;
 use crate::conn::local::Local;
 use crate::http::Status;
-use crate::http::lookup::{self, Content, Found};
+use crate::http::lookup::{self, Found};
 use crate::net::deadline;
 use crate::telemetry::outcome::Reason;
 
 /// A replaced file must be noticed within a second.
 const LIFETIME: Duration = Duration::from_millis(900);
-/// Apart from the lane that reads contents, so that cold downloads do not hold up lookups.
-const LOOKUP_LANE: u64 = 0;
 
 /// The site's id, then the path.
 type Key = Rc<[u8]>;
@@ -34,15 +32,14 @@ struct Inner {
     entries: AHashMap<Key, Rc<Entry>>,
     /// Oldest first, with each one's expiry.
     order: VecDeque<(Instant, Key)>,
-    /// By device and inode, so that all downloads of a file share one descriptor however long they last.
-    open: AHashMap<(u64, u64), Weak<File>>,
     scratch_key: Vec<u8>,
 }
 
 /// Requests that come while the lookup runs wait for the same one.
 #[derive(Default)]
 pub struct Entry {
-    found: OnceCell<Found>,
+    /// The closers come second, so that their shares of the files are the last.
+    found: OnceCell<(Found, Vec<Closer>)>,
     waiters: RefCell<Vec<Waker>>,
 }
 
@@ -61,17 +58,18 @@ impl Cache {
         inner.trim(capacity);
 
         let (site, path, owner, waiting) = (site.clone(), path.to_vec(), local.clone(), entry.clone());
-        let look_up = move || site.files.as_ref().map_or_else(Found::welcome, |files| lookup::lookup(files, &path));
-        local.shared.disk.submit(LOOKUP_LANE, look_up, move |found| {
-            let mut found =
+        let asked = site.clone();
+        let look_up = move || asked.files.as_ref().map_or_else(Found::welcome, |files| lookup::lookup(files, &path));
+        local.shared.disk.submit(site.lanes.lookups, look_up, move |found| {
+            let found =
                 found.unwrap_or_else(|_| Found::Trouble(Status::UNAVAILABLE, "the disk is not keeping up".into()));
             if let Found::Trouble(_, cause) = &found
                 && let Some(more) = owner.throttle(Reason::FileFailed)
             {
                 log::warn!("{cause}{more}");
             }
-            owner.files.0.borrow_mut().share_descriptors(&mut found);
-            waiting.found.get_or_init(|| found);
+            let closers = found.open_files().map(|file| Closer::new(&owner.shared.disk, &site, file)).collect();
+            waiting.found.get_or_init(|| (found, closers));
             waiting.waiters.take().into_iter().for_each(Waker::wake);
         });
         entry
@@ -94,23 +92,6 @@ impl Inner {
             self.order.pop_front();
         }
     }
-
-    fn share_descriptors(&mut self, found: &mut Found) {
-        let Found::File(variants) = found else { return };
-        if self.open.len() == self.open.capacity() {
-            self.open.retain(|_, file| file.strong_count() > 0);
-            let live = self.open.len();
-            self.open.reserve(live);
-        }
-        for variant in variants {
-            if let Content::Disk { file, identity } = &mut variant.content {
-                match self.open.get(identity).and_then(Weak::upgrade) {
-                    Some(shared) => *file = shared,
-                    None => drop(self.open.insert(*identity, Arc::downgrade(file))),
-                }
-            }
-        }
-    }
 }
 
 impl Entry {
@@ -120,7 +101,7 @@ impl Entry {
             if self.found.get().is_none() && !std::mem::replace(&mut is_waiting, true) {
                 self.waiters.borrow_mut().push(context.waker().clone());
             }
-            self.found.get().map_or(Poll::Pending, Poll::Ready)
+            self.found.get().map_or(Poll::Pending, |(found, _)| Poll::Ready(found))
         })
         .await
     }

@@ -2,6 +2,7 @@
 
 mod body;
 mod cache;
+mod held;
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 pub use cache::Cache;
+pub use held::HeldFiles;
 use serde_json::Value;
 
 use self::body::Body;
@@ -53,6 +55,7 @@ async fn converse(connection: &mut Connection, client: &mut Stream, site: &Arc<S
     loop {
         let (status, reason) = match request::parse(&pending) {
             Ok(Some(mut request)) => {
+                body::await_room(connection, client).await?;
                 request.keep_alive &= !connection.local.is_draining.get();
                 let (length, keep_alive) = (request.length, request.keep_alive);
                 let answer = prepare(connection, site, &request).await?;
@@ -82,7 +85,8 @@ async fn receive(
     client: &mut Stream,
     pending: &mut Vec<u8>,
 ) -> Result<Option<Reason>, Outcome> {
-    let (is_idle, mut has_grace) = (pending.is_empty(), false);
+    // RFC 9112, section 2.2: some clients send an empty line after a request.
+    let (is_idle, mut has_grace) = (matches!(&pending[..], b"" | b"\r\n" | b"\n"), false);
     if !is_idle {
         connection.deadline.bring_forward(connection.settings.timeouts.request);
         ring::yield_turn().await;
@@ -131,10 +135,15 @@ async fn prepare(connection: &Connection, site: &Arc<Site>, request: &Request<'_
     let mut head = buffers::spare();
     let reply = reply::answer(request, &target, found, &mut head);
     let body = match (found, reply.body) {
-        (Found::File(variants), Some((index, range))) => Body::of(&variants[index].content, range, &mut head),
-        _ => None,
+        (Found::File(variants), Some((index, range))) => {
+            Body::of(connection, site, &variants[index].content, range, &mut head)
+        }
+        _ => Ok(None),
     };
-    Ok(Answer::new(connection, request, reply.status, head, body))
+    Ok(match body {
+        Ok(body) => Answer::new(connection, request, reply.status, head, body),
+        Err(status) => Answer::refusal(connection, request, status),
+    })
 }
 
 struct Answer {

@@ -1,6 +1,7 @@
 //! Loads all that a configuration names. Nothing that serves is touched, so a plan can fail at no cost.
 
 mod credentials;
+mod exposure;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -86,7 +87,7 @@ impl Planner {
         let ticket_keys =
             config.sessions.ticket_key_file.as_deref().map(|path| loader.ticket_keys(path)).transpose()?;
         let (certificates, bad_files, mut warnings) = loader.finish();
-        warnings.extend(config.listeners.iter().filter_map(way_round_a_route));
+        warnings.extend(exposure::warnings(config));
         for group in &groups {
             if occasion != Occasion::FileChanged {
                 warnings.extend(self.directory.resolve(group));
@@ -103,18 +104,12 @@ impl Planner {
     }
 }
 
-/// A client chooses its route, by the name and the protocols that it sends.
-fn way_round_a_route(listener: &Listener) -> Option<String> {
-    let is_guarded = |service: &config::Service| service.client_auth.as_ref().is_some_and(|auth| auth.required);
-    let own = &listener.service;
-    let is_bypassed = |route: &config::Route| is_guarded(&route.service) && route.service.target == own.target;
-    (!is_guarded(own) && listener.routes.iter().any(is_bypassed)).then(|| {
-        format!(
-            "listener {}: a route requires a client certificate, but a client that sends another name or protocol \
-             reaches the same backends or root without one; give the route its own, or move client_ca to the listener",
-            listener.address
-        )
-    })
+/// Under a chroot a root may be given as seen from outside or from inside.
+fn root_from_outside(config: &Config, root: &Path) -> PathBuf {
+    match &config.chroot {
+        Some(jail) if !root.starts_with(jail) => jail.join(root.strip_prefix("/").unwrap_or(root)),
+        _ => root.into(),
+    }
 }
 
 struct Draft<'a> {
@@ -175,14 +170,12 @@ impl Draft<'_> {
 
     fn site(&mut self, files: Option<config::Files>) -> Target {
         *self.sites += 1;
-        Target::Files(Arc::new(Site { id: *self.sites, files }))
+        Target::Files(Arc::new(Site::new(*self.sites, files)))
     }
 
-    /// Under a chroot a root may be given as seen from outside or from inside. This gives the latter.
+    /// Gives it as the serving process sees it.
     fn root(&self, root: &Path) -> Result<PathBuf> {
-        let jail = self.config.chroot.as_deref();
-        let inside = jail.map(|jail| root.strip_prefix(jail).or(root.strip_prefix("/")).unwrap_or(root));
-        let outside = jail.zip(inside).map_or(root.into(), |(jail, inside)| jail.join(inside));
+        let outside = root_from_outside(self.config, root);
         if self.loader.occasion != Occasion::FileChanged {
             let found = self
                 .loader
@@ -191,6 +184,7 @@ impl Draft<'_> {
                 .with_context(|| format!("cannot serve files from {}", outside.display()))?;
             ensure!(found.kind == Kind::Folder, "cannot serve files from {}: root must be a folder", outside.display());
         }
+        let inside = self.config.chroot.as_ref().and_then(|jail| outside.strip_prefix(jail).ok());
         Ok(inside.map_or(root.into(), |inside| Path::new("/").join(inside)))
     }
 

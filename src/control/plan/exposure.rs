@@ -1,0 +1,82 @@
+//! Warnings of a configuration that works, but gives away what it seems to guard.
+
+use std::path::{Component, Path, PathBuf};
+
+use super::root_from_outside;
+use crate::config::{CertSource, Config, KeySource, Listener, Service, Target};
+use crate::http::path;
+
+pub fn warnings(config: &Config) -> Vec<String> {
+    let ways_round = config.listeners.iter().filter_map(|listener| way_round_a_route(config, listener));
+    ways_round.chain(served_secret(config)).collect()
+}
+
+/// A client chooses its route, by the name and the protocols that it sends.
+fn way_round_a_route(config: &Config, listener: &Listener) -> Option<String> {
+    let is_guarded = |service: &&Service| service.client_auth.as_ref().is_some_and(|auth| auth.required);
+    let (guarded, open): (Vec<_>, Vec<_>) = listener.services().partition(is_guarded);
+    let leads_to = |open: &Service, guarded: &Service| match (&open.target, &guarded.target) {
+        (Target::Backends(open), Target::Backends(guarded)) => {
+            open.members.iter().any(|one| guarded.members.iter().any(|other| one.address == other.address))
+        }
+        (Target::Files(open), Target::Files(guarded)) => {
+            is_served(&root_from_outside(config, &guarded.root), &root_from_outside(config, &open.root))
+        }
+        _ => false,
+    };
+    guarded.iter().any(|guarded| open.iter().any(|open| leads_to(open, guarded))).then(|| {
+        format!(
+            "listener {}: a route requires a client certificate, but a client that sends another name or protocol \
+             reaches the same backends or files without one; give the route its own, or move client_ca to the listener",
+            listener.address
+        )
+    })
+}
+
+fn served_secret(config: &Config) -> Option<String> {
+    let (mut roots, mut sources) = (Vec::new(), Vec::new());
+    for service in config.listeners.iter().flat_map(Listener::services) {
+        sources.extend(&service.certs);
+        match &service.target {
+            Target::Files(files) => roots.push(real(&root_from_outside(config, &files.root))),
+            Target::Backends(backends) => sources.extend(backends.tls.iter().flat_map(|tls| &tls.cert)),
+            _ => {}
+        }
+    }
+    roots.dedup();
+    if roots.is_empty() {
+        return None;
+    }
+    sources.into_iter().flat_map(secrets).chain(&config.sessions.ticket_key_file).find_map(|secret| {
+        let place = real(secret);
+        let root = roots.iter().find(|root| is_visible_below(&place, root))?;
+        Some(format!(
+            "{} lies under the root {}, so clients can download the keys or secrets there: move it out",
+            secret.display(),
+            root.display()
+        ))
+    })
+}
+
+fn secrets(source: &CertSource) -> impl Iterator<Item = &PathBuf> {
+    let key = match &source.key {
+        None => Some(&source.cert),
+        Some(KeySource::File(key)) => Some(key),
+        Some(KeySource::Token { pin_file, .. }) => pin_file.as_ref(),
+    };
+    key.into_iter().chain(&source.passphrase_file)
+}
+
+fn is_served(path: &Path, root: &Path) -> bool {
+    is_visible_below(&real(path), &real(root))
+}
+
+fn is_visible_below(path: &Path, root: &Path) -> bool {
+    let is_hidden = |part: Component<'_>| path::is_hidden(part.as_os_str().as_encoded_bytes());
+    path.strip_prefix(root).is_ok_and(|rest| !rest.components().any(is_hidden))
+}
+
+/// After a chroot or the drop to `user`, the path as it is written may have to do.
+fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.into())
+}
