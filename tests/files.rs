@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::fs::symlink;
 use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
 use support::{Client, Folder, Offer, Ringbolt, TLS12, TLS13, eventually, payload};
 
 /// More than the socket buffers of both ends hold.
@@ -198,15 +199,67 @@ fn the_cache_holds_no_more_descriptors_than_its_limit() {
     server.wait_until("the rest are closed", || server.metric("process_open_fds") <= before + 4.0 + 2.0);
 }
 
-#[test]
-fn downloads_of_different_files_never_take_the_last_descriptors() {
+fn site_with_few_descriptors(listener: &str) -> Ringbolt {
     let folder = Folder::new();
     folder.write("www/a.txt", "alpha");
-    folder.configure("shards = 1", "root = 'www'\nsend_buffer = 4096");
+    folder.configure("shards = 1", &format!("root = 'www'\n{listener}"));
     let mut bash = std::process::Command::new("bash");
     let script = "ulimit -n 256; exec \"$0\" serve -c ringbolt.toml";
     bash.current_dir(folder.path("")).args(["-c", script, env!("CARGO_BIN_EXE_ringbolt")]);
-    let server = folder.launch(bash);
+    folder.launch(bash)
+}
+
+#[test]
+fn lookups_that_come_all_at_once_never_take_the_last_descriptors() {
+    let server = site_with_few_descriptors("precompressed = true");
+    for name in ["big", "big.br", "big.gz", "big.zst"] {
+        server.folder.write(&format!("www/{name}"), payload(20_000));
+    }
+    let limit = server.metric("ringbolt_connections_limit") as usize;
+    let mut browsers: Vec<_> = (0..limit).map(|_| Browser::of(&server)).collect();
+    // Each spelling of the path is a lookup of its own.
+    let ask = |dots: usize| request("HEAD", &format!("/{}big", "./".repeat(dots)), &[]);
+    at_once(&server, || {
+        for (number, browser) in browsers.iter_mut().enumerate() {
+            browser.send((0..5).map(|round| ask(round * limit + number)).collect::<String>());
+        }
+    });
+    for browser in &mut browsers {
+        (0..5).for_each(|_| assert_eq!(browser.head().status, 200, "{}", server.log()));
+    }
+}
+
+/// The server finds all that `send` sends in one turn.
+fn at_once(server: &Ringbolt, send: impl FnOnce()) {
+    let is_stopped =
+        |thread: fs::DirEntry| fs::read_to_string(thread.path().join("stat")).is_ok_and(|stat| stat.contains(") T "));
+    server.signal(Signal::STOP);
+    server.wait_until("it has stopped", || {
+        fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap().flatten().all(is_stopped)
+    });
+    send();
+    server.signal(Signal::CONT);
+}
+
+#[test]
+fn a_client_that_pipelines_lets_others_have_their_turn() {
+    let server = site("shards = 1\nlog.access = 'access.log'", "");
+    let (mut eager, mut other) = (Browser::of(&server), Browser::of(&server));
+    for browser in [&mut eager, &mut other] {
+        assert_eq!(browser.get("/a.txt", &[]).status, 200);
+    }
+    at_once(&server, || {
+        eager.send(request("GET", "/a.txt", &[]).repeat(150));
+        other.send(request("HEAD", "/a.txt", &[]));
+    });
+    server.wait_until("all are logged", || server.folder.read("access.log").lines().count() == 153);
+    let place = server.folder.read("access.log").lines().position(|line| line.contains("HEAD")).unwrap();
+    assert!(place < 50, "it came after {place} others");
+}
+
+#[test]
+fn downloads_of_different_files_never_take_the_last_descriptors() {
+    let server = site_with_few_descriptors("send_buffer = 4096");
     let limit = server.metric("ringbolt_connections_limit") as usize;
     let mut browsers: Vec<_> = (0..limit - 10).map(|_| Browser::of(&server)).collect();
     let mut ask =
@@ -275,11 +328,17 @@ fn check_warns_of_keys_under_a_root_and_of_ways_round_a_client_certificate() {
         folder.write(name, "");
     }
     symlink("www", folder.path("link")).unwrap();
+    folder.issue("leaky/a.pem", "a.test");
+    fs::create_dir_all(folder.path("certs/a")).unwrap();
+    symlink("../../leaky/a.pem", folder.path("certs/a/a.pem")).unwrap();
     let route = |rest: &str| format!("\n[[listener.route]]\nnames = ['{}.test']\n{rest}", rest.len());
     let guarded = |target: &str| route(&format!("client_ca = 'ca.pem'\n{target}"));
     let (secret, way_round) = (Some("clients can download the keys"), Some("reaches the same backends or files"));
     for (listener, warning) in [
         ("root = '.'".to_owned(), secret),
+        (format!("root = 'leaky'{}", route("certs = ['certs']")), secret),
+        (format!("root = 'www'{}", route("certs = ['certs']")), None),
+        (format!("root = 'www'{}", guarded("")), way_round),
         (format!("root = 'link'{}", guarded("root = 'www/inner'")), way_round),
         (format!("root = 'other'{}{}", guarded("root = 'www'"), route("root = 'www'")), way_round),
         (format!("backends = ['127.0.0.1:1', '127.0.0.1:2']{}", guarded("backends = ['127.0.0.1:2']")), way_round),

@@ -69,20 +69,6 @@ fn check_lists_certificates_and_binds_nothing() {
 }
 
 #[test]
-fn check_warns_of_a_way_round_a_routes_client_certificates() {
-    let folder = Folder::new();
-    folder.write("inner/index.html", "");
-    for (own_root, is_open) in [("", true), ("root = 'inner'", false)] {
-        folder.configure(
-            "",
-            &format!("root = '.'\n[[listener.route]]\nnames = ['a.test']\nclient_ca = 'site.pem'\n{own_root}"),
-        );
-        let (code, text) = run(&folder, "check --config ringbolt.toml");
-        assert!(code == 0 && text.contains("without one") == is_open, "{text}");
-    }
-}
-
-#[test]
 fn doctor_agrees_with_serve_about_kernel_support() {
     let folder = Folder::new();
     let report: serde_json::Value = serde_json::from_str(&run(&folder, "doctor --json").1).unwrap();

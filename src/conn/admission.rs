@@ -99,6 +99,7 @@ mod tests {
             limits_loopback: false,
             handshakes_per_shard: 1,
             cached_files_per_shard: 0,
+            lookups_per_shard: 0,
         };
         let admission = Arc::new(Admission::default());
         let mut seats: Vec<_> = (0..9).filter_map(|_| admission.seat(&limits)).collect();

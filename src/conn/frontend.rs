@@ -39,6 +39,8 @@ pub struct Limits {
     pub limits_loopback: bool,
     pub handshakes_per_shard: usize,
     pub cached_files_per_shard: usize,
+    /// Under way at once.
+    pub lookups_per_shard: usize,
 }
 
 pub struct Service {

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ahash::AHashMap;
 
@@ -29,7 +30,7 @@ pub struct Local {
     pub shared: Arc<Shared>,
     pub metrics: ShardMetrics,
     pub gate: Gate,
-    pub files: Cache,
+    pub(super) files: Cache,
     pub(super) held_files: HeldFiles,
     pub is_draining: Cell<bool>,
     open: Cell<u32>,
@@ -48,6 +49,11 @@ impl Local {
             open: 0.into(),
             throttles: RefCell::default(),
         })
+    }
+
+    /// Must follow the tasks of each turn. Says when to call again.
+    pub fn tend_files(self: &Rc<Self>) -> Option<Instant> {
+        Cache::tend(self)
     }
 
     pub(super) fn count_open(&self, change: i32) {

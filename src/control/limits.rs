@@ -13,10 +13,12 @@ pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Opti
     let serves_files = targets().any(|target| matches!(target, Target::Files(_)));
     let each = if targets().any(|target| matches!(target, Target::Backends(_))) { 2 } else { 1 };
     let cached_files = config.limits.cached_files.unwrap_or((descriptors / 32).min(8192));
+    let lookups_per_shard = ((descriptors / 256).min(4096) / shards).max(4);
     let has_siblings = targets().any(|target| matches!(target, Target::Files(files) if files.precompressed));
-    let per_cached_file = if has_siblings { 4 } else { usize::from(serves_files) };
+    let per_lookup = if has_siblings { 4 } else { usize::from(serves_files) };
+    let looked_up = (cached_files + shards * lookups_per_shard) * per_lookup;
     // Rings, listeners, logs, scrapes, health checks, and files being reloaded.
-    let own = 80 + SPARE_FILES + shards * (12 + config.listeners.len()) + cached_files * per_cached_file;
+    let own = 80 + SPARE_FILES + shards * (12 + config.listeners.len()) + looked_up;
     let room = (descriptors - own.min(descriptors / 2)) / each;
     let connections = config.limits.connections.unwrap_or(room);
     let budget = connections.max(room).saturating_mul(each).saturating_add(SPARE_FILES);
@@ -29,6 +31,7 @@ pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Opti
         limits_loopback: config.limits.connections_per_client.is_some(),
         handshakes_per_shard: config.limits.handshakes.unwrap_or(connections.div_ceil(2)).div_ceil(shards),
         cached_files_per_shard: cached_files.div_ceil(shards),
+        lookups_per_shard,
     };
     let warning = (connections > room).then(|| {
         format!("limits.connections is {connections}, but {descriptors} descriptors hold only {room}: raise `ulimit -Hn` or LimitNOFILE")

@@ -81,7 +81,7 @@ async fn drive(local: Rc<Local>, inbox: Inbox, commands: Receiver<Command>) -> i
     let (mut doors, mut receipts, mut busy) = (Doors::new(local.clone()), Vec::new(), Duration::ZERO);
     loop {
         let began = deadline::read_clock();
-        local.files.expire();
+        local.tend_files();
         local.gate.begin_turn(busy);
         if inbox.open() {
             for command in commands.try_iter() {
@@ -107,8 +107,7 @@ async fn drive(local: Rc<Local>, inbox: Inbox, commands: Receiver<Command>) -> i
 
         let now = deadline::read_clock();
         busy = now - began;
-        let limits =
-            [deadline::next(), local.files.expire(), resume_accepting, local.gate.has_waiters().then_some(now)];
+        let limits = [deadline::next(), local.tend_files(), resume_accepting, local.gate.has_waiters().then_some(now)];
         ring::with(|ring| ring.turn(limits.into_iter().flatten().min()))?;
     }
 }

@@ -52,6 +52,8 @@ struct Download {
 pub async fn await_room(connection: &Connection, client: &mut Stream) -> Result<(), Outcome> {
     if client.socket.staged() >= UNASKED {
         unless_idle(connection, client, |context, client| client.poll_flush(context).map_err(Failure::Socket)).await?;
+        // One that pipelines and does read would otherwise never have to wait.
+        ring::yield_turn().await;
     }
     unless_idle(connection, client, |context, client| client.poll_space(context, false)).await.map(drop)
 }

@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use ahash::AHashMap;
 
 use super::held::Closer;
-use crate::conn::frontend::Site;
+use super::line::Line;
+use crate::conn::frontend::{Limits, Site};
 use crate::conn::local::Local;
 use crate::http::Status;
 use crate::http::lookup::{self, Found};
@@ -33,18 +34,23 @@ struct Inner {
     /// Oldest first, with each one's expiry.
     order: VecDeque<(Instant, Key)>,
     scratch_key: Vec<u8>,
+    line: Line<Entry>,
+    most_lookups: usize,
+    /// The roots of the lookups that have ended in this turn.
+    landed: Vec<u64>,
 }
 
 /// Requests that come while the lookup runs wait for the same one.
-#[derive(Default)]
 pub struct Entry {
+    site: Arc<Site>,
+    key: Key,
     /// The closers come second, so that their shares of the files are the last.
     found: OnceCell<(Found, Vec<Closer>)>,
     waiters: RefCell<Vec<Waker>>,
 }
 
 impl Cache {
-    pub fn entry(local: &Rc<Local>, site: &Arc<Site>, path: &[u8], capacity: usize) -> Rc<Entry> {
+    pub fn entry(local: &Rc<Local>, site: &Arc<Site>, path: &[u8], limits: &Limits) -> Rc<Entry> {
         let inner = &mut *local.files.0.borrow_mut();
         inner.scratch_key.clear();
         inner.scratch_key.extend_from_slice(&site.id.to_ne_bytes());
@@ -52,33 +58,29 @@ impl Cache {
         if let Some(entry) = inner.entries.get(inner.scratch_key.as_slice()) {
             return entry.clone();
         }
-        let (key, entry) = (Key::from(inner.scratch_key.as_slice()), Rc::<Entry>::default());
+        let key = Key::from(inner.scratch_key.as_slice());
+        let entry = Rc::new(Entry {
+            site: site.clone(),
+            key: key.clone(),
+            found: OnceCell::new(),
+            waiters: RefCell::default(),
+        });
         inner.entries.insert(key.clone(), entry.clone());
         inner.order.push_back((deadline::now() + LIFETIME, key));
-        inner.trim(capacity);
-
-        let (site, path, owner, waiting) = (site.clone(), path.to_vec(), local.clone(), entry.clone());
-        let asked = site.clone();
-        let look_up = move || asked.files.as_ref().map_or_else(Found::welcome, |files| lookup::lookup(files, &path));
-        local.shared.disk.submit(site.lanes.lookups, look_up, move |found| {
-            let found =
-                found.unwrap_or_else(|_| Found::Trouble(Status::UNAVAILABLE, "the disk is not keeping up".into()));
-            if let Found::Trouble(_, cause) = &found
-                && let Some(more) = owner.throttle(Reason::FileFailed)
-            {
-                log::warn!("{cause}{more}");
-            }
-            let closers = found.open_files().map(|file| Closer::new(&owner.shared.disk, &site, file)).collect();
-            waiting.found.get_or_init(|| (found, closers));
-            waiting.waiters.take().into_iter().for_each(Waker::wake);
-        });
+        inner.trim(limits.cached_files_per_shard);
+        inner.most_lookups = limits.lookups_per_shard;
+        inner.line.join(site.lanes.lookups, &entry);
+        inner.start_lookups(local);
         entry
     }
 
-    /// Drops what has expired, and says when to call again.
-    pub fn expire(&self) -> Option<Instant> {
-        let mut inner = self.0.borrow_mut();
+    /// Drops what has expired, starts what has waited, and says when to call again. The tasks that a lookup has woken
+    /// must have run first, since they hold its descriptors until then.
+    pub fn tend(local: &Rc<Local>) -> Option<Instant> {
+        let inner = &mut *local.files.0.borrow_mut();
         inner.trim(usize::MAX);
+        inner.landed.drain(..).for_each(|root| inner.line.release(root));
+        inner.start_lookups(local);
         inner.order.front().map(|(expiry, _)| *expiry)
     }
 }
@@ -92,9 +94,33 @@ impl Inner {
             self.order.pop_front();
         }
     }
+
+    fn start_lookups(&mut self, local: &Rc<Local>) {
+        while let Some(entry) = self.line.admit(self.most_lookups) {
+            let (site, path) = (entry.site.clone(), entry.key[size_of_val(&entry.site.id)..].to_vec());
+            let (lane, owner) = (site.lanes.lookups, local.clone());
+            let look_up = move || site.files.as_ref().map_or_else(Found::welcome, |files| lookup::lookup(files, &path));
+            local.shared.disk.submit(lane, look_up, move |found| {
+                owner.files.0.borrow_mut().landed.push(lane);
+                let overwhelmed = |_| Found::Trouble(Status::UNAVAILABLE, "the disk is not keeping up".into());
+                entry.land(&owner, found.unwrap_or_else(overwhelmed));
+            });
+        }
+    }
 }
 
 impl Entry {
+    fn land(&self, local: &Local, found: Found) {
+        if let Found::Trouble(_, cause) = &found
+            && let Some(more) = local.throttle(Reason::FileFailed)
+        {
+            log::warn!("{cause}{more}");
+        }
+        let closers = found.open_files().map(|file| Closer::new(&local.shared.disk, &self.site, file)).collect();
+        self.found.get_or_init(|| (found, closers));
+        self.waiters.take().into_iter().for_each(Waker::wake);
+    }
+
     pub async fn found(&self) -> &Found {
         let mut is_waiting = false;
         poll_fn(|context| {

@@ -3,6 +3,7 @@
 mod body;
 mod cache;
 mod held;
+mod line;
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -128,8 +129,7 @@ async fn prepare(connection: &Connection, site: &Arc<Site>, request: &Request<'_
         Ok(target) => target,
         Err(status) => return Ok(Answer::refusal(connection, request, status)),
     };
-    let entry =
-        Cache::entry(&connection.local, site, target.relative(), connection.settings.limits.cached_files_per_shard);
+    let entry = Cache::entry(&connection.local, site, target.relative(), &connection.settings.limits);
     connection.deadline.set(connection.settings.timeouts.idle);
     let found = connection.deadline.race(entry.found()).await.map_err(body::disk_interrupted)?;
     let mut head = buffers::spare();

@@ -47,8 +47,9 @@ fn served_secret(config: &Config) -> Option<String> {
     if roots.is_empty() {
         return None;
     }
-    sources.into_iter().flat_map(secrets).chain(&config.sessions.ticket_key_file).find_map(|secret| {
-        let place = real(secret);
+    let named = sources.into_iter().flat_map(secrets).chain(&config.sessions.ticket_key_file);
+    named.flat_map(|secret| [vec![secret.clone()], links_in(secret, true)].concat()).find_map(|secret| {
+        let place = real(&secret);
         let root = roots.iter().find(|root| is_visible_below(&place, root))?;
         Some(format!(
             "{} lies under the root {}, so clients can download the keys or secrets there: move it out",
@@ -65,6 +66,21 @@ fn secrets(source: &CertSource) -> impl Iterator<Item = &PathBuf> {
         Some(KeySource::Token { pin_file, .. }) => pin_file.as_ref(),
     };
     key.into_iter().chain(&source.passphrase_file)
+}
+
+/// What a folder of certificates holds lies where the folder does, but for its links.
+fn links_in(folder: &Path, descend: bool) -> Vec<PathBuf> {
+    let mut links = Vec::new();
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let Ok(kind) = entry.file_type() else { continue };
+        if kind.is_symlink() {
+            links.push(entry.path());
+        }
+        if descend && !kind.is_file() {
+            links.extend(links_in(&entry.path(), false));
+        }
+    }
+    links
 }
 
 fn is_served(path: &Path, root: &Path) -> bool {
