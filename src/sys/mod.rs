@@ -7,6 +7,7 @@ pub mod ktls;
 pub mod process;
 pub mod socket;
 pub mod timed;
+pub mod wiped;
 
 use rustix::io::Errno;
 

@@ -16,6 +16,7 @@ pub mod session;
 pub mod signer;
 pub mod tickets;
 pub mod token;
+pub mod wide_gcm;
 
 use std::time::SystemTime;
 

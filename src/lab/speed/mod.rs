@@ -1,5 +1,6 @@
 //! Measures what keys and ciphers can do on this machine, with no network involved.
 
+mod cipher;
 mod handshake;
 
 use std::fmt;
@@ -8,20 +9,15 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use aws_lc_rs::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 use rcgen::{KeyPair, RsaKeySize};
 use serde::Serialize;
 
+use self::cipher::Sealer;
 use self::handshake::Pair;
 use crate::tls::certs::{Key, KeyKind, Signing};
 
 const USUAL_KINDS: [KeyKind; 6] =
     [KeyKind::Rsa(2048), KeyKind::Rsa(3072), KeyKind::Rsa(4096), KeyKind::P256, KeyKind::P384, KeyKind::Ed25519];
-const CIPHERS: [(&str, &aead::Algorithm); 3] = [
-    ("AES-128-GCM", &aead::AES_128_GCM),
-    ("AES-256-GCM", &aead::AES_256_GCM),
-    ("ChaCha20-Poly1305", &aead::CHACHA20_POLY1305),
-];
 const RECORD: usize = 16 << 10;
 /// As long as what TLS 1.3 signs.
 const MESSAGE: &[u8] = &[0x5a; 130];
@@ -74,7 +70,7 @@ impl Plan {
                 keys.push(self.key_row(key, if matches!(key.signing, Signing::Token(_)) { "token" } else { "file" })?);
             }
         }
-        let ciphers = CIPHERS.into_iter().map(|(name, algorithm)| self.cipher_row(name, algorithm));
+        let ciphers = cipher::all()?.into_iter().map(|(name, seal)| self.cipher_row(name, &seal));
         Ok(Report { threads: self.threads, keys, ciphers: ciphers.collect::<anyhow::Result<_>>()? })
     }
 
@@ -99,14 +95,8 @@ impl Plan {
         })
     }
 
-    fn cipher_row(self, cipher: &'static str, algorithm: &'static aead::Algorithm) -> anyhow::Result<CipherRow> {
-        // The key and the nonce can be constant because the output goes nowhere.
-        let key = LessSafeKey::new(UnboundKey::new(algorithm, &[1; 32][..algorithm.key_len()])?);
-        let seal = |record: &mut Vec<u8>| {
-            timed(|| {
-                Ok(key.seal_in_place_separate_tag(Nonce::assume_unique_for_key([0; 12]), Aad::from([0; 5]), record)?)
-            })
-        };
+    fn cipher_row(self, cipher: &'static str, seal: &Sealer) -> anyhow::Result<CipherRow> {
+        let seal = |record: &mut Vec<u8>| timed(|| seal(record));
         Ok(CipherRow { cipher, bytes_per_second: self.rate(vec![0; RECORD], seal)? * RECORD as f64 })
     }
 
