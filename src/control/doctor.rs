@@ -9,6 +9,7 @@ use crate::config::Version;
 use crate::net::offload::Abilities;
 use crate::net::ring;
 use crate::sys::ktls::Aead;
+use crate::tls::wide_gcm;
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -48,6 +49,7 @@ pub fn examine() -> Vec<Finding> {
         ["aes", "pclmulqdq", "pmull", "vaes", "avx2", "avx512f", "sha_ni", "sha2"].into_iter().filter(has).collect();
     let fix = "give the machine a CPU with AES instructions (QEMU: -cpu host), or put ChaCha20 first in ciphers";
     findings.push(finding("cpu_features", features.contains(&"aes"), features.join(" "), fix));
+    findings.push(finding("aes_gcm", true, if wide_gcm::is_faster() { "from ring" } else { "from AWS-LC" }, ""));
     findings
 }
 

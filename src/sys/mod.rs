@@ -1,4 +1,4 @@
-//! Safe wrappers over system calls. With the ring, this is the only place for `unsafe`.
+//! Safe wrappers over system calls and raw memory. With the ring, this is the only place for `unsafe`.
 #![allow(unsafe_code)]
 
 pub mod channel;

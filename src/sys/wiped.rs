@@ -30,11 +30,9 @@ impl<T: ?Sized> DerefMut for Wiped<T> {
 impl<T: ?Sized> Drop for Wiped<T> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let secret = unsafe { ManuallyDrop::take(&mut self.0) };
-        let layout = Layout::for_value(&*secret);
-        let secret = Box::into_raw(secret);
+        let secret = Box::into_raw(unsafe { ManuallyDrop::take(&mut self.0) });
         // SAFETY: the box was the value's only owner, and nothing reads it after this.
-        unsafe { destroy(secret, layout.size()) };
+        let layout = unsafe { destroy(secret) };
         if layout.size() > 0 {
             // SAFETY: a box that is not empty comes from the global allocator, with its value's layout.
             unsafe { dealloc(secret.cast(), layout) };
@@ -43,16 +41,17 @@ impl<T: ?Sized> Drop for Wiped<T> {
 }
 
 /// # Safety
-/// `value` must be live, `size` bytes long, and never used as a `T` again.
-unsafe fn destroy<T: ?Sized>(value: *mut T, size: usize) {
+/// `value` must be live, and never used as a `T` again.
+unsafe fn destroy<T: ?Sized>(value: *mut T) -> Layout {
     // SAFETY: the caller gives the value up, and its memory stays allocated.
-    let zeros = unsafe {
+    unsafe {
+        let (layout, start) = (Layout::for_value(&*value), value.cast::<u8>());
         value.drop_in_place();
-        value.cast::<u8>().write_bytes(0, size);
-        std::slice::from_raw_parts(value.cast::<u8>(), size)
-    };
-    // Or the compiler would leave out a write that nothing reads.
-    zeroize::optimization_barrier(zeros);
+        start.write_bytes(0, layout.size());
+        // Or the compiler would leave out a write that nothing reads.
+        zeroize::optimization_barrier(std::slice::from_raw_parts(start, layout.size()));
+        layout
+    }
 }
 
 #[cfg(test)]
@@ -66,9 +65,9 @@ mod tests {
     #[test]
     fn only_zeros_are_left() {
         let mut secret = MaybeUninit::new([0xa5_u8; 600]);
-        // SAFETY: the array is live and of that size, and any bytes are a valid one.
+        // SAFETY: the array is live, and any bytes are a valid one.
         let left = unsafe {
-            destroy(secret.as_mut_ptr(), 600);
+            destroy::<dyn Any>(secret.as_mut_ptr());
             secret.assume_init()
         };
         assert_eq!(left, [0; 600]);

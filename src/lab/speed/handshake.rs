@@ -6,7 +6,6 @@ use std::time::{Duration, SystemTime};
 use anyhow::bail;
 use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::TLS13;
@@ -16,7 +15,9 @@ use rustls::{
 };
 
 use super::timed;
+use crate::config::{Cipher, Group};
 use crate::tls::certs::{Certificate, Key};
+use crate::tls::provider;
 
 pub struct Pair {
     client: Arc<ClientConfig>,
@@ -25,8 +26,7 @@ pub struct Pair {
 
 impl Pair {
     pub fn new(key: &Key) -> anyhow::Result<Self> {
-        let provider = CryptoProvider { kx_groups: vec![aws_lc_rs::kx_group::X25519], ..aws_lc_rs::default_provider() };
-        let provider = Arc::new(provider);
+        let provider = Arc::new(provider::build(&Cipher::ALL, &[Group::X25519]));
         // The key comes without a certificate, and any will do for a client that checks nothing.
         let chain = Certificate::self_signed(&["localhost"])?.certified_key(SystemTime::now()).cert.clone();
         let mut server = ServerConfig::builder_with_provider(provider.clone())

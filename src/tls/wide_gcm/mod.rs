@@ -1,7 +1,7 @@
 //! AES-GCM from *ring*, for CPUs on which it is faster than AWS-LC's.
 //!
 //! AWS-LC uses VAES only with AVX-512, and *ring* only with AVX2. Unlike AWS-LC, *ring* neither wipes its keys nor
-//! refuses a repeated nonce, so both are done here.
+//! refuses a repeated nonce, so both are done here. The copies that it leaves on the stack are out of our reach.
 
 #[cfg(test)]
 mod tests;

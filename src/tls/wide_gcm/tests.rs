@@ -12,6 +12,8 @@ use rustls::{
 };
 
 use super::*;
+use crate::config::{Cipher, Group};
+use crate::tls::provider;
 
 /// A client on AWS-LC and a widened server, for every suite.
 fn pairs() -> impl Iterator<Item = (Connection, Connection)> {
@@ -71,6 +73,21 @@ fn pass(bytes: &[u8], from: &mut Connection, to: &mut Connection) {
 }
 
 #[test]
+fn only_aes_gcm_is_replaced_and_only_where_that_is_faster() {
+    let algorithm = |suite| match suite {
+        SupportedCipherSuite::Tls12(suite) => std::ptr::from_ref(suite.aead_alg).addr(),
+        SupportedCipherSuite::Tls13(suite) => std::ptr::from_ref(suite.aead_alg).addr(),
+    };
+    let served = provider::build(&Cipher::ALL, &Group::ALL).cipher_suites;
+    for &suite in ALL_CIPHER_SUITES {
+        let is_gcm = suite.suite().as_str().unwrap().contains("_GCM_");
+        let served = *served.iter().find(|served| served.suite() == suite.suite()).unwrap();
+        assert_eq!(algorithm(widen(suite)) != algorithm(suite), is_gcm, "{suite:?}");
+        assert_eq!(algorithm(served) != algorithm(suite), is_gcm && is_faster(), "{suite:?}");
+    }
+}
+
+#[test]
 fn both_libraries_read_each_other_at_every_length() {
     let mut random = fastrand::Rng::with_seed(6);
     let bytes: Vec<u8> = (0..40_000).map(|_| random.u8(..)).collect();
@@ -93,25 +110,35 @@ fn a_changed_record_is_refused() {
 }
 
 #[test]
-fn the_kernel_is_given_the_keys_that_the_peer_has_even_after_an_update() {
-    let plain = |(sequence, secrets)| match secrets {
-        ConnectionTrafficSecrets::Aes128Gcm { key, iv } => (128, sequence, key.as_ref().to_vec(), iv),
-        ConnectionTrafficSecrets::Aes256Gcm { key, iv } => (256, sequence, key.as_ref().to_vec(), iv),
-        ConnectionTrafficSecrets::Chacha20Poly1305 { key, iv } => (20, sequence, key.as_ref().to_vec(), iv),
+fn the_extracted_keys_are_those_in_use_even_after_an_update() {
+    let plain = |(sequence, secrets): (u64, ConnectionTrafficSecrets)| match secrets {
+        ConnectionTrafficSecrets::Aes128Gcm { key, iv } => ((128, sequence, key.as_ref().to_vec()), iv),
+        ConnectionTrafficSecrets::Aes256Gcm { key, iv } => ((256, sequence, key.as_ref().to_vec()), iv),
+        ConnectionTrafficSecrets::Chacha20Poly1305 { key, iv } => ((20, sequence, key.as_ref().to_vec()), iv),
         _ => panic!("an unknown cipher"),
     };
     for (mut client, mut server) in pairs() {
-        if client.protocol_version() == Some(ProtocolVersion::TLSv1_3) {
+        let suite = client.negotiated_cipher_suite().unwrap();
+        if suite.tls13().is_some() {
             client.refresh_traffic_keys().unwrap();
         }
         pass(b"ask", &mut client, &mut server);
-        pass(b"answer", &mut server, &mut client);
+        server.writer().write_all(b"answer").unwrap();
+        let record = take(&mut server);
+        assert_eq!(deliver(&record, &mut client).unwrap(), b"answer");
+
         let [client, server] = [client, server].map(|side| side.dangerous_extract_secrets().unwrap());
-        for (sender, receiver) in [(client.tx, server.rx), (server.tx, client.rx)] {
-            let (sender, receiver): ((_, u64, _, _), _) = (plain(sender), plain(receiver));
-            assert_eq!((sender.0, sender.1, sender.2), (receiver.0, receiver.1, receiver.2));
-            // The rest of TLS 1.2's nonce is the sender's own choice.
-            assert_eq!(sender.3.as_ref()[..4], receiver.3.as_ref()[..4]);
+        let (sent, has_explicit_nonce) =
+            (server.tx.0, suite.tls13().is_none() && suite.suite().as_str().unwrap().contains("_GCM_"));
+        let [ours_in, theirs_out, ours_out, theirs_in] = [server.rx, client.tx, server.tx, client.rx].map(plain);
+        let shared = if has_explicit_nonce { ..4 } else { ..12 };
+        for (ours, theirs) in [(&ours_in, theirs_out), (&ours_out, theirs_in)] {
+            assert_eq!((&ours.0, &ours.1.as_ref()[shared]), (&theirs.0, &theirs.1.as_ref()[shared]), "{suite:?}");
+        }
+        // The kernel's first nonce is chosen on this assumption.
+        if has_explicit_nonce {
+            let base = u64::from_be_bytes(ours_out.1.as_ref()[4..].try_into().unwrap());
+            assert_eq!(record[5..13], (base ^ (sent - 1)).to_be_bytes());
         }
     }
 }
