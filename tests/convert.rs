@@ -224,7 +224,8 @@ fn hitch_chooses_the_same_certificate_and_sends_the_same_header() {
     // Before 1.8, hitch has no client-verify in a pem-file block.
     for (file, _) in HITCH_FILES.into_iter().filter(|(file, _)| !file.contains("pem-file = {")) {
         let file = hitch_file(file);
-        let theirs = site.survey_original(&["hitch", "--config", "conf"], &file, "initialization complete");
+        // The worker opens the port, at times after the master has said that it is ready.
+        let theirs = site.survey_original(&["hitch", "--config", "conf"], &file, "Process 0 online");
         assert_alike(&site.survey(site.in_place_of("hitch", &file).address()), &theirs, &file);
     }
 }
