@@ -28,6 +28,10 @@ impl fmt::Display for TlsError {
             Self::Protocol(error) => error.fmt(f),
             Self::Flood => f.write_str("a flood of records that carry no data"),
             Self::KeyExhausted => f.write_str("the traffic key reached its record limit"),
+            // Linux 7.3.8 gives the same error for a bad tag and for more than 128 empty records in one read.
+            Self::Violation(AlertDescription::BadRecordMac) => {
+                f.write_str("the kernel refused a damaged record, or a flood of empty ones")
+            }
             Self::Violation(alert) => write!(f, "a bad record ({alert:?})"),
         }
     }

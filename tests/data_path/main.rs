@@ -198,12 +198,21 @@ fn floods_of_records_without_data_are_cut_off(mode: Mode) {
     for (kind, content) in [(23, &[][..]), (21, &[1, 90])] {
         let (server, client, mut peer) = mode.pair("");
         let mut forger = client.into_forger();
+        let harmless = [forger.record(23, b""), forger.record(23, b""), forger.record(23, b"good")].concat();
+        forger.socket.write_all(&harmless).unwrap();
+        peer.read_exact(&mut [0; 4]).unwrap();
         server.wait_until("the flood is cut off", || {
             let burst: Vec<u8> = (0..500).flat_map(|_| forger.record(kind, content)).collect();
             forger.socket.write_all(&burst).is_err()
         });
         assert_eq!(read_rest(&mut peer), (vec![], false));
-        server.wait_for_metric("ringbolt_connections_ended_total flood", 1);
+        server.wait_for_metric("ringbolt_connections_ended_total", 1);
+        // A kernel with a limit of its own on empty records gets there first.
+        if mode.needs_kernel && content.is_empty() && server.metric("ringbolt_connections_ended_total flood") == 0.0 {
+            server.wait_for_log("or a flood of empty ones");
+        } else {
+            server.wait_for_metric("ringbolt_connections_ended_total flood", 1);
+        }
     }
 }
 
