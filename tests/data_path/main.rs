@@ -208,7 +208,8 @@ fn floods_of_records_without_data_are_cut_off(mode: Mode) {
         assert_eq!(read_rest(&mut peer), (vec![], false));
         server.wait_for_metric("ringbolt_connections_ended_total", 1);
         // A kernel with a limit of its own on empty records gets there first.
-        if mode.needs_kernel && content.is_empty() && server.metric("ringbolt_connections_ended_total flood") == 0.0 {
+        let is_offloaded = server.metric("ringbolt_ktls_offloads_total") == 1.0;
+        if is_offloaded && content.is_empty() && server.metric("ringbolt_connections_ended_total flood") == 0.0 {
             server.wait_for_log("or a flood of empty ones");
         } else {
             server.wait_for_metric("ringbolt_connections_ended_total flood", 1);
