@@ -5,13 +5,14 @@ mod support;
 use support::desk::Desk;
 
 const MODULE: &str = "/usr/lib/softhsm/libsofthsm2.so";
-const PIN: &str = "hush7315";
+/// The last character tests that a `?` in `pin-value` reaches the token.
+const PIN: &str = "hush7315?";
 
-/// Each key is a label and a kind. It is born on the token, and gets the certificate LABEL.crt for LABEL.test.
+/// Each key is a label and a kind. It is generated on the token, and gets the certificate LABEL.crt for LABEL.test.
 fn desk_with_token(keys: &[(&str, &str)]) -> Desk {
     let desk = Desk::new();
     desk.sh(&format!(
-        "mkdir tokens; echo directories.tokendir = $PWD/tokens >softhsm2.conf; echo {PIN} >pin.txt
+        "mkdir tokens; echo directories.tokendir = $PWD/tokens >softhsm2.conf; echo '{PIN}' >pin.txt
         softhsm2-util --init-token --free --label edge --pin {PIN} --so-pin 12345678"
     ));
     for (label, kind) in keys {
@@ -36,7 +37,7 @@ fn source(name: &str, uri: &str) -> String {
 
 #[test]
 #[ignore = "needs openssl, softhsm2 and opensc"]
-fn clients_shake_hands_with_keys_that_never_leave_the_token() {
+fn handshakes_succeed_with_keys_that_never_leave_the_token() {
     let desk = desk_with_token(&[("rsa", "rsa:2048"), ("ec", "EC:prime256v1")]);
     let rsa = source("rsa", &uri("rsa", "pin-source=pin.txt"));
     let ec = source("ec", &uri("ec", &format!("pin-value={PIN}")));
@@ -77,28 +78,29 @@ fn a_key_that_is_taken_off_the_token_and_put_back_signs_again() {
 
 #[test]
 #[ignore = "needs openssl, softhsm2 and opensc"]
-fn mistakes_are_named_and_pins_are_not() {
+fn errors_name_the_mistake_and_never_the_pin() {
     let desk = desk_with_token(&[("ec", "EC:prime256v1"), ("weak", "rsa:1024")]);
     let pin = format!("pin-value={PIN}");
-    for (certificate, uri, mend) in [
+    for (certificate, uri, hint) in [
         ("site", uri("ec", &pin), "does not match"),
         ("weak", uri("weak", &pin), "1024 bits"),
         ("ec", uri("absent", &pin), "no such private key"),
         ("ec", uri("ec", &format!("{pin}0")), "PIN is wrong"),
         ("ec", uri("ec", &format!("pin-value=a&{PIN}")), "NAME=VALUE"),
+        ("ec", uri("ec", &format!("{pin}&")), "ambiguous"),
         ("ec", uri("ec", ""), "pin-source"),
         ("ec", uri("ec", &pin).replace("edge", "absent"), "one of \"edge\""),
         ("ec", uri("ec", &pin).replace(MODULE, "/absent.so"), "module-path"),
     ] {
         let refusal = desk.refusal(&format!("certs = [{}]", source(certificate, &uri)));
-        assert!(refusal.contains(&format!("{certificate}.crt")) && refusal.contains(mend), "{refusal}");
+        assert!(refusal.contains(&format!("{certificate}.crt")) && refusal.contains(hint), "{refusal}");
         assert!(!refusal.contains(PIN), "{refusal}");
     }
 }
 
 #[test]
 #[ignore = "needs openssl, softhsm2 and opensc"]
-fn speed_puts_the_token_beside_software() {
+fn speed_lists_a_token_key_after_software_of_its_kind() {
     let desk = desk_with_token(&[("ec", "EC:prime256v1")]);
     let output =
         desk.sh(&format!("\"$RINGBOLT\" speed --json --duration 1ms --key '{}'", uri("ec", "pin-source=pin.txt")));

@@ -150,7 +150,7 @@ impl KeySource {
         if !text.get(..7).is_some_and(|scheme| scheme.eq_ignore_ascii_case("pkcs11:")) {
             return Self::File(folder.join(text));
         }
-        let pin_file = text.split(['?', '&', ';']).find_map(|part| part.strip_prefix("pin-source=")).map(|source| {
+        let pin_file = super::pkcs11::value(text, "pin-source").map(|source| {
             let source = percent_encoding::percent_decode_str(source).decode_utf8_lossy();
             folder.join(source.strip_prefix("file://").or(source.strip_prefix("file:")).unwrap_or(&source))
         });

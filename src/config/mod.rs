@@ -5,6 +5,7 @@ pub mod dialect;
 mod listener;
 pub mod native;
 mod process;
+pub mod pkcs11;
 pub mod text;
 
 pub use algorithms::{Cipher, Group, Version};

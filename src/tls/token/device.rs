@@ -15,7 +15,7 @@ use cryptoki::session::{Session, UserType};
 use cryptoki::slot::{Slot, TokenInfo};
 use cryptoki::types::AuthPin;
 
-use super::uri::Uri;
+use super::uri::TokenUri;
 
 /// Both last as long as the process: unloading a module under a running call would crash it.
 static MODULES: Mutex<BTreeMap<PathBuf, Arc<Mutex<Option<Pkcs11>>>>> = Mutex::new(BTreeMap::new());
@@ -50,7 +50,7 @@ pub struct Lease {
 }
 
 impl Token {
-    pub fn find(uri: &Uri) -> anyhow::Result<Arc<Self>> {
+    pub fn find(uri: &TokenUri) -> anyhow::Result<Arc<Self>> {
         // A bare file name is the dynamic linker's to find, never the working folder's.
         let has_folder = uri.module.components().count() > 1;
         let path = uri.module.canonicalize().ok().filter(|_| has_folder).unwrap_or_else(|| uri.module.clone());

@@ -18,7 +18,7 @@ use x509_cert::der::asn1::UintRef;
 
 use super::Opened;
 use super::device::{Token, lock, plain};
-use super::uri::Uri;
+use super::uri::TokenUri;
 use crate::tls::certs::KeyKind;
 use crate::tls::certs::x509::rsa_kind;
 
@@ -31,7 +31,7 @@ pub struct TokenKey {
 
 struct Object {
     token: Arc<Token>,
-    uri: Uri,
+    uri: TokenUri,
     /// With the epoch in which it was found. In a later one the number may mean another key.
     handle: Mutex<Option<(u64, ObjectHandle)>>,
     is_failing: AtomicBool,
@@ -45,7 +45,7 @@ struct Method {
 }
 
 impl TokenKey {
-    pub fn open(uri: Uri, probe: &[u8]) -> anyhow::Result<Opened> {
+    pub fn open(uri: TokenUri, probe: &[u8]) -> anyhow::Result<Opened> {
         let token = Token::find(&uri)?;
         let object = Arc::new(Object { token, uri, handle: Mutex::default(), is_failing: AtomicBool::default() });
         Self::examine(object.clone(), probe).with_context(|| format!("PKCS#11 token {:?}", object.token.label()))

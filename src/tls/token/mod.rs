@@ -15,7 +15,7 @@ use rustls::SignatureScheme;
 use rustls::sign::SigningKey;
 
 use self::key::TokenKey;
-use self::uri::Uri;
+use self::uri::TokenUri;
 use super::certs::KeyKind;
 
 /// A call into a module cannot be cancelled, so one that hangs is left behind on its thread after this long.
@@ -32,7 +32,7 @@ pub struct Opened {
 
 /// Finds the key that `uri` names and has it sign `probe`. No error holds the PIN.
 pub fn open(uri: &str, pin_file: Option<&[u8]>, probe: &'static [u8]) -> anyhow::Result<Opened> {
-    let uri = Uri::parse(uri, pin_file).context("its PKCS#11 URI cannot be used")?;
+    let uri = TokenUri::parse(uri, pin_file).context("its PKCS#11 URI cannot be used")?;
     let (sender, receiver) = mpsc::channel();
     thread::Builder::new().name("token-open".into()).spawn(move || sender.send(TokenKey::open(uri, probe)).is_ok())?;
     receiver.recv_timeout(OPEN_TIMEOUT).map_err(|_| {
