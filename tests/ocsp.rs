@@ -10,7 +10,7 @@ const FETCH: &str = "[ocsp]\nfetch = true\nrefresh = '1s'\ntimeout = '10m'";
 const GOOD: &str = "Cert Status: good";
 const NONE: &str = "no response sent";
 
-fn answer(about: &str, signer: &str, options: &str) -> String {
+fn write_response(about: &str, signer: &str, options: &str) -> String {
     format!(
         "openssl ocsp -index ca.index -CA ca.crt -rsigner {signer}.crt -rkey {signer}.key -no_nonce -issuer ca.crt \
          {options} -cert {about}.crt -respout answer; mv answer site.ocsp"
@@ -33,21 +33,23 @@ fn a_file_is_stapled_only_if_it_passes_the_checks() {
     let desk = Desk::new();
     desk.sh("cp ca.crt site.pem.issuer; issue other ca other.test; issue signer ca '' extendedKeyUsage=OCSPSigning
         authority stranger; issue impostor stranger '' extendedKeyUsage=OCSPSigning");
-    for (script, complaint) in [
-        (answer("site", "ca", "-ndays 1"), None),
-        (answer("site", "signer", "-resp_key_id -sha256"), None),
-        (answer("other", "ca", "-ndays 1"), Some("another certificate")),
-        (answer("site", "other", "-ndays 1"), Some("not signed by")),
-        (answer("site", "impostor", "-ndays 1"), Some("not signed by")),
+    for (script, warning) in [
+        (write_response("site", "ca", "-ndays 1"), None),
+        (write_response("site", "signer", "-resp_key_id -sha256"), None),
+        (write_response("other", "ca", "-ndays 1"), Some("another certificate")),
+        (write_response("site", "other", "-ndays 1"), Some("not signed by")),
+        (write_response("site", "impostor", "-ndays 1"), Some("not signed by")),
         ("echo text >site.ocsp".to_owned(), Some("not an OCSP response")),
     ] {
         desk.sh(&script);
         let server = desk.serve("", &["certs = ['site.pem']"]);
         for version in ["-tls1_2", "-tls1_3"] {
             let visit = server.visit(&format!("-status {version}"));
-            assert!(visit.expect("site").0.contains(complaint.map_or(GOOD, |_| NONE)), "{script}\n{}", server.log());
+            assert!(visit.expect("site").0.contains(warning.map_or(GOOD, |_| NONE)), "{script}\n{}", server.log());
         }
-        complaint.inspect(|complaint| server.wait_for_log(complaint));
+        if let Some(warning) = warning {
+            server.wait_for_log(warning);
+        }
     }
 }
 
@@ -57,7 +59,7 @@ fn a_staple_is_dropped_when_it_expires() {
     let desk = Desk::new();
     // The shortest life that `openssl ocsp` gives is a minute, but a staple also ends with its signer.
     desk.sh("cat ca.crt >>site.pem; UNTIL='5 seconds' issue signer ca '' extendedKeyUsage=OCSPSigning");
-    desk.sh(&(answer("site", "signer", "-ndays 1") + "; mv site.ocsp elsewhere"));
+    desk.sh(&(write_response("site", "signer", "-ndays 1") + "; mv site.ocsp elsewhere"));
     let server = desk.serve("", &["certs = [{ cert = 'site.pem', ocsp_file = 'elsewhere' }]"]);
     assert!(server.visit("-status").0.contains(GOOD));
     wait_for_staple(&server, "", NONE);
@@ -66,7 +68,8 @@ fn a_staple_is_dropped_when_it_expires() {
 #[test]
 #[ignore = "needs openssl"]
 fn staples_are_fetched_and_refreshed_while_another_responder_hangs() {
-    let (desk, port) = (Desk::new(), free_port());
+    let desk = Desk::new();
+    let port = free_port();
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     desk.sh(&issue_with_responder("live", port));
     for name in ["a", "b", "c"] {

@@ -4,8 +4,8 @@ mod algorithms;
 pub mod dialect;
 mod listener;
 pub mod native;
-mod process;
 pub mod pkcs11;
+mod process;
 pub mod text;
 
 pub use algorithms::{Cipher, Group, Version};

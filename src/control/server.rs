@@ -132,7 +132,7 @@ impl Server {
         let certificates = &status.in_force.load().certificates;
         let estate = Estate {
             ports: ports.clone(),
-            ticket_keys: rotator.bequest(),
+            ticket_keys: rotator.export_keys(),
             pipes: pipes.clone(),
             certificate_files: certificates.iter().map(|served| served.origin.display().to_string()).collect(),
         };

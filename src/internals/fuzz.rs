@@ -24,7 +24,7 @@ use crate::tls::kernel::{ALERT, Control, Controls, HANDSHAKE};
 use crate::tls::ocsp::staple::{Staple, Subject};
 use crate::tls::tickets::KeySet;
 use crate::tls::tickets::file::FileKeys;
-use crate::tls::{ocsp, token};
+use crate::tls::token;
 
 const INPUT: &str = "/input";
 
@@ -160,13 +160,6 @@ pub fn upgrade(bytes: &[u8]) {
     }
 }
 
-pub fn ocsp_reply(bytes: &[u8]) {
-    assert!(!matches!(ocsp::http::Reply::parse(bytes, true), Ok(None)));
-    if let Ok(Some(reply)) = ocsp::http::Reply::parse(bytes, false) {
-        assert!(reply.body.len() < bytes.len());
-    }
-}
-
 /// The input is a certificate, its issuer's, and a response about it, all in DER.
 pub fn ocsp_staple(bytes: &[u8]) {
     let Some(&[leaf, issuer, response]) = x509::values(bytes).as_deref() else { return };
@@ -189,7 +182,7 @@ pub fn lab_input(bytes: &[u8]) {
 
 pub fn token_uri(bytes: &[u8]) {
     let (uri, pin_file) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').unwrap_or(bytes.len()));
-    let _ = token::uri::Uri::parse(&String::from_utf8_lossy(uri), pin_file.get(1..));
+    let _ = token::uri::TokenUri::parse(&String::from_utf8_lossy(uri), pin_file.get(1..));
 }
 
 /// The seeds include every input that has ever made a target fail.
@@ -205,5 +198,5 @@ mod seeds {
         )*};
     }
 
-    replay!(pem toml hitch stud stunnel ciphers proxy http control_records tickets upgrade ocsp_reply ocsp_staple lab_input token_uri);
+    replay!(pem toml hitch stud stunnel ciphers proxy http control_records tickets upgrade ocsp_staple lab_input token_uri);
 }

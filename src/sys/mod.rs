@@ -1,6 +1,7 @@
 //! Safe wrappers over system calls and raw memory. With the ring, this is the only place for `unsafe`.
 #![allow(unsafe_code)]
 
+pub mod backoff;
 pub mod channel;
 pub mod disk;
 pub mod ktls;

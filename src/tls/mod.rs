@@ -6,6 +6,7 @@ pub mod client;
 pub mod client_auth;
 mod error;
 pub mod hello;
+pub mod http_client;
 pub mod kernel;
 pub mod notes;
 pub mod ocsp;

@@ -1,6 +1,6 @@
 //! OCSP stapling (RFC 6960): checking a response, and fetching fresh ones away from the shards.
 
-pub mod http;
+mod responder;
 pub mod staple;
 mod stapler;
 

@@ -1,29 +1,34 @@
-//! Keeps staples fresh from background threads.
+//! Refreshes OCSP staples on background threads. Handshakes read the staple from the certificate, and never wait for a
+//! fetch.
 
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
+use ::http::uri::Authority;
+use ::http::{Response, StatusCode, Uri};
 use ahash::HashMap;
 use anyhow::ensure;
 
-use super::http::{Reply, Url};
+use super::responder;
 use super::staple::{self, Staple};
 use crate::config;
+use crate::sys::backoff::Backoff;
 use crate::tls::certs::Certificate;
 use crate::tls::certs::x509::date;
 
-/// So a responder that hangs ties up only this many threads.
-const FETCHES_A_RESPONDER: usize = 2;
-const MOST_THREADS: usize = 32;
-const SHORTEST_WAIT: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(300);
+/// A responder that hangs can block only this many threads.
+const MAX_FETCHES_PER_RESPONDER: usize = 2;
+const MAX_THREADS: usize = 32;
+const MIN_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(300);
+const RETRY_BACKOFF: Backoff = Backoff::new(MIN_DELAY, MAX_RETRY_DELAY);
 
-pub struct Stapler(Arc<Shared>);
+pub struct Stapler(Arc<Scheduler>);
 
 #[derive(Default)]
-struct Shared {
+struct Scheduler {
     schedule: Mutex<Schedule>,
     changed: Condvar,
 }
@@ -31,33 +36,42 @@ struct Shared {
 #[derive(Default)]
 struct Schedule {
     settings: config::Ocsp,
-    /// By the certificate's address, which stays the same across reloads for as long as its files do.
+    /// The key is the certificate's address in memory, which survives a reload if its files are unchanged.
     jobs: HashMap<usize, Job>,
-    responders: HashMap<String, Responder>,
+    responders: HashMap<Authority, ResponderState>,
     threads: usize,
     is_stopped: bool,
 }
 
+/// The fetch schedule of one certificate.
+#[derive(Clone)]
 struct Job {
     certificate: Arc<Certificate>,
-    url: Url,
-    /// `None` while it is being fetched.
+    uri: Uri,
+    authority: Authority,
+    /// The due time is `None` during a fetch.
     due: Option<Instant>,
-    failures: u32,
+    backoff: Backoff,
 }
 
-#[derive(Default)]
-struct Responder {
+struct ResponderState {
     fetches: usize,
-    /// Counts those in a row that brought no reply at all. All its certificates then wait together.
-    failures: u32,
-    rests_until: Option<Instant>,
+    /// The delay grows with each consecutive fetch that gets no response, and applies to all of the responder's
+    /// certificates.
+    backoff: Backoff,
+    retry_at: Option<Instant>,
+}
+
+impl Default for ResponderState {
+    fn default() -> Self {
+        Self { fetches: 0, backoff: RETRY_BACKOFF, retry_at: None }
+    }
 }
 
 enum Outcome {
-    Stapled { life: Duration },
-    BadAnswer,
-    NoAnswer,
+    Stapled { lifetime: Duration },
+    InvalidResponse,
+    NoResponse,
 }
 
 impl Stapler {
@@ -71,7 +85,7 @@ impl Stapler {
     pub fn watch(&self, settings: config::Ocsp, certificates: Vec<Arc<Certificate>>) {
         let mut schedule = self.0.lock();
         schedule.replace(settings, certificates);
-        while schedule.threads < (schedule.responders.len() * FETCHES_A_RESPONDER).min(MOST_THREADS) {
+        while schedule.threads < (schedule.responders.len() * MAX_FETCHES_PER_RESPONDER).min(MAX_THREADS) {
             if let Err(error) = self.add_thread(&mut schedule) {
                 log::warn!("cannot start another thread for OCSP: {error}");
                 break;
@@ -96,19 +110,19 @@ impl Drop for Stapler {
     }
 }
 
-impl Shared {
+impl Scheduler {
     fn work(&self) {
         let mut schedule = self.lock();
         while !schedule.is_stopped {
             let now = Instant::now();
             match schedule.next() {
                 Some((due, id)) if due <= now => {
-                    let (certificate, url) = schedule.begin(id);
+                    let job = schedule.begin(id);
                     let timeout = schedule.settings.timeout;
                     drop(schedule);
-                    let outcome = fetch(&certificate, &url, timeout);
+                    let outcome = fetch(&job, timeout);
                     schedule = self.lock();
-                    schedule.finish(id, &url, &outcome);
+                    schedule.finish(id, &job.authority, &outcome);
                     self.changed.notify_all();
                 }
                 next => {
@@ -136,77 +150,93 @@ impl Schedule {
             }
             let Some(mut job) = before.remove(&id).or_else(|| Job::new(certificate)) else { continue };
             job.due = job.due.map(|due| due.min(latest.unwrap_or(due)));
-            self.responders.entry(job.url.authority.clone()).or_default();
+            self.responders.entry(job.authority.clone()).or_default();
             self.jobs.insert(id, job);
         }
     }
 
     fn next(&self) -> Option<(Instant, usize)> {
         let ready = self.jobs.iter().filter_map(|(&id, job)| {
-            let (due, responder) = (job.due?, &self.responders[&job.url.authority]);
-            (responder.fetches < FETCHES_A_RESPONDER).then(|| (due.max(responder.rests_until.unwrap_or(due)), due, id))
+            let due = job.due?;
+            let responder = &self.responders[&job.authority];
+            (responder.fetches < MAX_FETCHES_PER_RESPONDER)
+                .then(|| (due.max(responder.retry_at.unwrap_or(due)), due, id))
         });
-        // The longest overdue goes first, so that one certificate cannot take all of a responder's turns.
+        // The most overdue job runs first, so that one certificate cannot starve the others of its responder.
         ready.min().map(|(start, _, id)| (start, id))
     }
 
-    fn begin(&mut self, id: usize) -> (Arc<Certificate>, Url) {
+    fn begin(&mut self, id: usize) -> Job {
         let job = self.jobs.get_mut(&id).expect("`next` has just found it");
         job.due = None;
-        self.responders.entry(job.url.authority.clone()).or_default().fetches += 1;
-        (job.certificate.clone(), job.url.clone())
+        self.responders.entry(job.authority.clone()).or_default().fetches += 1;
+        job.clone()
     }
 
-    fn finish(&mut self, id: usize, url: &Url, outcome: &Outcome) {
-        let (now, refresh) = (Instant::now(), self.settings.refresh);
-        let retry = |failures: u32| (SHORTEST_WAIT * (1 << failures.min(16))).min(LONGEST_RETRY).min(refresh);
-        let responder = self.responders.entry(url.authority.clone()).or_default();
+    fn finish(&mut self, id: usize, authority: &Authority, outcome: &Outcome) {
+        let now = Instant::now();
+        let refresh = self.settings.refresh;
+        let responder = self.responders.entry(authority.clone()).or_default();
         responder.fetches -= 1;
-        (responder.rests_until, responder.failures) = match outcome {
-            Outcome::NoAnswer => (Some(now + retry(responder.failures)), responder.failures.saturating_add(1)),
-            _ => (None, 0),
-        };
+        if matches!(outcome, Outcome::NoResponse) {
+            responder.retry_at = Some(now + responder.backoff.next_delay().min(refresh));
+        } else {
+            responder.retry_at = None;
+            responder.backoff.reset();
+        }
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let wait;
-        (wait, job.failures) = match outcome {
-            Outcome::Stapled { life } => (refresh.min(*life / 2), 0),
-            _ => (retry(job.failures), job.failures.saturating_add(1)),
+        let delay = match outcome {
+            Outcome::Stapled { lifetime } => {
+                job.backoff.reset();
+                *lifetime / 2
+            }
+            Outcome::InvalidResponse | Outcome::NoResponse => job.backoff.next_delay(),
         };
-        job.due = Some(now + wait.max(SHORTEST_WAIT));
+        job.due = Some(now + delay.min(refresh).max(MIN_DELAY));
     }
 }
 
 impl Job {
+    /// Returns `None` if no staple can be fetched for the certificate.
     fn new(certificate: Arc<Certificate>) -> Option<Self> {
-        let url =
-            Url::parse(certificate.responder.as_ref()?).and_then(|url| staple::request(&certificate).map(|_| url));
-        let url = url.inspect_err(|error| log::warn!("{}: no OCSP staple: {error:#}", certificate.origin.display()));
-        Some(Self { url: url.ok()?, certificate, due: Some(Instant::now()), failures: 0 })
+        let address = responder::parse_uri(certificate.responder.as_ref()?);
+        match address.and_then(|address| staple::request(&certificate).map(|_| address)) {
+            Ok((uri, authority)) => {
+                Some(Self { certificate, uri, authority, due: Some(Instant::now()), backoff: RETRY_BACKOFF })
+            }
+            Err(error) => {
+                log::warn!("{}: no OCSP staple: {error:#}", certificate.origin.display());
+                None
+            }
+        }
     }
 }
 
-fn fetch(certificate: &Certificate, url: &Url, timeout: Duration) -> Outcome {
-    let (error, outcome) = match staple::request(certificate).and_then(|request| url.post(&request, timeout)) {
-        Ok(reply) => match accept(certificate, &reply) {
-            Ok(life) => return Outcome::Stapled { life },
-            Err(error) => (error, Outcome::BadAnswer),
+fn fetch(job: &Job, timeout: Duration) -> Outcome {
+    let certificate = &*job.certificate;
+    let response = staple::request(certificate).and_then(|request| responder::post(&job.uri, request, timeout));
+    let (error, outcome) = match response {
+        Ok(response) => match install_staple(certificate, &response) {
+            Ok(lifetime) => return Outcome::Stapled { lifetime },
+            Err(error) => (error, Outcome::InvalidResponse),
         },
-        Err(error) => (error, Outcome::NoAnswer),
+        Err(error) => (error, Outcome::NoResponse),
     };
     let meanwhile = match certificate.staple_expiry().filter(|&expiry| SystemTime::now() < expiry) {
         Some(expiry) => format!("the current staple lasts until {}", date(expiry)),
         None => "serving without a staple".to_owned(),
     };
-    log::warn!("{}: OCSP responder {}: {error:#}; {meanwhile}", certificate.origin.display(), url.authority);
+    log::warn!("{}: OCSP responder {}: {error:#}; {meanwhile}", certificate.origin.display(), job.authority);
     outcome
 }
 
 /// Returns how long the new staple lasts.
-fn accept(certificate: &Certificate, reply: &Reply) -> anyhow::Result<Duration> {
-    ensure!(reply.status == 200, "HTTP status {}", reply.status);
+fn install_staple(certificate: &Certificate, response: &Response<Vec<u8>>) -> anyhow::Result<Duration> {
+    ensure!(response.status() == StatusCode::OK, "HTTP status {}", response.status().as_u16());
     let now = SystemTime::now();
-    let staple = Staple::check(&reply.body, certificate, now)?;
-    let (expires, revocation) = (staple.expires, staple.revocation(certificate));
+    let staple = Staple::check(response.body(), certificate, now)?;
+    let expires = staple.expires;
+    let revocation = staple.revocation(certificate);
     certificate.staple(staple, false, now);
     match revocation {
         Some(warning) => log::error!("{warning}"),

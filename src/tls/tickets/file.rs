@@ -1,4 +1,4 @@
-//! A fleet's ticket key file, in HAProxy's format or nginx's.
+//! Parses and writes a ticket key file in HAProxy's format or nginx's. The file may be half written when it is read.
 
 use std::path::Path;
 
@@ -13,17 +13,18 @@ const KEY_SIZES: [usize; 2] = [48, 80];
 
 type Secret = Zeroizing<Vec<u8>>;
 
-/// The last, the present and the next key; or nginx's only one.
+/// The previous, current and next key of HAProxy's format, or the single key of nginx's.
 #[derive(Clone)]
 pub struct FileKeys(Vec<Secret>);
 
 impl FileKeys {
     pub fn parse(path: &Path, bytes: &[u8]) -> anyhow::Result<Self> {
-        // Text of just this length is a half-written file of the other format.
+        // ASCII text of this length is a half-written file in HAProxy's format, not a raw key.
         if KEY_SIZES.contains(&bytes.len()) && !bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes).is_ascii() {
             return Ok(Self(vec![Zeroizing::new(bytes.to_vec())]));
         }
-        let (text, path) = (Zeroizing::new(text::decode(bytes)), path.display());
+        let text = Zeroizing::new(text::decode(bytes));
+        let path = path.display();
         let mut keys: Vec<Secret> = Vec::new();
         for (number, line) in (1..).zip(text.lines().map(str::trim)) {
             match STANDARD.decode(line).map(Zeroizing::new) {
@@ -51,7 +52,7 @@ impl FileKeys {
         Self((0..3).map(|_| random(80)).collect())
     }
 
-    /// Nodes with the old and the new file open each other's tickets.
+    /// Replaces the oldest key. Nodes with the old file and nodes with the new one open each other's tickets.
     pub fn rotated(mut self) -> Self {
         let size = self.0[0].len();
         // nginx's one key must go on sealing until every node has the key after it.
@@ -72,7 +73,7 @@ impl FileKeys {
         text
     }
 
-    /// The one that seals comes first.
+    /// Returns the keys, with the sealing key first.
     pub(super) fn in_use(&self) -> impl Iterator<Item = &[u8]> {
         let (earlier, from_present) = self.0.split_at(self.0.len() / 2);
         from_present.iter().chain(earlier).map(|key| key.as_slice())

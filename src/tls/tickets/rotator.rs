@@ -1,20 +1,20 @@
-//! Decides which ticket keys exist at a given time.
+//! Decides which ticket keys exist at a given time. It reads no clock and no file: the caller supplies both.
 
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroize;
 
-use super::KeySet;
 use super::file::FileKeys;
+use super::key_set::KeySet;
 use crate::config::Sessions;
 
 #[derive(Default)]
 pub struct Rotator {
-    /// Newest first.
+    /// The generated keys are ordered newest first.
     random: Vec<RandomKey>,
     file: Option<FileKeys>,
 }
 
-/// Part of the upgrade message. Times are Unix seconds.
+/// A generated master key. It is part of the upgrade message, so its fields keep their names. Times are Unix seconds.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RandomKey {
     secret: [u8; 32],
@@ -33,7 +33,7 @@ impl Rotator {
         Self { random, file: None }
     }
 
-    pub fn bequest(&self) -> Vec<RandomKey> {
+    pub fn export_keys(&self) -> Vec<RandomKey> {
         self.random.clone()
     }
 
@@ -42,13 +42,13 @@ impl Rotator {
         self.file = file;
     }
 
-    /// Whether `current` is no longer what [`Self::keys`] would give.
+    /// Returns whether `current` differs from what [`Self::keys`] would return.
     pub fn is_due(&self, current: &KeySet, settings: &Sessions, now: u64) -> bool {
         let in_period = (current.since..current.since + settings.rotate.as_secs()).contains(&now);
-        !in_period || self.random.iter().any(|key| key.is_spent(settings, now))
+        !in_period || self.random.iter().any(|key| key.is_expired(settings, now))
     }
 
-    /// Makes, retires and wipes keys as `now` demands.
+    /// Generates, retires and wipes keys according to `now`, and returns those in use.
     pub fn keys(&mut self, settings: &Sessions, now: u64) -> KeySet {
         let rotate = settings.rotate.as_secs();
         if let Some(newest) = self.random.first_mut()
@@ -56,7 +56,7 @@ impl Rotator {
         {
             newest.retired.get_or_insert(now);
         }
-        self.random.retain(|key| !key.is_spent(settings, now));
+        self.random.retain(|key| !key.is_expired(settings, now));
         if self.file.is_none() && self.random.first().is_none_or(|newest| newest.retired.is_some()) {
             let mut key = RandomKey { secret: [0; 32], created: now, retired: None };
             aws_lc_rs::rand::fill(&mut key.secret).expect("the system has random numbers");
@@ -70,7 +70,7 @@ impl Rotator {
 }
 
 impl RandomKey {
-    fn is_spent(&self, settings: &Sessions, now: u64) -> bool {
+    fn is_expired(&self, settings: &Sessions, now: u64) -> bool {
         self.retired.is_some_and(|retired| now > retired + settings.lifetime.as_secs())
     }
 }

@@ -1,8 +1,13 @@
+//! Tests ticket sealing and key rotation with a simulated clock.
+
 use std::path::Path;
+
+use proptest::prelude::*;
 
 use super::file::FileKeys;
 use super::*;
 use crate::config::Sessions;
+use crate::telemetry::shard::TicketResult;
 
 const START: u64 = 1_800_000_000;
 const HOUR: u64 = 3600;
@@ -20,7 +25,8 @@ fn opens(sealer: &KeySet, opener: &KeySet, now: u64) -> bool {
 
 #[test]
 fn random_keys_rotate_and_are_dropped_after_the_lifetime() {
-    let (mut rotator, settings) = (Rotator::default(), Sessions::default());
+    let mut rotator = Rotator::default();
+    let settings = Sessions::default();
     let first = rotator.keys(&settings, START);
     assert!(!rotator.is_due(&first, &settings, START + HOUR - 1));
     assert!(rotator.is_due(&first, &settings, START + HOUR));
@@ -32,7 +38,7 @@ fn random_keys_rotate_and_are_dropped_after_the_lifetime() {
     let later = rotator.keys(&settings, START + 13 * HOUR + 1);
     let ticket = first.seal(b"session", &POLICY).unwrap();
     assert_eq!(later.open(&ticket, &POLICY, START + 13 * HOUR + 1), Err(TicketResult::UnknownKey));
-    assert_eq!(rotator.bequest().len(), 13);
+    assert_eq!(rotator.export_keys().len(), 13);
 }
 
 #[test]
@@ -52,7 +58,8 @@ fn an_altered_ticket_or_another_policy_fails() {
 #[test]
 fn file_keys_rotate_by_the_clock_and_tolerate_skew() {
     let file = FileKeys::generate();
-    let (behind, ahead) = (node(&file, START - 60), node(&file, START + 60));
+    let behind = node(&file, START - 60);
+    let ahead = node(&file, START + 60);
     assert_ne!(behind.sealing_name, ahead.sealing_name);
     assert!(opens(&ahead, &behind, START - 60) && opens(&behind, &ahead, START + 60));
     assert!(!opens(&behind, &node(&file, START + 24 * HOUR), START + 24 * HOUR));
@@ -63,7 +70,8 @@ fn rotating_a_file_misses_no_ticket_in_either_format() {
     let nginx = FileKeys::parse(Path::new("k"), &[0x80; 48]).unwrap();
     for old in [FileKeys::generate(), nginx] {
         let new = FileKeys::parse(Path::new("k"), old.clone().rotated().to_text().as_bytes()).unwrap();
-        let (before, after) = (node(&old, START), node(&new, START));
+        let before = node(&old, START);
+        let after = node(&new, START);
         assert!(opens(&before, &after, START) && opens(&after, &before, START));
         assert!(!opens(&before, &node(&new.rotated().rotated(), START), START));
     }
@@ -75,9 +83,13 @@ fn a_file_cut_anywhere_is_refused() {
     for length in 0..text.len() - 1 {
         assert!(FileKeys::parse(Path::new("k"), &text.as_bytes()[..length]).is_err(), "{length}");
     }
-    let mut random = fastrand::Rng::with_seed(3);
-    for _ in 0..2000 {
-        let bytes: Vec<u8> = (0..random.usize(81..200)).map(|_| random.u8(..)).collect();
-        assert!(FileKeys::parse(Path::new("k"), &bytes).is_err());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1000, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn random_bytes_are_not_a_key_file(bytes in prop::collection::vec(any::<u8>(), 81..200)) {
+        prop_assert!(FileKeys::parse(Path::new("k"), &bytes).is_err());
     }
 }

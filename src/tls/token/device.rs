@@ -1,4 +1,5 @@
-//! Modules, tokens and their sessions. No lock that two tokens share is held during a call to either.
+//! Loads PKCS#11 modules, finds tokens and pools their sessions. Any call may hang, so no lock that two tokens share is
+//! held during one.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -17,11 +18,11 @@ use cryptoki::types::AuthPin;
 
 use super::uri::TokenUri;
 
-/// Both last as long as the process: unloading a module under a running call would crash it.
+/// Modules and tokens live as long as the process, because unloading a module during a call would crash it.
 static MODULES: Mutex<BTreeMap<PathBuf, Arc<Mutex<Option<Pkcs11>>>>> = Mutex::new(BTreeMap::new());
 static TOKENS: Mutex<BTreeMap<(PathBuf, Identity), Arc<Token>>> = Mutex::new(BTreeMap::new());
 
-/// Label and serial number. A token can come back in another slot.
+/// A token is identified by its label and serial number, because it can reappear in another slot.
 type Identity = (String, String);
 
 pub struct Token {
@@ -29,21 +30,22 @@ pub struct Token {
     module: Pkcs11,
     identity: Identity,
     slot: Mutex<Slot>,
-    /// Shared by all its keys, since tokens limit their sessions.
+    /// All keys of a token share its idle sessions, because tokens limit how many are open.
     idle: Mutex<Vec<Lease>>,
-    /// Goes up whenever sessions and object handles may have been lost.
+    /// The epoch increases whenever sessions and object handles may have been lost.
     epoch: AtomicU64,
     pins: Mutex<Pins>,
 }
 
-/// As digests.
+/// The SHA-256 digests of the PINs that have been tried.
 #[derive(Default)]
 struct Pins {
     accepted: Vec<u8>,
-    /// A few more tries with one of these would lock the token.
+    /// These PINs are never tried again, because a few more failures would lock the token.
     refused: Vec<Vec<u8>>,
 }
 
+/// A session taken from the pool, with the epoch in which it was opened.
 pub struct Lease {
     pub session: Session,
     pub epoch: u64,
@@ -51,7 +53,7 @@ pub struct Lease {
 
 impl Token {
     pub fn find(uri: &TokenUri) -> anyhow::Result<Arc<Self>> {
-        // A bare file name is the dynamic linker's to find, never the working folder's.
+        // The dynamic linker resolves a bare file name, so that no module is loaded from the working folder.
         let has_folder = uri.module.components().count() > 1;
         let path = uri.module.canonicalize().ok().filter(|_| has_folder).unwrap_or_else(|| uri.module.clone());
         let module = load(&path)?;
@@ -70,10 +72,17 @@ impl Token {
         };
         let key = (path, identity(info));
         let id = BuildHasherDefault::<DefaultHasher>::new().hash_one(&key);
-        let mut known = lock(&TOKENS);
-        let token = known.entry(key).or_insert_with(|| {
-            let (idle, epoch, pins) = Default::default();
-            Arc::new(Self { id, module, identity: identity(info), slot: Mutex::new(*slot), idle, epoch, pins })
+        let mut cached = lock(&TOKENS);
+        let token = cached.entry(key).or_insert_with(|| {
+            Arc::new(Self {
+                id,
+                module,
+                identity: identity(info),
+                slot: Mutex::new(*slot),
+                idle: Mutex::default(),
+                epoch: AtomicU64::new(0),
+                pins: Mutex::default(),
+            })
         });
         Ok(token.clone())
     }
@@ -83,17 +92,20 @@ impl Token {
     }
 
     pub fn mechanisms(&self) -> anyhow::Result<Vec<MechanismType>> {
-        self.module.get_mechanism_list(self.slot()).map_err(plain)
+        self.module.get_mechanism_list(self.slot()).map_err(concise_error)
     }
 
     /// Gives an idle session or a new one. Logging in holds for all of a token's sessions.
     pub fn lease(&self) -> anyhow::Result<Lease> {
         let idle = lock(&self.idle).pop();
         let epoch = self.epoch.load(Ordering::Acquire);
-        idle.map_or_else(|| Ok(Lease { session: self.module.open_ro_session(self.slot()).map_err(plain)?, epoch }), Ok)
+        idle.map_or_else(
+            || Ok(Lease { session: self.module.open_ro_session(self.slot()).map_err(concise_error)?, epoch }),
+            Ok,
+        )
     }
 
-    pub fn give_back(&self, lease: Lease) {
+    pub fn release(&self, lease: Lease) {
         if lease.epoch == self.epoch.load(Ordering::Acquire) {
             lock(&self.idle).push(lease);
         }
@@ -123,17 +135,17 @@ impl Token {
                 bail!(WRONG)
             }
             Err(Error::Pkcs11(RvError::PinLocked, _)) => bail!("the PIN is locked: have the security officer reset it"),
-            Err(error) => Err(plain(error)),
+            Err(error) => Err(concise_error(error)),
         }
     }
 
     /// Forgets all sessions and handles, and looks for the token afresh.
     pub fn reconnect(&self) -> anyhow::Result<()> {
         self.epoch.fetch_add(1, Ordering::AcqRel);
-        // Closed here, after the lock is released.
+        // The sessions are closed after the lock is released, because closing can block.
         let stale = std::mem::take(&mut *lock(&self.idle));
         drop(stale);
-        // Asking the other slots could mean waiting for another token, so that comes last.
+        // The last known slot is tried first, because listing the others can block on another token.
         if self.module.get_token_info(self.slot()).is_ok_and(|info| identity(&info) == self.identity) {
             return Ok(());
         }
@@ -153,7 +165,7 @@ fn load(path: &Path) -> anyhow::Result<Pkcs11> {
     if let Some(module) = &*loaded {
         return Ok(module.clone());
     }
-    let module = Pkcs11::new(path).map_err(plain).and_then(|module| initialize(&module).map(|()| module));
+    let module = Pkcs11::new(path).map_err(concise_error).and_then(|module| initialize(&module).map(|()| module));
     let context =
         || format!("cannot load the PKCS#11 module {}: check module-path and the module's settings", path.display());
     Ok(loaded.insert(module.with_context(context)?).clone())
@@ -162,13 +174,13 @@ fn load(path: &Path) -> anyhow::Result<Pkcs11> {
 fn initialize(module: &Pkcs11) -> anyhow::Result<()> {
     match module.initialize(CInitializeArgs::new(CInitializeFlags::OS_LOCKING_OK)) {
         Err(Error::Pkcs11(RvError::CryptokiAlreadyInitialized, _)) => Ok(()),
-        other => other.map_err(plain),
+        other => other.map_err(concise_error),
     }
 }
 
 fn tokens(module: &Pkcs11) -> anyhow::Result<Vec<(Slot, TokenInfo)>> {
     let slots = match module.get_slots_with_token() {
-        // Modules that talk to a daemon say so after it has restarted.
+        // A module that talks to a daemon returns this error after the daemon restarts.
         Err(Error::Pkcs11(RvError::CryptokiNotInitialized, _)) => {
             initialize(module)?;
             module.get_slots_with_token()
@@ -176,7 +188,7 @@ fn tokens(module: &Pkcs11) -> anyhow::Result<Vec<(Slot, TokenInfo)>> {
         other => other,
     };
     let described =
-        slots.map_err(plain)?.into_iter().filter_map(|slot| Some((slot, module.get_token_info(slot).ok()?)));
+        slots.map_err(concise_error)?.into_iter().filter_map(|slot| Some((slot, module.get_token_info(slot).ok()?)));
     Ok(described.filter(|(_, info)| info.token_initialized()).collect())
 }
 
@@ -204,8 +216,8 @@ fn has_attribute(module: &Pkcs11, slot: Slot, token: &TokenInfo, name: &str, val
     }
 }
 
-/// The crate's own text is a paragraph from the standard.
-pub fn plain(error: Error) -> anyhow::Error {
+/// Shortens an error to its function and code, because cryptoki's message is a paragraph from the standard.
+pub fn concise_error(error: Error) -> anyhow::Error {
     match error {
         Error::Pkcs11(code, function) => anyhow!("C_{function:?} failed with {code:?}"),
         other => anyhow!("{other}"),

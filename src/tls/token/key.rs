@@ -1,4 +1,4 @@
-//! Signs for rustls with a key on a token.
+//! Implements rustls's signing traits with a key on a PKCS#11 token. Every call may block.
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,29 +16,38 @@ use rustls::{SignatureAlgorithm, SignatureScheme};
 use x509_cert::der::Encode;
 use x509_cert::der::asn1::UintRef;
 
-use super::Opened;
-use super::device::{Token, lock, plain};
+use super::device::{Token, concise_error, lock};
 use super::uri::TokenUri;
 use crate::tls::certs::KeyKind;
 use crate::tls::certs::x509::rsa_kind;
 
-#[derive(Clone)]
-pub struct TokenKey {
-    object: Arc<Object>,
-    kind: KeyKind,
-    methods: Vec<Method>,
+/// A key that was found on a token and has signed the probe.
+pub struct Opened {
+    pub signer: Arc<dyn SigningKey>,
+    pub kind: KeyKind,
+    pub token_id: u64,
+    /// The probe was signed with this scheme.
+    pub scheme: SignatureScheme,
+    pub signature: Vec<u8>,
 }
 
-struct Object {
+#[derive(Clone)]
+pub struct TokenKey {
+    object: Arc<KeyObject>,
+    kind: KeyKind,
+    methods: Vec<SigningMethod>,
+}
+
+struct KeyObject {
     token: Arc<Token>,
     uri: TokenUri,
-    /// With the epoch in which it was found. In a later one the number may mean another key.
+    /// The handle is cached with its epoch, because in a later epoch the same number may mean another key.
     handle: Mutex<Option<(u64, ObjectHandle)>>,
     is_failing: AtomicBool,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Method {
+struct SigningMethod {
     scheme: SignatureScheme,
     /// Some tokens sign only what they have hashed themselves.
     token_hashes: bool,
@@ -47,15 +56,16 @@ struct Method {
 impl TokenKey {
     pub fn open(uri: TokenUri, probe: &[u8]) -> anyhow::Result<Opened> {
         let token = Token::find(&uri)?;
-        let object = Arc::new(Object { token, uri, handle: Mutex::default(), is_failing: AtomicBool::default() });
-        Self::examine(object.clone(), probe).with_context(|| format!("PKCS#11 token {:?}", object.token.label()))
+        let object = Arc::new(KeyObject { token, uri, handle: Mutex::default(), is_failing: AtomicBool::default() });
+        Self::probe_key(object.clone(), probe).with_context(|| format!("PKCS#11 token {:?}", object.token.label()))
     }
 
-    fn examine(object: Arc<Object>, probe: &[u8]) -> anyhow::Result<Opened> {
+    fn probe_key(object: Arc<KeyObject>, probe: &[u8]) -> anyhow::Result<Opened> {
         let kind = object.with_session(kind_of)?;
         let supported = object.token.mechanisms()?;
         let schemes = kind.schemes().iter().chain(kind.legacy_schemes());
-        let methods: Vec<Method> = schemes.filter_map(|&scheme| Method::find(scheme, &supported)).collect();
+        let methods: Vec<SigningMethod> =
+            schemes.filter_map(|&scheme| SigningMethod::find(scheme, &supported)).collect();
         let method = *methods.first().with_context(|| format!("it cannot sign with {kind} keys"))?;
         let signature = object.sign(method, probe).context("the key does not sign: it needs CKA_SIGN")?;
         let token_id = object.token.id;
@@ -73,7 +83,7 @@ fn kind_of(session: &Session, handle: ObjectHandle) -> anyhow::Result<KeyKind> {
     let curves =
         [(alg_id::ECDSA_P256, KeyKind::P256), (alg_id::ECDSA_P384, KeyKind::P384), (alg_id::ECDSA_P521, KeyKind::P521)];
     for attribute in
-        session.get_attributes(handle, &[AttributeType::Modulus, AttributeType::EcParams]).map_err(plain)?
+        session.get_attributes(handle, &[AttributeType::Modulus, AttributeType::EcParams]).map_err(concise_error)?
     {
         match attribute {
             Attribute::Modulus(modulus) if !modulus.is_empty() => return rsa_kind(&modulus),
@@ -101,15 +111,15 @@ impl SigningKey for TokenKey {
 
 #[derive(Debug)]
 struct TokenSigner {
-    object: Arc<Object>,
-    method: Method,
+    object: Arc<KeyObject>,
+    method: SigningMethod,
 }
 
 impl Signer for TokenSigner {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rustls::Error> {
         let object = &self.object;
         let result = object.sign(self.method, message);
-        // Said once, however many handshakes meet it.
+        // Only a change of state is logged, however many handshakes fail.
         match (&result, object.is_failing.swap(result.is_err(), Ordering::Relaxed)) {
             (Err(error), false) => log::error!("{object:?} cannot sign: {error:#}"),
             (Ok(_), true) => log::info!("{object:?} signs again"),
@@ -123,24 +133,24 @@ impl Signer for TokenSigner {
     }
 }
 
-impl Object {
-    fn sign(&self, method: Method, message: &[u8]) -> anyhow::Result<Vec<u8>> {
+impl KeyObject {
+    fn sign(&self, method: SigningMethod, message: &[u8]) -> anyhow::Result<Vec<u8>> {
         let signature = self.with_session(|session, handle| {
             let (mechanism, input) = method.prepare(message);
-            session.sign(&mechanism, handle, &input).map_err(plain)
+            session.sign(&mechanism, handle, &input).map_err(concise_error)
         })?;
         if matches!(method.padding(), Padding::Ecdsa) { ecdsa_der(&signature) } else { Ok(signature) }
     }
 
-    /// Modules report a lost session in many ways, so any failure earns one more try from scratch.
+    /// Modules report a lost session in many ways, so any failure is retried once with a new session.
     fn with_session<T>(&self, work: impl Fn(&Session, ObjectHandle) -> anyhow::Result<T>) -> anyhow::Result<T> {
         let attempt = || {
             let lease = self.token.lease()?;
-            let known = lock(&self.handle).filter(|(epoch, _)| *epoch == lease.epoch);
-            let handle = known.map_or_else(|| self.find(&lease.session), |(_, handle)| Ok(handle))?;
+            let cached = lock(&self.handle).filter(|(epoch, _)| *epoch == lease.epoch);
+            let handle = cached.map_or_else(|| self.find(&lease.session), |(_, handle)| Ok(handle))?;
             *lock(&self.handle) = Some((lease.epoch, handle));
             let result = work(&lease.session, handle)?;
-            self.token.give_back(lease);
+            self.token.release(lease);
             Ok(result)
         };
         attempt().or_else(|error: anyhow::Error| {
@@ -157,7 +167,7 @@ impl Object {
         let mut template = vec![Attribute::Class(ObjectClass::PRIVATE_KEY)];
         template.extend(self.uri.label.clone().map(Attribute::Label));
         template.extend(self.uri.id.clone().map(Attribute::Id));
-        match session.find_objects(&template).map_err(plain)?[..] {
+        match session.find_objects(&template).map_err(concise_error)?[..] {
             [only] => Ok(only),
             [] if self.uri.pin.is_none() => bail!("it shows no such key without a PIN: add pin-source=FILE to the URI"),
             [] => {
@@ -168,7 +178,7 @@ impl Object {
     }
 }
 
-impl fmt::Debug for Object {
+impl fmt::Debug for KeyObject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let label = self.uri.label.as_deref().map(String::from_utf8_lossy).unwrap_or_default();
         write!(f, "the key {label:?} on PKCS#11 token {:?}", self.token.label())
@@ -187,7 +197,7 @@ enum Padding {
     Ecdsa,
 }
 
-impl Method {
+impl SigningMethod {
     fn find(scheme: SignatureScheme, supported: &[MechanismType]) -> Option<Self> {
         let mut both = [false, true].into_iter().map(|token_hashes| Self { scheme, token_hashes });
         both.find(|method| supported.contains(&method.prepare(&[]).0.mechanism_type()))
@@ -202,7 +212,7 @@ impl Method {
         }
     }
 
-    /// The mechanism, and the bytes to hand it.
+    /// Returns the PKCS#11 mechanism and its input.
     fn prepare(self, message: &[u8]) -> (Mechanism<'static>, Vec<u8>) {
         use Mechanism::*;
         use SignatureScheme::*;
@@ -231,7 +241,7 @@ impl Method {
             Padding::Pss => (RsaPkcsPss(pss), hashed),
             Padding::Ecdsa => (Ecdsa, hashed),
             Padding::Pkcs1 => {
-                // DigestInfo (RFC 8017, section 9.2).
+                // PKCS#1 v1.5 signs the hash inside a DigestInfo (RFC 8017, section 9.2).
                 let sha2 = b"\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02";
                 (RsaPkcs, [&[0x30, length + 17][..], sha2, &[oid_end, 0x05, 0x00, 0x04, length], &hashed].concat())
             }

@@ -6,29 +6,18 @@ mod key;
 mod tests;
 pub mod uri;
 
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use rustls::SignatureScheme;
-use rustls::sign::SigningKey;
 
+pub use self::key::Opened;
 use self::key::TokenKey;
 use self::uri::TokenUri;
-use super::certs::KeyKind;
 
 /// A call into a module cannot be cancelled, so one that hangs is left behind on its thread after this long.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
-
-pub struct Opened {
-    pub signer: Arc<dyn SigningKey>,
-    pub kind: KeyKind,
-    pub token_id: u64,
-    /// How the probe was signed.
-    pub scheme: SignatureScheme,
-    pub signature: Vec<u8>,
-}
 
 /// Finds the key that `uri` names and has it sign `probe`. No error holds the PIN.
 pub fn open(uri: &str, pin_file: Option<&[u8]>, probe: &'static [u8]) -> anyhow::Result<Opened> {

@@ -18,21 +18,21 @@ fn a_lost_session_is_reopened() {
     if env::var_os(IN_CHILD).is_none() {
         return run_again_with_a_scratch_token();
     }
-    let outsider = || Pkcs11::new(MODULE).unwrap();
-    create_key(&outsider());
+    let load_module = || Pkcs11::new(MODULE).unwrap();
+    create_key(&load_module());
     let uri = format!("pkcs11:token=edge?module-path={MODULE}&pin-value=1234");
     let opened = super::open(&uri, None, b"probe").unwrap();
     let signer = opened.signer.choose_scheme(&[opened.scheme]).unwrap();
 
-    let slot = outsider().get_slots_with_initialized_token().unwrap()[0];
-    outsider().open_ro_session(slot).unwrap().logout().unwrap();
+    let slot = load_module().get_slots_with_initialized_token().unwrap()[0];
+    load_module().open_ro_session(slot).unwrap().logout().unwrap();
     signer.sign(b"after a logout").unwrap();
-    outsider().finalize().unwrap();
+    load_module().finalize().unwrap();
     signer.sign(b"after the module has forgotten everything").unwrap();
     assert_eq!(super::open(&uri, None, b"probe").unwrap().token_id, opened.token_id);
 }
 
-/// SoftHSM finds its folder through the environment, which a test may not change for its neighbours.
+/// SoftHSM finds its folder through the environment, which a test may not change while other tests run.
 fn run_again_with_a_scratch_token() {
     let folder = tempfile::tempdir().unwrap();
     let settings = folder.path().join("softhsm2.conf");
@@ -46,7 +46,8 @@ fn run_again_with_a_scratch_token() {
 
 fn create_key(module: &Pkcs11) {
     module.initialize(CInitializeArgs::new(CInitializeFlags::OS_LOCKING_OK)).unwrap();
-    let (slot, pin) = (module.get_slots_with_token().unwrap()[0], AuthPin::from("1234"));
+    let slot = module.get_slots_with_token().unwrap()[0];
+    let pin = AuthPin::from("1234");
     module.init_token(slot, &pin, "edge").unwrap();
     let session = module.open_rw_session(slot).unwrap();
     session.login(UserType::So, Some(&pin)).unwrap();

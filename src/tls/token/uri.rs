@@ -61,7 +61,8 @@ impl TokenUri {
 
     /// `precedes_empty` says that the separator after `attribute` introduces nothing.
     fn set(&mut self, attribute: &str, precedes_empty: bool) -> anyhow::Result<()> {
-        let (name, value) = attribute.trim().split_once('=').context("it is not NAME=VALUE: write ; ? & as %3B %3F %26")?;
+        let (name, value) =
+            attribute.trim().split_once('=').context("it is not NAME=VALUE: write ; ? & as %3B %3F %26")?;
         let bytes = || percent_decode_str(value).collect::<Vec<u8>>();
         let text = || percent_decode_str(value).decode_utf8_lossy().into_owned();
         match name.to_ascii_lowercase().as_str() {
@@ -78,7 +79,8 @@ impl TokenUri {
                      or write ; ? & and space as %3B %3F %26 %20"
                 );
                 ensure!(self.pin.is_none(), "pin-value is given twice: remove one");
-                let pin = percent_decode_str(value).decode_utf8().ok().context("the PIN is not UTF-8: write % as %25")?;
+                let pin =
+                    percent_decode_str(value).decode_utf8().ok().context("the PIN is not UTF-8: write % as %25")?;
                 self.pin = Some(pin.into_owned().into());
             }
             // A URI copied from the certificate or the public key leads to the private key of the same name.
@@ -135,9 +137,11 @@ mod tests {
         for pin in ["1234?", "?", "12?34", "12??", "12?id=3", "12?pin-source=x"] {
             assert_eq!(parse_pin(pin).unwrap(), pin);
         }
-        for (query, expected) in
-            [("pin-source=pin?", Some("/etc/pin?")), (" PIN-SOURCE=a ", Some("/etc/a")), ("pin-value=1?pin-source=x", None)]
-        {
+        for (query, expected) in [
+            ("pin-source=pin?", Some("/etc/pin?")),
+            (" PIN-SOURCE=a ", Some("/etc/a")),
+            ("pin-value=1?pin-source=x", None),
+        ] {
             let source = KeySource::parse(&format!("pkcs11:token=a?{query}"), Path::new("/etc"));
             assert!(matches!(source, KeySource::Token { pin_file, .. } if pin_file == expected.map(PathBuf::from)));
         }
