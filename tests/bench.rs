@@ -19,14 +19,14 @@ fn an_open_loop_makes_exactly_its_requests_and_counts_resumptions() {
         let server = Server::start(true);
         let result = server.json("/5", &format!("--rate 80 --duration 0.25 --clients 1 --per-session 4 {flags}"));
         assert_eq!([&result["completed"], &result["failed"], &result["resumed"]], [20, 0, 15], "{flags}: {result}");
-        let seen = server.seen.lock().unwrap();
+        let counts = server.counts.lock().unwrap();
         // One more request comes first, to try the server.
-        assert_eq!((seen.requests, seen.resumed), (21, 15));
+        assert_eq!((counts.requests, counts.resumed), (21, 15));
     }
 }
 
 #[test]
-fn a_server_that_does_not_resume_is_found_out() {
+fn a_server_that_does_not_resume_is_reported() {
     let result = Server::start(false).json("/5", "--rate 80 --duration 0.1 --clients 1 --per-session 4");
     assert_eq!([&result["resumable"], &result["resumed"]], [6, 0]);
 }
@@ -50,7 +50,7 @@ fn a_ramp_stops_at_what_the_server_can_do() {
 }
 
 #[test]
-fn the_wait_for_a_lost_request_does_not_thin_the_rate_out() {
+fn the_wait_for_a_lost_request_does_not_lower_the_rate() {
     let result = Server::start(true).json("/hangs-once", "--rate 100 --duration 0.1 --timeout 3s");
     assert_eq!([&result["completed"], &result["failed"]], [9, 1]);
     assert!(result["seconds"].as_f64().unwrap() < 3.0, "{result}");
@@ -77,8 +77,8 @@ fn the_offer_sources_and_held_connections_reach_the_server() {
     assert_eq!(result["negotiated"], "TLSv1.3 TLS13_CHACHA20_POLY1305_SHA256 secp384r1");
     assert_eq!([&result["held"], &result["held_closed"], &result["connections"]], [8, 0, 2]);
     assert_eq!(result["body_bytes"], result["completed"].as_u64().unwrap() * 300 * 1024);
-    let seen = server.seen.lock().unwrap();
-    assert_eq!((seen.connections, seen.sources.len()), (11, 2));
+    let counts = server.counts.lock().unwrap();
+    assert_eq!((counts.connections, counts.sources.len()), (11, 2));
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn every_attempt_of_an_impossible_rate_is_accounted_for() {
 }
 
 #[test]
-fn a_generator_without_descriptors_blames_itself() {
+fn running_out_of_descriptors_is_reported_as_a_client_limit() {
     let server = Server::start(true);
     let script = "ulimit -n 24; exec \"$0\" bench -k --threads 1 --clients 64 --duration 0.2 --keep-alive \"$1\"";
     let url = format!("https://127.0.0.1:{}/5", server.port);
@@ -102,7 +102,7 @@ fn a_generator_without_descriptors_blames_itself() {
 #[test]
 fn certificates_are_checked_unless_told_otherwise() {
     let server = Server::start(true);
-    assert!(complaint(server.bench("/5", "")).contains("--insecure"));
+    assert!(error_output(server.bench("/5", "")).contains("--insecure"));
     let mut authority = tempfile::NamedTempFile::new().unwrap();
     authority.write_all(server.certificate.as_bytes()).unwrap();
     let output = server.bench("/5", &format!("--rate 10 --duration 50ms --ca {}", authority.path().display()));
@@ -119,13 +119,13 @@ fn a_wrong_first_reply_is_an_error() {
         ("/{size}", "-k", "set --size"),
         ("/5", "-k --tls 1.3 --resume ids", "no session ids"),
     ] {
-        let complaint = complaint(server.bench(path, flags));
-        assert!(complaint.contains(expected), "{complaint}");
+        let message = error_output(server.bench(path, flags));
+        assert!(message.contains(expected), "{message}");
     }
     assert_eq!(server.bench("/5", "--rate 0").status.code(), Some(2));
 }
 
-fn complaint(output: Output) -> String {
+fn error_output(output: Output) -> String {
     assert_eq!(output.status.code(), Some(1), "{output:?}");
     String::from_utf8(output.stderr).unwrap()
 }
@@ -133,11 +133,11 @@ fn complaint(output: Output) -> String {
 struct Server {
     port: u16,
     certificate: String,
-    seen: Arc<Mutex<Seen>>,
+    counts: Arc<Mutex<ServerCounts>>,
 }
 
 #[derive(Default)]
-struct Seen {
+struct ServerCounts {
     connections: u64,
     requests: u64,
     resumed: u64,
@@ -156,16 +156,17 @@ impl Server {
         } else {
             config.session_storage = Arc::new(NoServerSessionStorage {});
         }
-        let (config, listener) = (Arc::new(config), TcpListener::bind("127.0.0.1:0").unwrap());
+        let config = Arc::new(config);
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
-        let server = Self { port, certificate: identity.cert.pem(), seen: Arc::default() };
-        let seen = server.seen.clone();
+        let server = Self { port, certificate: identity.cert.pem(), counts: Arc::default() };
+        let counts = server.counts.clone();
         thread::spawn(move || {
             for socket in listener.incoming().flatten() {
                 socket.set_nodelay(true).unwrap();
                 let stream = StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), socket);
-                let seen = seen.clone();
-                thread::spawn(move || answer(BufReader::new(stream), &seen));
+                let counts = counts.clone();
+                thread::spawn(move || answer(BufReader::new(stream), &counts));
             }
         });
         server
@@ -178,32 +179,33 @@ impl Server {
     }
 
     fn bench(&self, path: &str, flags: &str) -> Output {
-        let (url, address) = (format!("https://localhost:{}{path}", self.port), format!("127.0.0.1:{}", self.port));
+        let url = format!("https://localhost:{}{path}", self.port);
+        let address = format!("127.0.0.1:{}", self.port);
         let mut command = Command::new(env!("CARGO_BIN_EXE_ringbolt"));
         command.args(["bench", &url, "--connect", &address]).args(flags.split_whitespace()).output().unwrap()
     }
 }
 
-fn answer(mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>, seen: &Mutex<Seen>) -> Option<()> {
+fn answer(mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>, counts: &Mutex<ServerCounts>) -> Option<()> {
     for served in 0.. {
         let lines = stream.by_ref().lines().map_while(Result::ok);
         let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
         let path = head.first()?.split(' ').nth(1)?;
         let tls = stream.get_mut();
-        // Held while a slow request is served, so that those go one at a time.
-        let mut seen = seen.lock().unwrap();
-        seen.requests += 1;
+        // The lock is held during a slow request, so that slow requests run one at a time.
+        let mut counts = counts.lock().unwrap();
+        counts.requests += 1;
         if served == 0 {
-            seen.connections += 1;
-            seen.resumed += u64::from(tls.conn.handshake_kind() == Some(HandshakeKind::Resumed));
-            seen.sources.insert(tls.sock.peer_addr().ok()?.ip());
+            counts.connections += 1;
+            counts.resumed += u64::from(tls.conn.handshake_kind() == Some(HandshakeKind::Resumed));
+            counts.sources.insert(tls.sock.peer_addr().ok()?.ip());
         }
-        let status = if path == "/flaky" && seen.requests.is_multiple_of(2) { 503 } else { 200 };
+        let status = if path == "/flaky" && counts.requests.is_multiple_of(2) { 503 } else { 200 };
         if path == "/slow" {
             thread::sleep(Duration::from_millis(20));
         }
-        let is_silent = path == "/silent" || (path == "/hangs-once" && seen.requests == 2);
-        drop(seen);
+        let is_silent = path == "/silent" || (path == "/hangs-once" && counts.requests == 2);
+        drop(counts);
         let size = path[1..].parse().unwrap_or(5);
         let reply = format!("HTTP/1.1 {status} X\r\nContent-Length: {size}\r\n\r\n{}", "x".repeat(size));
         match path {

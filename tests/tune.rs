@@ -92,7 +92,7 @@ fn an_interrupted_run_leaves_nothing_behind_and_keeps_what_it_finished() {
     let finished = lab.cells(0);
     assert_eq!([&finished[0]["status"], &lab.cells(1)[0]["status"]], ["measured", "unfinished"]);
 
-    // As after a crash in the middle of a line.
+    // A crash can leave half a line like this one.
     fs::write(lab.path("out/samples.jsonl"), lab.read("samples.jsonl") + "{\"format\":1,").unwrap();
     lab.write(&experiment.replace("'1m'", "'300ms'"));
     for measurements in [1, 0] {
@@ -135,8 +135,8 @@ fn mistakes_in_the_file_are_named_before_anything_runs() {
     ] {
         let lab = Lab::new(&format!("[[comparison]]\n{keys}\n"));
         let Output { status, stderr, .. } = lab.tune().output().unwrap();
-        let complaint = String::from_utf8_lossy(&stderr);
-        assert!(status.code() == Some(1) && complaint.contains(expected), "{complaint}");
+        let message = String::from_utf8_lossy(&stderr);
+        assert!(status.code() == Some(1) && message.contains(expected), "{message}");
         assert!(!lab.path("out").exists());
     }
 }
@@ -183,7 +183,7 @@ impl Lab {
         command
     }
 
-    /// Processes whose configuration is in this lab's temporary folder.
+    /// Counts the processes whose configuration is in this lab's temporary folder.
     fn servers_running(&self) -> usize {
         let folder = self.path("tmp").display().to_string();
         let processes = fs::read_dir("/proc").unwrap().flatten();

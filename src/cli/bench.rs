@@ -1,4 +1,4 @@
-//! `ringbolt bench`: drives any TLS server, and says how it did.
+//! `ringbolt bench` puts load on any TLS server, and prints what it measured. Its JSON output is a released format.
 
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
@@ -9,21 +9,23 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
+use ::http::Uri;
 use anyhow::{Context, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressState, ProgressStyle};
 use serde::Serialize;
 
 use crate::config::{Cipher, Group, Version};
 use crate::lab::load::ramp::{self, Ramp};
-use crate::lab::load::{self, CipherChoice, Offer, Pace, Plan, Resume, Size, Summary, Trust, Url, Watch};
-use crate::lab::{self, report};
+use crate::lab::load::{self, CipherChoice, Failure, Offer, Pace, Plan, Resume, RunControl, Size, Summary, Trust, url};
+use crate::lab::{process, report};
 
 const JSON_FORMAT: u32 = 1;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// What to request, such as https://localhost:8443/. `{size}` in the path stands for --size in bytes
-    url: Url,
+    #[arg(value_parser = url::parse)]
+    url: Uri,
     /// Start this many requests a second whatever the server does (an open loop)
     #[arg(long, value_parser = parse_rate)]
     rate: Option<f64>,
@@ -98,25 +100,25 @@ struct Output<'a> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    lab::allow_most_descriptors();
-    let watch = Arc::new(Watch::new(lab::catch_interruptions()?));
-    let plan = first_plan_that_works(&args, &watch)?;
-    let held = [load::hold(&plan, args.hold, false, &watch)?, load::hold(&plan, args.stall, true, &watch)?];
+    process::raise_descriptor_limit();
+    let control = Arc::new(RunControl::new(process::catch_interruptions()?));
+    let plan = first_plan_that_works(&args, &control)?;
+    let held = [load::hold(&plan, args.hold, false, &control)?, load::hold(&plan, args.stall, true, &control)?];
 
-    let progress = progress_line(Arc::downgrade(&watch));
-    let measured = measure(&args, &plan, &watch, &progress);
+    let progress = progress_line(Arc::downgrade(&control));
+    let measured = measure(&args, &plan, &control, &progress);
     progress.finish_and_clear();
     let steps = measured?;
 
     let best = ramp::capacity(&steps).filter(|_| args.ramp);
-    let is_cut_short = watch.is_stopped() || steps.iter().all(ramp::is_sustained);
+    let is_cut_short = control.is_stopped() || steps.iter().all(ramp::is_sustained);
     let capacity = best.as_ref().filter(|_| !is_cut_short);
     let summary = best.as_ref().or(steps.first()).context("interrupted before anything was measured")?;
     let output = Output {
         format: JSON_FORMAT,
         summary,
         held: args.hold + args.stall,
-        held_closed: held.iter().map(load::Held::closed).sum(),
+        held_closed: held.iter().map(load::HeldConnections::closed).sum(),
         capacity: capacity.map(|step| step.tps),
         steps: if args.ramp { &steps } else { &[] },
     };
@@ -128,27 +130,34 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A name such as `localhost` can have addresses where nothing listens.
-fn first_plan_that_works(args: &Args, watch: &Watch) -> anyhow::Result<Plan> {
-    let Url { host, port, .. } = &args.url;
-    ensure!(args.size.is_some() || !args.url.needs_size(), "the URL has {{size}} in it: set --size");
+/// Tries each address in turn, because a name such as `localhost` can have one where nothing listens.
+fn first_plan_that_works(args: &Args, control: &RunControl) -> anyhow::Result<Plan> {
+    let host = url::host(&args.url);
+    ensure!(args.size.is_some() || !url::needs_size(&args.url), "the URL has {{size}} in it: set --size");
     let addresses = match args.connect {
         Some(address) => vec![address],
-        None => (host.as_str(), *port).to_socket_addrs().with_context(|| format!("cannot look up {host}"))?.collect(),
+        None => {
+            (host, url::port(&args.url)).to_socket_addrs().with_context(|| format!("cannot look up {host}"))?.collect()
+        }
     };
     let fits_sources = |address: &SocketAddr| args.source.iter().all(|source| source.is_ipv4() == address.is_ipv4());
     let mut problems = Vec::new();
+    let mut hint = "";
     for address in addresses.into_iter().filter(fits_sources) {
         let plan = plan(args, address)?;
-        match load::try_once(&plan, watch) {
+        match load::try_once(&plan, control) {
             Ok(()) => return Ok(plan),
-            Err(error) => problems.push(format!("{address}: {error:#}")),
+            Err(error) => {
+                if error.downcast_ref().is_some_and(Failure::is_invalid_certificate) {
+                    hint = " (trust it with --ca FILE, or pass --insecure)";
+                }
+                problems.push(format!("{address}: {error:#}"));
+            }
         }
     }
     ensure!(!problems.is_empty(), "{host} has no address of the same family as every --source");
     let problems = problems.join("; ");
-    let mend = if problems.contains("certificate") { " (trust it with --ca FILE, or pass --insecure)" } else { "" };
-    Err(anyhow!("the first request failed: {problems}{mend}"))
+    Err(anyhow!("the first request failed: {problems}{hint}"))
 }
 
 fn plan(args: &Args, address: SocketAddr) -> anyhow::Result<Plan> {
@@ -171,7 +180,7 @@ fn plan(args: &Args, address: SocketAddr) -> anyhow::Result<Plan> {
     Ok(Plan {
         address,
         url: args.url.clone(),
-        tls: args.url.secure.then(|| offer.to(&args.url.host)).transpose()?,
+        tls: url::is_https(&args.url).then(|| offer.to(url::host(&args.url))).transpose()?,
         per_session: args.per_session.get(),
         sessions: Default::default(),
         resume: args.resume,
@@ -183,7 +192,7 @@ fn plan(args: &Args, address: SocketAddr) -> anyhow::Result<Plan> {
     })
 }
 
-fn measure(args: &Args, plan: &Plan, watch: &Watch, progress: &ProgressBar) -> anyhow::Result<Vec<Summary>> {
+fn measure(args: &Args, plan: &Plan, control: &RunControl, progress: &ProgressBar) -> anyhow::Result<Vec<Summary>> {
     let clients = |default| args.clients.map_or(default, NonZeroUsize::get);
     let duration = args.duration.unwrap_or(Duration::from_secs(if args.ramp { 3 } else { 10 }));
     let run = |pace| {
@@ -191,22 +200,21 @@ fn measure(args: &Args, plan: &Plan, watch: &Watch, progress: &ProgressBar) -> a
             Pace::Open { rate, .. } => format!("at {} a second", report::figure(rate)),
             _ => format!("of {}", humantime::format_duration(duration)),
         });
-        load::run(plan, pace, duration, watch)
+        load::run(plan, pace, duration, control)
     };
     match args.rate {
-        _ if args.ramp => {
-            Ramp { step: duration, clients: clients(load::OPEN_CLIENTS), refinements: 3 }.climb(plan, watch, run)
-        }
+        _ if args.ramp => Ramp { step: duration, clients: clients(load::OPEN_CLIENTS), refinements: 3 }
+            .find_capacity(plan, control, run),
         Some(rate) => Ok(vec![run(Pace::Open { rate, clients: clients(load::OPEN_CLIENTS) })?]),
         None => Ok(vec![run(Pace::Closed { clients: clients(load::CLOSED_CLIENTS) })?]),
     }
 }
 
-/// Drawn only on a terminal.
-fn progress_line(watch: Weak<Watch>) -> ProgressBar {
+/// The progress line is drawn only on a terminal.
+fn progress_line(control: Weak<RunControl>) -> ProgressBar {
     let counts = move |_: &ProgressState, line: &mut dyn std::fmt::Write| {
-        let Some(watch) = watch.upgrade() else { return };
-        let [completed, failed] = [&watch.completed, &watch.failed].map(|count| count.load(Ordering::Relaxed));
+        let Some(control) = control.upgrade() else { return };
+        let [completed, failed] = [&control.completed, &control.failed].map(|count| count.load(Ordering::Relaxed));
         let _ = write!(line, "{completed} completed, {failed} failed");
     };
     let style = ProgressStyle::with_template("{spinner} {elapsed} {msg}: {counts}").expect("the template is valid");

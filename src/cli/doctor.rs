@@ -1,4 +1,5 @@
-//! `ringbolt doctor`.
+//! `ringbolt doctor` prints whether this host can run Ringbolt, and how to fix what it lacks. It reads no
+//! configuration.
 
 use std::fmt::Write;
 
@@ -19,10 +20,18 @@ pub fn run(args: &Args) -> Result<()> {
     let mut text = String::new();
     if args.json {
         writeln!(text, "{:#}", serde_json::json!({ "can_serve": can_serve, "findings": findings }))?;
-    }
-    for finding in findings.iter().filter(|_| !args.json) {
-        writeln!(text, "{:<5}{:<32}{}", ["ok", "warn", "FAIL"][finding.status as usize], finding.check, finding.found)?;
-        finding.fix.iter().try_for_each(|fix| writeln!(text, "{:<37}fix: {fix}", ""))?;
+    } else {
+        for finding in &findings {
+            let status = match finding.status {
+                Verdict::Ok => "ok",
+                Verdict::Warn => "warn",
+                Verdict::Fail => "FAIL",
+            };
+            writeln!(text, "{status:<5}{:<32}{}", finding.check, finding.found)?;
+            if let Some(fix) = &finding.fix {
+                writeln!(text, "{:<37}fix: {fix}", "")?;
+            }
+        }
     }
     super::print(&text)?;
     ensure!(can_serve, "Ringbolt cannot serve on this host");

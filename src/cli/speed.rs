@@ -1,4 +1,4 @@
-//! `ringbolt speed`
+//! `ringbolt speed` measures keys and ciphers on this machine. It reads no configuration.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! `ringbolt ticket-key`.
+//! `ringbolt ticket-key` creates or rotates a ticket key file. A running server may read the file at any moment.
 
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, fchown};
@@ -29,7 +29,7 @@ pub fn run(Args { file }: &Args) -> Result<()> {
     super::print(&format!("{done} {}. Copy it to every node before you rotate it again.\n", file.display()))
 }
 
-/// Atomically, with mode 0600 and the same owner, and through a symbolic link.
+/// Replaces the file atomically, with mode 0600 and the same owner. A symbolic link is followed.
 fn replace(path: &Path, text: &str) -> io::Result<()> {
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     let folder = path.parent().unwrap_or(&path);

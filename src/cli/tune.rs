@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 
 use super::bench::parse_duration;
-use crate::lab::load::Watch;
+use crate::lab::load::RunControl;
 use crate::lab::tune::{self, Experiment, Overrides, Status};
-use crate::lab::{self, report};
+use crate::lab::{process, report};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,9 +35,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let Args { file, out, only, repeats, duration, quick } = args;
-    let overrides = Overrides { only, repeats, duration, quick, descriptors: lab::allow_most_descriptors() };
+    let overrides = Overrides { only, repeats, duration, quick, descriptors: process::raise_descriptor_limit() };
     let experiment = Experiment::load(&file, &overrides)?;
-    let results = tune::run(&experiment, &out, &Watch::new(lab::catch_interruptions()?))?;
+    let results = tune::run(&experiment, &out, &RunControl::new(process::catch_interruptions()?))?;
     report::write(&results, &out)?;
 
     let table = report::text::results(&results).join("\n");

@@ -170,9 +170,9 @@ pub fn ocsp_staple(bytes: &[u8]) {
     }
 }
 
-/// What `bench` reads. A reply must mean the same however it is split.
+/// The input is a URL and a reply, as `bench` reads them. A reply must mean the same however it is split.
 pub fn lab_input(bytes: &[u8]) {
-    let _ = String::from_utf8_lossy(bytes).parse::<load::Url>();
+    let _ = load::url::parse(&String::from_utf8_lossy(bytes));
     let [whole, in_pieces] = [bytes.len().max(1), 1].map(|size| {
         let mut reply = load::reply::Reply::default();
         (bytes.chunks(size).all(|piece| reply.feed(piece).is_ok()), reply.is_done(), reply.body_bytes)

@@ -1,4 +1,5 @@
-//! What the clients offer in a handshake, and whom they trust.
+//! Builds the TLS configuration of the load generator's clients. It assumes that resumption is set later, for each
+//! session.
 
 use std::path::Path;
 use std::str::FromStr;

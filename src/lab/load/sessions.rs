@@ -1,22 +1,22 @@
-//! TLS sessions that have connections left. They outlive clients and runs, or every step of a ramp would start with
-//! full handshakes.
+//! A pool of TLS sessions that can still be resumed. It outlives clients and runs, so that the steps of a ramp do not
+//! start with full handshakes.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rustls::ClientConfig;
 
-use super::Resume;
+use super::offer::Resume;
 
 #[derive(Clone, Default)]
-pub struct Sessions(Arc<Mutex<Vec<Session>>>);
+pub struct SessionPool(Arc<Mutex<Vec<Session>>>);
 
 pub(super) struct Session {
     pub config: Arc<ClientConfig>,
-    /// With the one that it was taken for.
+    /// The count includes the connection for which the session was taken.
     pub connections: u64,
 }
 
-impl Sessions {
+impl SessionPool {
     pub(super) fn take(&self, config: &ClientConfig, resume: Resume) -> Session {
         let earlier = self.0.lock().unwrap_or_else(PoisonError::into_inner).pop();
         let mut session = earlier.unwrap_or_else(|| {

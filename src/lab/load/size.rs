@@ -1,4 +1,4 @@
-//! A number of bytes, as people write it.
+//! Parses and prints a number of bytes, such as `16MiB`. Only whole numbers and binary units are accepted.
 
 use std::fmt;
 use std::str::FromStr;
@@ -41,15 +41,22 @@ impl<'de> Deserialize<'de> for Size {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::Size;
 
-    #[test]
-    fn every_size_reads_back_as_written() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..2000 {
-            let size = Size(random.u64(..5000) << random.u32(..40));
-            assert_eq!(size.to_string().parse(), Ok(size));
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_size_reads_back_as_written(number in 0..5000_u64, shift in 0..40_u32) {
+            let size = Size(number << shift);
+            prop_assert_eq!(size.to_string().parse(), Ok(size));
         }
+    }
+
+    #[test]
+    fn malformed_sizes_are_refused() {
         for wrong in ["", "KiB", "-1", "1.5MiB", "1kb", "99999999999999GiB"] {
             assert!(wrong.parse::<Size>().is_err(), "{wrong}");
         }

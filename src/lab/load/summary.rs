@@ -1,4 +1,4 @@
-//! What a run counted, and the figures drawn from it.
+//! Counts the outcomes of a run, and summarizes them. The fields of `Summary` are a released JSON format.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,39 +6,40 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
-use super::Pace;
-use super::link::Link;
+use super::connection::Connection;
+use super::failure::Failure;
+use super::plan::Pace;
 
-/// A reason can quote the server, so their number needs a bound.
-const MOST_REASONS: usize = 32;
+/// A failure's reason can quote the server, so the number of distinct reasons is limited.
+const MAX_REASONS: usize = 32;
 const SATURATED: f64 = 0.9;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
-    /// Attempts a second that were asked for, in an open loop.
+    /// An open loop offered this many requests a second.
     pub rate: Option<f64>,
     pub seconds: f64,
     pub completed: u64,
     pub failed: u64,
-    /// Completed requests a second, the wait for the last replies included.
+    /// This many requests completed each second, counting the wait for the last replies.
     pub tps: f64,
-    /// Connections that carried a whole reply.
+    /// This many connections carried a whole reply.
     pub connections: u64,
-    /// Those that were not the first of their session.
+    /// This many connections were not the first of their session.
     pub resumable: u64,
     pub resumed: u64,
     pub body_bytes: u64,
     pub latency_ms: Latency,
     pub failures: BTreeMap<String, u64>,
     pub negotiated: Option<String>,
-    /// The share of the time in which the busiest thread had work.
+    /// The busiest thread had work for this share of the time.
     pub client_busy: f64,
     pub client_limited: bool,
-    /// In an open loop: an attempt that was due had to wait for a client.
+    /// In an open loop, a request that was due had to wait for a free client.
     pub all_clients_busy: bool,
 }
 
-/// Of completed requests, from when each was due.
+/// The latency of completed requests, measured from when each was due.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Latency {
     pub mean: f64,
@@ -54,28 +55,33 @@ impl Summary {
         100.0 * self.failed as f64 / (self.completed + self.failed).max(1) as f64
     }
 
-    pub fn commonest_failure(&self) -> Option<&str> {
+    pub fn most_common_failure(&self) -> Option<&str> {
         self.failures.iter().max_by_key(|(_, count)| **count).map(|(reason, _)| reason.as_str())
     }
 }
 
-pub(super) struct Tally {
+/// The raw counts of one worker, or of several added together.
+pub(super) struct Counters {
     counts: Summary,
     nanoseconds: Histogram<u64>,
-    pub failures: BTreeMap<String, u64>,
-    pub held: Vec<Link>,
+    failures: BTreeMap<String, u64>,
+    pub first_failure: Option<Failure>,
+    hit_client_limit: bool,
+    pub held: Vec<Connection>,
     pub elapsed: Duration,
     pub last_reply: Duration,
     pub busy: f64,
     pub all_clients_busy: bool,
 }
 
-impl Default for Tally {
+impl Default for Counters {
     fn default() -> Self {
         Self {
             counts: Summary::default(),
             nanoseconds: Histogram::new(3).expect("three significant figures are allowed"),
             failures: BTreeMap::new(),
+            first_failure: None,
+            hit_client_limit: false,
             held: Vec::new(),
             elapsed: Duration::ZERO,
             last_reply: Duration::ZERO,
@@ -85,23 +91,29 @@ impl Default for Tally {
     }
 }
 
-impl Tally {
+impl Counters {
     pub fn record(&mut self, latency: Duration, body_bytes: u64) {
         self.nanoseconds += latency.as_nanos() as u64;
         self.counts.body_bytes += body_bytes;
     }
 
-    pub fn record_connection(&mut self, link: &Link, resumable: bool) {
+    pub fn record_connection(&mut self, connection: &Connection, resumable: bool) {
         self.counts.connections += 1;
         self.counts.resumable += u64::from(resumable);
-        self.counts.resumed += u64::from(link.has_resumed());
+        self.counts.resumed += u64::from(connection.has_resumed());
         if self.counts.negotiated.is_none() {
-            self.counts.negotiated = link.negotiated();
+            self.counts.negotiated = connection.negotiated();
         }
     }
 
-    pub fn record_failures(&mut self, reason: &str, count: u64) {
-        let has_room = self.failures.len() < MOST_REASONS || self.failures.contains_key(reason);
+    pub fn record_failures(&mut self, failure: Failure, count: u64) {
+        self.count_reason(&failure.to_string(), count);
+        self.hit_client_limit |= failure.is_client_limit();
+        self.first_failure.get_or_insert(failure);
+    }
+
+    fn count_reason(&mut self, reason: &str, count: u64) {
+        let has_room = self.failures.len() < MAX_REASONS || self.failures.contains_key(reason);
         *self.failures.entry(if has_room { reason } else { "other" }.to_owned()).or_default() += count;
     }
 
@@ -113,8 +125,10 @@ impl Tally {
         self.counts.body_bytes += other.counts.body_bytes;
         self.counts.negotiated = self.counts.negotiated.take().or(other.counts.negotiated);
         for (reason, count) in other.failures {
-            self.record_failures(&reason, count);
+            self.count_reason(&reason, count);
         }
+        self.first_failure = self.first_failure.take().or(other.first_failure);
+        self.hit_client_limit |= other.hit_client_limit;
         self.held.extend(other.held);
         self.elapsed = self.elapsed.max(other.elapsed);
         self.last_reply = self.last_reply.max(other.last_reply);
@@ -123,11 +137,10 @@ impl Tally {
     }
 
     pub fn summarize(self, pace: Pace, duration: Duration, cut_short: bool) -> Summary {
-        // The wait for a reply that never came does not count, or one lost request would thin the rate out.
+        // The wait for a reply that never came is excluded, or one lost request would lower the rate.
         let seconds = if cut_short { self.elapsed } else { self.last_reply.max(duration) }.as_secs_f64();
         let at = |quantile| self.nanoseconds.value_at_quantile(quantile) as f64 / 1e6;
         let mean = self.nanoseconds.mean() / 1e6;
-        let ran_out = self.failures.keys().any(|reason| reason.starts_with("the client ran out"));
         Summary {
             rate: if let Pace::Open { rate, .. } = pace { Some(rate) } else { None },
             seconds,
@@ -137,7 +150,7 @@ impl Tally {
             latency_ms: Latency { mean, p50: at(0.5), p90: at(0.9), p99: at(0.99), p999: at(0.999), max: at(1.0) },
             failures: self.failures,
             client_busy: self.busy,
-            client_limited: self.busy >= SATURATED || ran_out,
+            client_limited: self.busy >= SATURATED || self.hit_client_limit,
             all_clients_busy: self.all_clients_busy,
             ..self.counts
         }

@@ -1,4 +1,5 @@
-//! One thread of the load generator: starts attempts when they are due, and follows each to its end.
+//! One thread of the load generator, which starts requests when they are due and drives each to its end. Times are
+//! measured from the start of the run, which all workers share.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
@@ -10,47 +11,50 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::{ClockId, clock_gettime};
 use rustls::ClientConnection;
 
-use super::link::{Link, Progress, describe};
+use super::connection::{Connection, Progress};
+use super::control::RunControl;
+use super::failure::Failure;
+use super::plan::{Pace, Plan};
 use super::sessions::Session;
-use super::summary::Tally;
-use super::{Pace, Plan, Watch};
+use super::summary::Counters;
+use super::url;
 
-/// How often timeouts and the request to stop are looked at.
+/// Timeouts and the stop flag are checked at this interval.
 const TICK: Duration = Duration::from_millis(20);
 /// A thread that has fallen behind must still read replies.
-const STARTS_IN_A_TURN: usize = 64;
-const OPENING_AT_ONCE: usize = 32;
-const MOST_CLOSING: usize = 16;
-const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
-const TIMED_OUT: &str = "timed out";
+const MAX_STARTS_PER_POLL: usize = 64;
+const MAX_CONCURRENT_OPENS: usize = 32;
+const MAX_CLOSING: usize = 16;
+const READ_WRITE: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 pub struct Worker<'a> {
     plan: &'a Plan,
     pace: Pace,
-    watch: &'a Watch,
-    /// This thread's place, and the number of threads.
-    share: (usize, usize),
+    control: &'a RunControl,
+    thread_index: usize,
+    thread_count: usize,
     start: Instant,
     request: Vec<u8>,
     poll: Poll,
     scratch: Vec<u8>,
     clients: Vec<Client>,
-    /// The last one freed goes first, so that kept connections are used again.
+    /// The most recently freed client is used first, so that its keep-alive connection is reused.
     free: Vec<usize>,
     paused: Vec<usize>,
-    /// Left open for a moment, so that the server closes first: whoever does must then keep the port for a minute.
-    closing: VecDeque<Link>,
+    /// These connections stay open briefly so that the server closes first, because the side that does holds its port
+    /// in TIME_WAIT.
+    closing: VecDeque<Connection>,
     attempts: u64,
-    tally: Tally,
+    counters: Counters,
 }
 
 #[derive(Default)]
 struct Client {
-    link: Option<Link>,
-    /// When the attempt under way was due, from the start of the run.
+    connection: Option<Connection>,
+    /// The request in flight was due at this time.
     due: Option<Duration>,
-    link_is_new: bool,
-    /// Until the link's first reply.
+    connection_is_new: bool,
+    /// The session is held until the connection's first reply.
     session: Option<Session>,
 }
 
@@ -58,17 +62,19 @@ impl<'a> Worker<'a> {
     pub fn new(
         plan: &'a Plan,
         pace: Pace,
-        share: (usize, usize),
+        thread_index: usize,
+        thread_count: usize,
         start: Instant,
-        watch: &'a Watch,
+        control: &'a RunControl,
     ) -> io::Result<Self> {
         Ok(Self {
             plan,
             pace,
-            watch,
-            share,
+            control,
+            thread_index,
+            thread_count,
             start,
-            request: plan.url.request(plan.size, plan.keep_alive || matches!(pace, Pace::Hold { .. })),
+            request: url::request(&plan.url, plan.size, plan.keep_alive || matches!(pace, Pace::Hold { .. })),
             poll: Poll::new()?,
             scratch: vec![0; 128 << 10],
             clients: Vec::new(),
@@ -76,27 +82,28 @@ impl<'a> Worker<'a> {
             paused: Vec::new(),
             closing: VecDeque::new(),
             attempts: 0,
-            tally: Tally::default(),
+            counters: Counters::default(),
         })
     }
 
-    pub fn run(mut self, ready: Vec<Link>, duration: Duration) -> io::Result<Tally> {
-        for (index, mut link) in ready.into_iter().enumerate() {
-            self.poll.registry().register(&mut link.socket, Token(index), BOTH_WAYS)?;
-            self.clients.push(Client { link: Some(link), ..Client::default() });
+    pub fn run(mut self, ready: Vec<Connection>, duration: Duration) -> io::Result<Counters> {
+        for (index, mut connection) in ready.into_iter().enumerate() {
+            self.poll.registry().register(&mut connection.socket, Token(index), READ_WRITE)?;
+            self.clients.push(Client { connection: Some(connection), ..Client::default() });
             self.free.push(index);
         }
         let mut events = Events::with_capacity(1024);
-        let (busy_before, mut next_tick) = (time_runnable(), TICK);
-        while !self.watch.is_stopped() {
+        let busy_before = time_runnable();
+        let mut next_tick = TICK;
+        while !self.control.is_stopped() {
             self.start_due_attempts(duration);
             let next_due = self.next_due(duration);
             if next_due.is_none() && self.free.len() == self.clients.len() {
                 break;
             }
-            let wake_at = next_due.filter(|_| self.has_room()).map_or(next_tick, |due| due.min(next_tick));
-            let patience = if self.paused.is_empty() { wake_at.saturating_sub(self.now()) } else { Duration::ZERO };
-            self.wait(&mut events, patience)?;
+            let wake_at = next_due.filter(|_| self.has_free_client()).map_or(next_tick, |due| due.min(next_tick));
+            let timeout = if self.paused.is_empty() { wake_at.saturating_sub(self.now()) } else { Duration::ZERO };
+            self.wait(&mut events, timeout)?;
             for index in mem::take(&mut self.paused).into_iter().chain(events.iter().map(|event| event.token().0)) {
                 self.advance(index);
             }
@@ -105,22 +112,24 @@ impl<'a> Worker<'a> {
                 next_tick = self.now() + TICK;
             }
         }
-        self.tally.elapsed = self.now();
-        self.tally.busy = time_runnable().saturating_sub(busy_before).div_duration_f64(self.now()).min(1.0);
-        self.clients.into_iter().filter_map(|client| client.link).for_each(|mut link| link.say_goodbye());
-        self.closing.into_iter().for_each(Link::close);
-        Ok(self.tally)
+        self.counters.elapsed = self.now();
+        self.counters.busy = time_runnable().saturating_sub(busy_before).div_duration_f64(self.now()).min(1.0);
+        for mut connection in self.clients.into_iter().filter_map(|client| client.connection) {
+            connection.send_close_notify();
+        }
+        self.closing.into_iter().for_each(Connection::close);
+        Ok(self.counters)
     }
 
     fn start_due_attempts(&mut self, duration: Duration) {
-        for _ in 0..STARTS_IN_A_TURN {
+        for _ in 0..MAX_STARTS_PER_POLL {
             let Some(due) = self.next_due(duration).filter(|due| *due <= self.now()) else { return };
             if self.now() - due > self.plan.timeout {
                 self.skip_overdue(duration);
                 continue;
             }
-            if !self.has_room() {
-                self.tally.all_clients_busy |= matches!(self.pace, Pace::Open { .. });
+            if !self.has_free_client() {
+                self.counters.all_clients_busy |= matches!(self.pace, Pace::Open { .. });
                 return;
             }
             self.attempts += 1;
@@ -129,21 +138,21 @@ impl<'a> Worker<'a> {
                 self.clients.len() - 1
             });
             self.clients[index].due = Some(due);
-            if let Err(reason) = self.ask(index) {
-                self.fail(index, &reason);
+            if let Err(reason) = self.send_request(index) {
+                self.fail(index, reason);
             }
         }
     }
 
-    /// `None` once every attempt has been started.
+    /// Returns `None` once every request has been started.
     fn next_due(&self, duration: Duration) -> Option<Duration> {
         let due = match self.pace {
             Pace::Open { rate, .. } => {
-                let place = self.attempts * self.share.1 as u64 + self.share.0 as u64;
+                let place = self.attempts * self.thread_count as u64 + self.thread_index as u64;
                 Duration::try_from_secs_f64(place as f64 / rate).ok()?
             }
-            Pace::Hold { count, .. } if self.attempts >= self.part_of(count) as u64 => return None,
-            Pace::Hold { .. } if !self.tally.failures.is_empty() => return None,
+            Pace::Hold { count, .. } if self.attempts >= self.share_of(count) as u64 => return None,
+            Pace::Hold { .. } if self.counters.first_failure.is_some() => return None,
             Pace::Hold { .. } | Pace::Closed { .. } => self.now(),
         };
         (due < duration).then_some(due)
@@ -153,52 +162,53 @@ impl<'a> Worker<'a> {
     fn skip_overdue(&mut self, duration: Duration) {
         let Pace::Open { rate, .. } = self.pace else { return };
         let until = self.now().saturating_sub(self.plan.timeout).min(duration).as_secs_f64();
-        let overdue = ((until * rate - self.share.0 as f64) / self.share.1 as f64) as u64;
+        let overdue = ((until * rate - self.thread_index as f64) / self.thread_count as f64) as u64;
         let skipped = overdue.saturating_sub(self.attempts).max(1);
         self.attempts += skipped;
-        self.count_failures("timed out before a client was free", skipped);
+        self.count_failures(Failure::NoFreeClient, skipped);
     }
 
-    fn has_room(&self) -> bool {
-        let most = match self.pace {
-            Pace::Closed { clients } | Pace::Open { clients, .. } => self.part_of(clients),
-            Pace::Hold { .. } => OPENING_AT_ONCE.div_ceil(self.share.1),
+    fn has_free_client(&self) -> bool {
+        let limit = match self.pace {
+            Pace::Closed { clients } | Pace::Open { clients, .. } => self.share_of(clients),
+            Pace::Hold { .. } => MAX_CONCURRENT_OPENS.div_ceil(self.thread_count),
         };
-        !self.free.is_empty() || self.clients.len() < most
+        !self.free.is_empty() || self.clients.len() < limit
     }
 
-    fn part_of(&self, total: usize) -> usize {
-        total / self.share.1 + usize::from(self.share.0 < total % self.share.1)
+    fn share_of(&self, total: usize) -> usize {
+        total / self.thread_count + usize::from(self.thread_index < total % self.thread_count)
     }
 
-    fn ask(&mut self, index: usize) -> Result<(), String> {
-        let kept = self.clients[index].link.take();
-        self.clients[index].link_is_new = kept.is_none();
-        let link = kept.map_or_else(|| self.connect(index), Ok)?;
-        self.clients[index].link.insert(link).ask(&self.request)
+    fn send_request(&mut self, index: usize) -> Result<(), Failure> {
+        let kept = self.clients[index].connection.take();
+        self.clients[index].connection_is_new = kept.is_none();
+        let connection = kept.map_or_else(|| self.connect(index), Ok)?;
+        self.clients[index].connection.insert(connection).send_request(&self.request)
     }
 
-    fn connect(&mut self, index: usize) -> Result<Link, String> {
-        let (plan, client) = (self.plan, &mut self.clients[index]);
+    fn connect(&mut self, index: usize) -> Result<Connection, Failure> {
+        let plan = self.plan;
+        let client = &mut self.clients[index];
         let mut tls = None;
         if let Some((config, name)) = &plan.tls {
             let config = client.session.insert(plan.sessions.take(config, plan.resume)).config.clone();
-            tls = Some(ClientConnection::new(config, name.clone()).map_err(|error| format!("TLS: {error}"))?);
+            tls = Some(ClientConnection::new(config, name.clone()).map_err(Failure::Tls)?);
         }
-        let turn = (self.attempts as usize + self.share.0).checked_rem(plan.sources.len());
+        let turn = (self.attempts as usize + self.thread_index).checked_rem(plan.sources.len());
         let source = turn.map(|turn| plan.sources[turn]);
-        let mut link = Link::open(plan.address, source, self.stalls(), tls).map_err(describe)?;
-        self.poll.registry().register(&mut link.socket, Token(index), BOTH_WAYS).map_err(describe)?;
-        Ok(link)
+        let mut connection = Connection::open(plan.address, source, self.stalls(), tls)?;
+        self.poll.registry().register(&mut connection.socket, Token(index), READ_WRITE)?;
+        Ok(connection)
     }
 
-    fn wait(&mut self, events: &mut Events, mut patience: Duration) -> io::Result<()> {
-        // epoll rounds a wait up to a millisecond, which would be billed to the server as latency.
-        if matches!(self.pace, Pace::Open { .. }) && !patience.is_zero() {
-            let exact = Timespec::try_from(mem::take(&mut patience)).unwrap_or_default();
+    fn wait(&mut self, events: &mut Events, mut timeout: Duration) -> io::Result<()> {
+        // epoll rounds a wait up to a millisecond, which would count as the server's latency.
+        if matches!(self.pace, Pace::Open { .. }) && !timeout.is_zero() {
+            let exact = Timespec::try_from(mem::take(&mut timeout)).unwrap_or_default();
             let _ = rustix::event::poll(&mut [PollFd::new(self.poll.registry(), PollFlags::IN)], Some(&exact));
         }
-        match self.poll.poll(events, Some(patience)) {
+        match self.poll.poll(events, Some(timeout)) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
             other => other,
         }
@@ -207,75 +217,76 @@ impl<'a> Worker<'a> {
     fn advance(&mut self, index: usize) {
         let stalls = self.stalls();
         let client = &mut self.clients[index];
-        let Some(link) = &mut client.link else { return };
-        match (link.advance(&mut self.scratch, stalls), client.due) {
+        let Some(connection) = &mut client.connection else { return };
+        match (connection.advance(&mut self.scratch, stalls), client.due) {
             (Ok(Progress::Waiting), _) => {}
             (Ok(Progress::Paused), _) if self.paused.contains(&index) => {}
             (Ok(Progress::Paused), _) => self.paused.push(index),
             (Ok(Progress::Done), Some(due)) => self.complete(index, due),
-            (Err(reason), Some(_)) => self.fail(index, &reason),
-            (Ok(Progress::Done), None) if !link.reply.is_last => {}
+            (Err(reason), Some(_)) => self.fail(index, reason),
+            (Ok(Progress::Done), None) if !connection.reply.is_last => {}
             // A server may close a connection between requests.
-            (_, None) => client.link = None,
+            (_, None) => client.connection = None,
         }
     }
 
     fn complete(&mut self, index: usize, due: Duration) {
         let latency = self.now() - due;
-        let Some(mut link) = self.clients[index].link.take() else { return };
+        let Some(mut connection) = self.clients[index].connection.take() else { return };
         if latency > self.plan.timeout {
-            return self.fail(index, TIMED_OUT);
+            return self.fail(index, Failure::TimedOut);
         }
-        if let Some(size) = self.plan.size.filter(|size| !self.stalls() && size.0 != link.reply.body_bytes) {
-            return self.fail(index, &format!("the body was not {} bytes long", size.0));
+        if let Some(size) = self.plan.size.filter(|size| !self.stalls() && size.0 != connection.reply.body_bytes) {
+            return self.fail(index, Failure::WrongBodySize { expected: size.0 });
         }
         let client = &mut self.clients[index];
-        self.tally.record(latency, link.reply.body_bytes);
-        self.watch.completed.fetch_add(1, Ordering::Relaxed);
-        if client.link_is_new {
-            self.tally.record_connection(&link, client.session.as_ref().is_some_and(|session| session.connections > 1));
+        self.counters.record(latency, connection.reply.body_bytes);
+        self.control.completed.fetch_add(1, Ordering::Relaxed);
+        if client.connection_is_new {
+            self.counters
+                .record_connection(&connection, client.session.as_ref().is_some_and(|session| session.connections > 1));
         }
         if let Some(session) = client.session.take() {
             self.plan.sessions.put_back(session, self.plan.per_session);
         }
-        self.tally.last_reply = due + latency;
+        self.counters.last_reply = due + latency;
         client.due = None;
         self.free.push(index);
         if matches!(self.pace, Pace::Hold { .. }) {
-            let _ = self.poll.registry().deregister(&mut link.socket);
+            let _ = self.poll.registry().deregister(&mut connection.socket);
             if !self.plan.keep_alive {
-                link.retire();
+                connection.drop_tls();
             }
-            self.tally.held.push(link);
-        } else if self.plan.keep_alive && !link.reply.is_last {
-            client.link = Some(link);
+            self.counters.held.push(connection);
+        } else if self.plan.keep_alive && !connection.reply.is_last {
+            client.connection = Some(connection);
         } else {
-            let _ = self.poll.registry().deregister(&mut link.socket);
-            link.say_goodbye();
-            self.closing.push_back(link);
-            self.closing.drain(..self.closing.len().saturating_sub(MOST_CLOSING)).for_each(Link::close);
+            let _ = self.poll.registry().deregister(&mut connection.socket);
+            connection.send_close_notify();
+            self.closing.push_back(connection);
+            self.closing.drain(..self.closing.len().saturating_sub(MAX_CLOSING)).for_each(Connection::close);
         }
     }
 
     fn expire(&mut self) {
-        self.closing.drain(..).for_each(Link::close);
+        self.closing.drain(..).for_each(Connection::close);
         let Some(oldest) = self.now().checked_sub(self.plan.timeout) else { return };
         for index in 0..self.clients.len() {
             if self.clients[index].due.is_some_and(|due| due < oldest) {
-                self.fail(index, TIMED_OUT);
+                self.fail(index, Failure::TimedOut);
             }
         }
     }
 
-    fn fail(&mut self, index: usize, reason: &str) {
+    fn fail(&mut self, index: usize, reason: Failure) {
         self.clients[index] = Client::default();
         self.free.push(index);
         self.count_failures(reason, 1);
     }
 
-    fn count_failures(&mut self, reason: &str, count: u64) {
-        self.tally.record_failures(reason, count);
-        self.watch.failed.fetch_add(count, Ordering::Relaxed);
+    fn count_failures(&mut self, reason: Failure, count: u64) {
+        self.counters.record_failures(reason, count);
+        self.control.failed.fetch_add(count, Ordering::Relaxed);
     }
 
     fn stalls(&self) -> bool {
@@ -287,7 +298,7 @@ impl<'a> Worker<'a> {
     }
 }
 
-/// How long this thread has run or queued for a CPU. When that is all the time there was, it is the bottleneck.
+/// Returns how long this thread has run or waited for a CPU. If that is the whole run, the thread is the bottleneck.
 fn time_runnable() -> Duration {
     let running = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     let statistics = fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();

@@ -1,15 +1,18 @@
-//! report.html: one page that needs no other file.
+//! Renders report.html, a page that needs no other file. Text is escaped, except comparison names, which were
+//! validated.
 
 use std::collections::BTreeSet;
 
+use super::number::figure;
+use super::plot::Plot;
 use super::table::{self, Entry, Table};
-use super::{Plot, figure};
 use crate::lab::tune::{Cell, Comparison, Metric, Results};
 
 pub fn page(results: &Results, plots: &[Vec<Plot>]) -> String {
-    let (title, style) = (escape(&results.title), include_str!("style.css"));
+    let title = escape(&results.title);
+    let style = include_str!("style.css");
     let description = paragraph("lead", &results.description);
-    let cautions: String = table::cautions(results).iter().map(|caution| paragraph("caution", caution)).collect();
+    let warnings: String = table::warnings(results).iter().map(|caution| paragraph("caution", caution)).collect();
     let tables: String = table::tables(results).iter().map(overview).collect();
     let legend = paragraph("legend", &table::legend(results));
     let sections: String = results.comparisons.iter().zip(plots).map(section).collect();
@@ -18,14 +21,16 @@ pub fn page(results: &Results, plots: &[Vec<Plot>]) -> String {
     format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
-         <title>{title}</title>\n<style>\n{style}</style>\n<main>\n<h1>{title}</h1>\n{description}{cautions}\
+         <title>{title}</title>\n<style>\n{style}</style>\n<main>\n<h1>{title}</h1>\n{description}{warnings}\
          <dl>{facts}</dl>\n<h2>Results</h2>\n{legend}{tables}{sections}</main>\n</html>\n"
     )
 }
 
 fn overview(table: &Table) -> String {
     let rows = table.rows.iter().map(|row| {
-        let (name, label, unit) = (row.comparison, escape(row.label), row.metric.label());
+        let name = row.comparison;
+        let label = escape(row.label);
+        let unit = row.metric.label();
         let entries: String = row.entries.iter().map(entry).collect();
         format!("<tr><th><a href=\"#{name}\">{name}</a> {label}</th><td class=\"unit\">{unit}</td>{entries}</tr>\n")
     });
@@ -41,7 +46,8 @@ fn entry(Entry { value, spread, ratio, within_noise, is_measured }: &Entry) -> S
 }
 
 fn section((comparison, plots): (&Comparison, &Vec<Plot>)) -> String {
-    let (name, description) = (&comparison.name, paragraph("lead", &comparison.description));
+    let name = &comparison.name;
+    let description = paragraph("lead", &comparison.description);
     let plots: String = plots.iter().map(|plot| format!("<figure>{}</figure>\n", plot.svg)).collect();
     let notes: String = table::notes(comparison).iter().map(|note| format!("<li>{}</li>\n", escape(note))).collect();
     let details = details(comparison);
@@ -51,7 +57,7 @@ fn section((comparison, plots): (&Comparison, &Vec<Plot>)) -> String {
     )
 }
 
-/// A column for each cell.
+/// Renders every metric and setting, with a column for each cell.
 fn details(comparison: &Comparison) -> String {
     let cells = &comparison.cells;
     let row = |name: &str, text: &dyn Fn(&Cell) -> Option<String>| {

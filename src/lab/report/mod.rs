@@ -1,8 +1,10 @@
-//! Results for people and for programs.
+//! Writes an experiment's results as JSON, CSV, HTML, SVG and text. It only formats: `tune` has computed every figure.
 
 mod bars;
 mod curves;
 mod html;
+mod number;
+mod plot;
 mod table;
 pub mod text;
 
@@ -10,35 +12,17 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Context;
-use plotters::style::RGBColor;
 
-use super::tune::{Cell, Comparison, Results};
-
-/// Told apart with any kind of colour blindness (after Okabe and Ito).
-const COLOURS: [RGBColor; 7] = [
-    RGBColor(0, 114, 178),
-    RGBColor(230, 159, 0),
-    RGBColor(0, 158, 115),
-    RGBColor(204, 121, 167),
-    RGBColor(213, 94, 0),
-    RGBColor(140, 140, 140),
-    RGBColor(86, 180, 233),
-];
-const INK: RGBColor = RGBColor(32, 38, 46);
-const FONT: &str = "sans-serif";
-const PLOT_WIDTH: u32 = 620;
-
-struct Plot {
-    /// Of its file, without the comparison's name.
-    name: String,
-    svg: String,
-}
+pub use self::number::figure;
+use self::plot::Plot;
+use super::tune::{Comparison, Results};
 
 /// Writes results.json, results.csv, report.html, and each plot as a file of its own.
 pub fn write(results: &Results, out: &Path) -> anyhow::Result<()> {
     let save = |name: &str, text: &str| {
-        let (path, draft) = (out.join(name), out.join(format!(".{name}.new")));
-        let saved = fs::write(&draft, text).and_then(|()| fs::rename(&draft, &path));
+        let path = out.join(name);
+        let temporary = out.join(format!(".{name}.new"));
+        let saved = fs::write(&temporary, text).and_then(|()| fs::rename(&temporary, &path));
         saved.with_context(|| format!("cannot write {}", path.display()))
     };
     save("results.json", &(serde_json::to_string_pretty(results)? + "\n"))?;
@@ -59,18 +43,15 @@ fn draw(comparison: &Comparison) -> anyhow::Result<Vec<Plot>> {
     Ok(plots)
 }
 
-/// A server keeps its colour from plot to plot. Anything else is coloured by its place.
-fn colour(cell: &Cell, label: &str, place: usize) -> RGBColor {
-    COLOURS[if label == cell.server.name() { cell.server as usize } else { place % COLOURS.len() }]
-}
-
-/// A line for each figure of each cell, and one for a cell that has none.
+/// Writes a line for each metric of each cell, and one line for a cell without metrics.
 fn csv(results: &Results) -> String {
     let quote = |text: &str| format!("\"{}\"", text.replace('"', "\"\""));
     let mut csv = String::from("comparison,row,column,server,status,metric,value,median,min,max,count\n");
     for comparison in &results.comparisons {
         for cell in &comparison.cells {
-            let (row, column, server) = (quote(&cell.row), quote(&cell.column), cell.server.name());
+            let row = quote(&cell.row);
+            let column = quote(&cell.column);
+            let server = cell.server.name();
             let start = format!("{},{row},{column},{server},{}", comparison.name, cell.status.name());
             if cell.metrics.is_empty() {
                 csv += &format!("{start},,,,,,0\n");
@@ -82,15 +63,4 @@ fn csv(results: &Results) -> String {
         }
     }
     csv
-}
-
-/// Three significant figures, or a whole number with its thousands marked.
-pub fn figure(value: f64) -> String {
-    match value.abs() {
-        0.0 => "0".into(),
-        ..0.9995 => format!("{value:.3}"),
-        ..9.995 => format!("{value:.2}"),
-        ..99.95 => format!("{value:.1}"),
-        size => format!("{}{}", if value < 0.0 { "-" } else { "" }, indicatif::HumanCount(size.round() as u64)),
-    }
 }

@@ -1,6 +1,6 @@
-//! The result table and its remarks, apart from how they are drawn.
+//! Builds the result tables and notes that the text and HTML reports share. The text is not escaped.
 
-use super::figure;
+use super::number::figure;
 use crate::lab::tune::{Cell, Comparison, Metric, Results, Spread, Statistic, Status};
 
 /// Consecutive rows that have the same columns.
@@ -18,11 +18,11 @@ pub struct Row<'a> {
 
 #[derive(Default)]
 pub struct Entry {
-    /// The figure, or why there is none.
+    /// The value is the figure, or the reason why there is none.
     pub value: String,
-    /// Half the range of the repeats.
+    /// The spread is half the range of the repeats.
     pub spread: String,
-    /// Over the row's first figure.
+    /// The ratio is relative to the row's first figure.
     pub ratio: String,
     pub within_noise: bool,
     pub is_measured: bool,
@@ -76,17 +76,17 @@ pub fn legend(results: &Results) -> String {
     )
 }
 
-/// Why the figures of a whole run should not be trusted.
-pub fn cautions(results: &Results) -> Vec<&'static str> {
-    let cautions = [
+/// Lists the reasons to distrust the figures of the whole run.
+pub fn warnings(results: &Results) -> Vec<&'static str> {
+    let warnings = [
         (results.quick, "This was a quick run: it shows that the experiment works, and its figures mean little."),
         (results.host.debug_build, "This is a debug build of Ringbolt: build with --release to measure speed."),
         (results.count(Status::Unfinished) > 0, "The run was interrupted: the same command finishes it."),
     ];
-    cautions.into_iter().filter_map(|(applies, caution)| applies.then_some(caution)).collect()
+    warnings.into_iter().filter_map(|(applies, warning)| applies.then_some(warning)).collect()
 }
 
-/// Each note once, after the names of the cells that it is about.
+/// Lists each note once, after the names of the cells that it is about.
 pub fn notes(comparison: &Comparison) -> Vec<String> {
     let mut notes: Vec<(&String, Vec<String>)> = Vec::new();
     for cell in &comparison.cells {
@@ -104,7 +104,7 @@ pub fn notes(comparison: &Comparison) -> Vec<String> {
     notes.into_iter().map(line).collect()
 }
 
-/// Names and values of what the results were measured on.
+/// Describes the host and the programs that were measured.
 pub fn conditions(results: &Results) -> Vec<(&'static str, String)> {
     let host = &results.host;
     let mut facts = vec![

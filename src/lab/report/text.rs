@@ -1,6 +1,6 @@
-//! Results for a terminal.
+//! Formats results as lines for a terminal. Each character is assumed to be one column wide.
 
-use super::figure;
+use super::number::figure;
 use super::table::{self, Entry};
 use crate::lab::load::{Summary, ramp};
 use crate::lab::tune::Results;
@@ -21,7 +21,7 @@ pub fn results(results: &Results) -> Vec<String> {
     for comparison in &results.comparisons {
         lines.extend(table::notes(comparison).iter().map(|note| format!("- {}, {note}", comparison.name)));
     }
-    lines.extend(table::cautions(results).into_iter().map(str::to_owned));
+    lines.extend(table::warnings(results).into_iter().map(str::to_owned));
     lines
 }
 

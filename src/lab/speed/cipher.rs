@@ -1,4 +1,5 @@
-//! Each cipher, from the library that the server takes it from on this CPU.
+//! Builds an encryption function for each cipher, from the library that the server uses on this CPU. The output is
+//! discarded.
 
 use anyhow::anyhow;
 

@@ -1,4 +1,4 @@
-//! A whole TLS 1.3 handshake in memory, of which only the server's side is timed.
+//! Runs a full TLS 1.3 handshake in memory, and times only the server. The client verifies nothing.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -14,17 +14,17 @@ use rustls::{
     SignatureScheme,
 };
 
-use super::timed;
+use super::timing::timed;
 use crate::config::{Cipher, Group};
 use crate::tls::certs::{Certificate, Key};
 use crate::tls::provider;
 
-pub struct Pair {
+pub struct HandshakeBench {
     client: Arc<ClientConfig>,
     server: Arc<ServerConfig>,
 }
 
-impl Pair {
+impl HandshakeBench {
     pub fn new(key: &Key) -> anyhow::Result<Self> {
         let provider = Arc::new(provider::build(&Cipher::ALL, &[Group::X25519]));
         // The key comes without a certificate, and any will do for a client that checks nothing.
@@ -37,19 +37,20 @@ impl Pair {
         let mut client = ClientConfig::builder_with_provider(provider)
             .with_protocol_versions(&[&TLS13])?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Trusting(key.kind.schemes()[0])))
+            .with_custom_certificate_verifier(Arc::new(NoVerification(key.kind.schemes()[0])))
             .with_no_client_auth();
         client.resumption = Resumption::disabled();
         Ok(Self { client: client.into(), server: server.into() })
     }
 
-    pub fn shake(&self) -> anyhow::Result<Duration> {
+    pub fn time_handshake(&self) -> anyhow::Result<Duration> {
         let mut client = ClientConnection::new(self.client.clone(), "localhost".try_into()?)?.into();
         let mut server = ServerConnection::new(self.server.clone())?.into();
-        let (mut flight, mut spent) = (Vec::new(), Duration::ZERO);
+        let mut flight = Vec::new();
+        let mut spent = Duration::ZERO;
         for _round_trip in 0..2 {
-            take_turn(&mut client, &mut flight)?;
-            spent += timed(|| take_turn(&mut server, &mut flight))?;
+            answer_flight(&mut client, &mut flight)?;
+            spent += timed(|| answer_flight(&mut server, &mut flight))?;
         }
         if client.is_handshaking() || server.is_handshaking() {
             bail!("the handshake did not finish");
@@ -59,7 +60,7 @@ impl Pair {
 }
 
 /// Replaces the peer's flight with the answer to it.
-fn take_turn(side: &mut Connection, flight: &mut Vec<u8>) -> anyhow::Result<()> {
+fn answer_flight(side: &mut Connection, flight: &mut Vec<u8>) -> anyhow::Result<()> {
     let mut unread = &flight[..];
     while !unread.is_empty() {
         side.read_tls(&mut unread)?;
@@ -73,11 +74,11 @@ fn take_turn(side: &mut Connection, flight: &mut Vec<u8>) -> anyhow::Result<()> 
 }
 
 #[derive(Debug)]
-struct Trusting(SignatureScheme);
+struct NoVerification(SignatureScheme);
 
 type Valid = Result<HandshakeSignatureValid, Error>;
 
-impl ServerCertVerifier for Trusting {
+impl ServerCertVerifier for NoVerification {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

@@ -1,10 +1,10 @@
-//! Measures what keys and ciphers can do on this machine, with no network involved.
+//! Measures the speed of keys and ciphers on this machine, without a network. It assumes an otherwise idle machine.
 
 mod cipher;
 mod handshake;
+mod timing;
 
 use std::fmt;
-use std::hint::black_box;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,18 +13,19 @@ use rcgen::{KeyPair, RsaKeySize};
 use serde::Serialize;
 
 use self::cipher::Sealer;
-use self::handshake::Pair;
+use self::handshake::HandshakeBench;
+use self::timing::timed;
 use crate::tls::certs::{Key, KeyKind, Signing};
 
 const USUAL_KINDS: [KeyKind; 6] =
     [KeyKind::Rsa(2048), KeyKind::Rsa(3072), KeyKind::Rsa(4096), KeyKind::P256, KeyKind::P384, KeyKind::Ed25519];
-const RECORD: usize = 16 << 10;
-/// As long as what TLS 1.3 signs.
+const RECORD_BYTES: usize = 16 << 10;
+/// The message is as long as the one that TLS 1.3 signs.
 const MESSAGE: &[u8] = &[0x5a; 130];
 
 #[derive(Clone, Copy)]
 pub struct Plan {
-    /// For each figure.
+    /// Each figure is measured for this long.
     pub duration: Duration,
     pub threads: usize,
 }
@@ -39,13 +40,35 @@ pub struct Report {
 #[derive(Serialize)]
 struct KeyRow {
     key: String,
-    /// `software` for a key made up here, else `file` or `token`.
-    source: &'static str,
+    source: KeyOrigin,
     signatures_per_second: f64,
-    /// Never measured on a token, since nothing is verified there.
+    /// Verification is not measured for a token, because the server never verifies there.
     verifications_per_second: Option<f64>,
-    /// Missing for a token that cannot sign as TLS 1.3 needs.
+    /// The rate is `None` for a token that cannot sign as TLS 1.3 requires.
     handshakes_per_second: Option<f64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum KeyOrigin {
+    /// The key was generated for this measurement.
+    Software,
+    File,
+    Token,
+}
+
+impl KeyOrigin {
+    fn of(key: &Key) -> Self {
+        if matches!(key.signing, Signing::Token(_)) { Self::Token } else { Self::File }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Software => "software",
+            Self::File => "file",
+            Self::Token => "token",
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -64,19 +87,19 @@ impl Plan {
         let mut keys = Vec::new();
         for kind in kinds {
             if let Some(key) = generate(kind)? {
-                keys.push(self.key_row(&key, "software")?);
+                keys.push(self.key_row(&key, KeyOrigin::Software)?);
             }
             for key in given.iter().filter(|key| key.kind == kind) {
-                keys.push(self.key_row(key, if matches!(key.signing, Signing::Token(_)) { "token" } else { "file" })?);
+                keys.push(self.key_row(key, KeyOrigin::of(key))?);
             }
         }
         let ciphers = cipher::all()?.into_iter().map(|(name, seal)| self.cipher_row(name, &seal));
         Ok(Report { threads: self.threads, keys, ciphers: ciphers.collect::<anyhow::Result<_>>()? })
     }
 
-    fn key_row(self, key: &Key, source: &'static str) -> anyhow::Result<KeyRow> {
+    fn key_row(self, key: &Key, source: KeyOrigin) -> anyhow::Result<KeyRow> {
         let modern = key.signer.choose_scheme(&key.kind.schemes()[..1]);
-        let pair = modern.is_some().then(|| Pair::new(key)).transpose()?;
+        let pair = modern.is_some().then(|| HandshakeBench::new(key)).transpose()?;
         let signer = modern.or_else(|| key.signer.choose_scheme(key.kind.legacy_schemes()));
         let signer = signer.with_context(|| format!("the {} key cannot sign for TLS", key.kind))?;
         let signature = signer.sign(MESSAGE)?;
@@ -90,17 +113,18 @@ impl Plan {
             key: key.kind.to_string(),
             source,
             signatures_per_second: self.rate((), |()| timed(|| Ok(signer.sign(MESSAGE)?)))?,
-            verifications_per_second: (source != "token").then(|| self.rate((), verify)).transpose()?,
-            handshakes_per_second: pair.map(|pair| self.rate((), |()| pair.shake())).transpose()?,
+            verifications_per_second: (source != KeyOrigin::Token).then(|| self.rate((), verify)).transpose()?,
+            handshakes_per_second: pair.map(|pair| self.rate((), |()| pair.time_handshake())).transpose()?,
         })
     }
 
     fn cipher_row(self, cipher: &'static str, seal: &Sealer) -> anyhow::Result<CipherRow> {
         let seal = |record: &mut Vec<u8>| timed(|| seal(record));
-        Ok(CipherRow { cipher, bytes_per_second: self.rate(vec![0; RECORD], seal)? * RECORD as f64 })
+        Ok(CipherRow { cipher, bytes_per_second: self.rate(vec![0; RECORD_BYTES], seal)? * RECORD_BYTES as f64 })
     }
 
-    /// Runs `step` over and over on every thread. It returns the time that counts.
+    /// Repeats `step` on every thread, and returns the total steps a second. `step` returns the time that it should be
+    /// charged.
     fn rate<S: Clone + Sync>(
         self,
         state: S,
@@ -110,7 +134,9 @@ impl Plan {
             let mut state = state.clone();
             // The first use sets up caches and sessions.
             step(&mut state)?;
-            let (started, mut steps, mut spent) = (Instant::now(), 0.0, Duration::ZERO);
+            let started = Instant::now();
+            let mut steps = 0.0;
+            let mut spent = Duration::ZERO;
             while spent.is_zero() || started.elapsed() < self.duration {
                 spent += step(&mut state)?;
                 steps += 1.0;
@@ -125,13 +151,7 @@ impl Plan {
     }
 }
 
-fn timed<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<Duration> {
-    let started = Instant::now();
-    black_box(work()?);
-    Ok(started.elapsed())
-}
-
-/// `None` for an RSA size that cannot be made here.
+/// Returns `None` for an RSA size that cannot be generated here.
 fn generate(kind: KeyKind) -> anyhow::Result<Option<Key>> {
     let rsa = |size| KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size);
     let pair = match kind {
@@ -152,10 +172,17 @@ impl fmt::Display for Report {
         let figure = |rate: Option<f64>| rate.map_or("-".to_owned(), |rate| format!("{rate:.0}"));
         writeln!(f, "{:<10}{:<10}{:>12}{:>12}{:>14}", "key", "source", "sign/s", "verify/s", "handshakes/s")?;
         for row in &self.keys {
-            let (verify, shake) = (figure(row.verifications_per_second), figure(row.handshakes_per_second));
-            write!(f, "{:<10}{:<10}{:>12.0}{verify:>12}{shake:>14}", row.key, row.source, row.signatures_per_second)?;
-            let software = self.keys.iter().find(|other| other.key == row.key && other.source == "software");
-            if let Some(software) = software.filter(|_| row.source == "token") {
+            let verify = figure(row.verifications_per_second);
+            let handshakes = figure(row.handshakes_per_second);
+            write!(
+                f,
+                "{:<10}{:<10}{:>12.0}{verify:>12}{handshakes:>14}",
+                row.key,
+                row.source.name(),
+                row.signatures_per_second
+            )?;
+            let software = self.keys.iter().find(|other| other.key == row.key && other.source == KeyOrigin::Software);
+            if let Some(software) = software.filter(|_| row.source == KeyOrigin::Token) {
                 write!(f, "   signs {:.2} times as fast", row.signatures_per_second / software.signatures_per_second)?;
             }
             writeln!(f)?;
@@ -165,6 +192,6 @@ impl fmt::Display for Report {
             writeln!(f, "{:<20}{:>12.0}", row.cipher, row.bytes_per_second / 1e6)?;
         }
         writeln!(f, "\nThreads: {}. Handshakes: the server's side of full TLS 1.3 with X25519.", self.threads)?;
-        write!(f, "Ciphers: encrypting records of {} KiB.", RECORD >> 10)
+        write!(f, "Ciphers: encrypting records of {} KiB.", RECORD_BYTES >> 10)
     }
 }

@@ -1,4 +1,5 @@
-//! The origin behind the servers: `GET /N` is answered with N bytes, as cheaply as can be.
+//! The backend behind the measured servers, which answers `GET /N` with N bytes at little cost. It listens on loopback,
+//! and serves only the lab's clients.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -12,9 +13,9 @@ use socket2::{Domain, Socket, Type};
 
 const LISTENER: Token = Token(usize::MAX);
 const STOP: Token = Token(usize::MAX - 1);
-const LONGEST_REQUEST: usize = 4096;
+const MAX_REQUEST_BYTES: usize = 4096;
 
-/// Stops when dropped.
+/// A running backend, which stops when it is dropped.
 pub struct Backend {
     pub address: SocketAddr,
     threads: Vec<(Waker, JoinHandle<io::Result<()>>)>,
@@ -55,8 +56,9 @@ impl Drop for Backend {
 
 fn serve(mut poll: Poll, listener: TcpListener) -> io::Result<()> {
     let filler = vec![b'x'; 256 << 10];
-    let mut visitors = Slab::new();
-    let (mut events, mut paused) = (Events::with_capacity(1024), Vec::new());
+    let mut connections = Slab::new();
+    let mut events = Events::with_capacity(1024);
+    let mut paused = Vec::new();
     loop {
         match poll.poll(&mut events, (!paused.is_empty()).then_some(Duration::ZERO)) {
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,
@@ -67,63 +69,67 @@ fn serve(mut poll: Poll, listener: TcpListener) -> io::Result<()> {
                 STOP => return Ok(()),
                 LISTENER => {
                     while let Ok((mut socket, _)) = listener.accept() {
-                        let token = Token(visitors.vacant_key());
+                        let token = Token(connections.vacant_key());
                         poll.registry().register(&mut socket, token, Interest::READABLE | Interest::WRITABLE)?;
-                        visitors.insert(Visitor { socket, request: Vec::new(), answer: Answer::default() });
+                        connections.insert(Connection {
+                            socket,
+                            request: Vec::new(),
+                            response: PendingResponse::default(),
+                        });
                     }
                 }
-                Token(key) => match visitors.get_mut(key).map(|visitor| visitor.converse(&filler)) {
-                    Some(Ok(Turn::Paused)) if paused.contains(&token) => {}
-                    Some(Ok(Turn::Paused)) => paused.push(token),
+                Token(key) => match connections.get_mut(key).map(|connection| connection.serve_requests(&filler)) {
+                    Some(Ok(Progress::Paused)) if paused.contains(&token) => {}
+                    Some(Ok(Progress::Paused)) => paused.push(token),
                     Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
-                    _ => drop(visitors.try_remove(key)),
+                    _ => drop(connections.try_remove(key)),
                 },
             }
         }
     }
 }
 
-struct Visitor {
+struct Connection {
     socket: TcpStream,
     request: Vec<u8>,
-    answer: Answer,
+    response: PendingResponse,
 }
 
-/// What is still to be sent.
+/// The part of a response that has not been sent yet.
 #[derive(Default)]
-struct Answer {
+struct PendingResponse {
     head: Vec<u8>,
     body: u64,
     then_close: bool,
 }
 
-enum Turn {
-    /// A server that keeps up with a download would otherwise be billed for the wait of every other request.
+enum Progress {
+    /// The connection yields, so that a fast download does not add to the latency of other requests.
     Paused,
-    Over,
+    Closed,
 }
 
-impl Visitor {
-    fn converse(&mut self, filler: &[u8]) -> io::Result<Turn> {
+impl Connection {
+    fn serve_requests(&mut self, filler: &[u8]) -> io::Result<Progress> {
         let mut buffer = [0; 1024];
         loop {
-            let Answer { head, body, then_close } = &mut self.answer;
+            let PendingResponse { head, body, then_close } = &mut self.response;
             if !head.is_empty() || *body > 0 {
                 let part = &filler[..(*body).min(filler.len() as u64) as usize];
                 let sent = self.socket.write_vectored(&[IoSlice::new(head), IoSlice::new(part)])?;
                 *body -= sent.saturating_sub(head.len()) as u64;
                 head.drain(..sent.min(head.len()));
                 if *body > 0 && sent >= filler.len() {
-                    return Ok(Turn::Paused);
+                    return Ok(Progress::Paused);
                 }
-            } else if *then_close || self.request.len() > LONGEST_REQUEST {
-                return Ok(Turn::Over);
+            } else if *then_close || self.request.len() > MAX_REQUEST_BYTES {
+                return Ok(Progress::Closed);
             } else if self.request.ends_with(b"\r\n\r\n") {
-                self.answer = Answer::to(&self.request).ok_or(ErrorKind::InvalidData)?;
+                self.response = PendingResponse::for_request(&self.request).ok_or(ErrorKind::InvalidData)?;
                 self.request.clear();
             } else {
                 match self.socket.read(&mut buffer)? {
-                    0 => return Ok(Turn::Over),
+                    0 => return Ok(Progress::Closed),
                     length => self.request.extend_from_slice(&buffer[..length]),
                 }
             }
@@ -131,9 +137,9 @@ impl Visitor {
     }
 }
 
-impl Answer {
-    /// Only the lab's own clients come here, so only their form of request is known.
-    fn to(request: &[u8]) -> Option<Self> {
+impl PendingResponse {
+    /// Parses only the form of request that the lab's own clients send.
+    fn for_request(request: &[u8]) -> Option<Self> {
         let (size, rest) = str::from_utf8(request).ok()?.strip_prefix("GET /")?.split_once(' ')?;
         let body = size.parse().ok()?;
         let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {body}\r\n\r\n").into_bytes();

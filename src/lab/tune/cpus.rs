@@ -1,4 +1,5 @@
-//! Who runs on which CPU. Threads and children inherit what is set here for the calling thread.
+//! Assigns CPUs and scheduling policies. They are set for the calling thread, whose threads and child processes inherit
+//! them.
 
 use std::process::Command;
 
@@ -9,7 +10,7 @@ use super::settings::{Placement, Settings};
 
 pub struct Layout {
     pub server: Vec<usize>,
-    /// For the clients and the backend.
+    /// The clients and the backend run on these CPUs.
     pub load: Vec<usize>,
 }
 
@@ -27,7 +28,7 @@ impl Layout {
     }
 }
 
-/// The same for the threads of one core, which slow each other down.
+/// Returns an identifier that is equal for the hardware threads of one core, which slow each other down.
 fn core_of(cpu: usize) -> Option<String> {
     std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()
 }
@@ -42,18 +43,27 @@ pub fn move_to(cpus: &[usize]) -> anyhow::Result<()> {
 }
 
 /// Some servers, hitch among them, pin themselves outside the CPUs that they inherit.
-pub fn bring_back(thread: Pid, cpus: &[usize]) {
-    let has_strayed = |set: CpuSet| (0..CpuSet::MAX_CPU).any(|cpu| set.is_set(cpu) && !cpus.contains(&cpu));
-    if sched_getaffinity(Some(thread)).is_ok_and(has_strayed) {
-        // It may have ended, or be a kernel worker.
+pub fn restore_affinity(thread: Pid, cpus: &[usize]) {
+    let is_outside = |set: CpuSet| (0..CpuSet::MAX_CPU).any(|cpu| set.is_set(cpu) && !cpus.contains(&cpu));
+    if sched_getaffinity(Some(thread)).is_ok_and(is_outside) {
+        // The call fails harmlessly if the thread has ended or is a kernel worker.
         let _ = sched_setaffinity(Some(thread), &set_of(cpus));
     }
 }
 
-/// `policy` is a flag of chrt's.
-pub fn schedule_as(policy: &str) -> anyhow::Result<()> {
+/// A scheduling policy of sched(7).
+pub enum Policy {
+    Batch,
+    Idle,
+}
+
+pub fn set_policy(policy: Policy) -> anyhow::Result<()> {
+    let flag = match policy {
+        Policy::Batch => "--batch",
+        Policy::Idle => "--idle",
+    };
     let thread = gettid().as_raw_nonzero().to_string();
-    let chrt = Command::new("chrt").args([policy, "--pid", "0", &thread]).output();
+    let chrt = Command::new("chrt").args([flag, "--pid", "0", &thread]).output();
     let chrt = chrt.context("this experiment needs the program chrt: install util-linux")?;
     ensure!(chrt.status.success(), "{}", String::from_utf8_lossy(&chrt.stderr).trim());
     Ok(())
@@ -61,6 +71,8 @@ pub fn schedule_as(policy: &str) -> anyhow::Result<()> {
 
 fn set_of(cpus: &[usize]) -> CpuSet {
     let mut set = CpuSet::new();
-    cpus.iter().for_each(|cpu| set.set(*cpu));
+    for &cpu in cpus {
+        set.set(cpu);
+    }
     set
 }

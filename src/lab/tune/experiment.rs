@@ -1,4 +1,5 @@
-//! The experiment file, and the cells that it spells out.
+//! Parses an experiment file, and expands its matrix into cells. Every setting is validated here, before any server
+//! starts.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -10,13 +11,13 @@ use serde::Deserialize;
 use toml::{Spanned, Table, Value};
 
 use super::metric::{Metric, Statistic};
-use super::servers::Kind;
+use super::servers::ServerKind;
 use super::settings::{Settings, Time};
 use crate::config::text;
 use crate::sys::disk::{Disk, LocalDisk};
 
 const FORMAT: i64 = 1;
-const MOST_CELLS: usize = 10_000;
+const MAX_CELLS: usize = 10_000;
 const SERVER: &str = "server";
 
 pub struct Experiment {
@@ -24,7 +25,7 @@ pub struct Experiment {
     pub description: String,
     pub statistic: Statistic,
     pub quick: bool,
-    pub programs: BTreeMap<Kind, PathBuf>,
+    pub programs: BTreeMap<ServerKind, PathBuf>,
     pub comparisons: Vec<Comparison>,
 }
 
@@ -40,7 +41,7 @@ pub struct Comparison {
 pub struct Cell {
     pub row: String,
     pub column: String,
-    pub server: Kind,
+    pub server: ServerKind,
     pub settings: Settings,
     pub note: Option<String>,
 }
@@ -66,7 +67,7 @@ struct File {
     #[serde(default)]
     statistic: Statistic,
     #[serde(default)]
-    programs: BTreeMap<Kind, PathBuf>,
+    programs: BTreeMap<ServerKind, PathBuf>,
     #[serde(default)]
     defaults: Table,
     comparison: Vec<Spanned<Table>>,
@@ -129,13 +130,13 @@ impl Comparison {
         ensure!(repeats <= 1000, "`repeats` can be at most 1000");
         let repeats = if overrides.quick && overrides.repeats.is_none() { 1 } else { repeats };
         let show: Option<Vec<Metric>> = take(&mut keys, "show")?;
-        let servers: Vec<Kind> = take(&mut keys, "servers")?.unwrap_or(vec![Kind::Ringbolt]);
+        let servers: Vec<ServerKind> = take(&mut keys, "servers")?.unwrap_or(vec![ServerKind::Ringbolt]);
 
         let mut axes = Vec::new();
         list_axes("", take(&mut keys, "vary")?.unwrap_or_default(), &mut axes)?;
         let named = (SERVER.to_owned(), servers.iter().map(|server| server.name().into()).collect());
         match servers[..] {
-            [Kind::Ringbolt] if !axes.is_empty() => {}
+            [ServerKind::Ringbolt] if !axes.is_empty() => {}
             [_] => axes.insert(0, named),
             _ => axes.push(named),
         }
@@ -149,7 +150,7 @@ impl Comparison {
         axes.push(across);
 
         let count = axes.iter().fold(1, |count: usize, (_, values)| count.saturating_mul(values.len()));
-        ensure!((1..=MOST_CELLS).contains(&count), "`servers` and `vary` must give from 1 to {MOST_CELLS} cells");
+        ensure!((1..=MAX_CELLS).contains(&count), "`servers` and `vary` must give from 1 to {MAX_CELLS} cells");
         let cell = |index| Cell::new(&keys, servers[0], &choices(&axes, index), overrides);
         let cells = (0..count).map(cell).collect::<anyhow::Result<Vec<_>>>()?;
         let show = show.filter(|show| !show.is_empty()).unwrap_or_else(|| Metric::usual(cells[0].settings.method));
@@ -158,7 +159,12 @@ impl Comparison {
 }
 
 impl Cell {
-    fn new(keys: &Table, mut server: Kind, choices: &[(&str, &Value)], overrides: &Overrides) -> anyhow::Result<Self> {
+    fn new(
+        keys: &Table,
+        mut server: ServerKind,
+        choices: &[(&str, &Value)],
+        overrides: &Overrides,
+    ) -> anyhow::Result<Self> {
         let mut keys = keys.clone();
         for &(path, value) in choices {
             let nest = |inner, key: &str| Value::Table(Table::from_iter([(key.to_owned(), inner)]));
@@ -171,7 +177,7 @@ impl Cell {
         let mut settings: Settings = keys.try_into().map_err(one_line)?;
         settings.duration = overrides.duration.map_or(settings.duration, Time);
         settings.check()?;
-        if server != Kind::Ringbolt {
+        if server != ServerKind::Ringbolt {
             settings.ringbolt.clear();
         }
         if overrides.quick {
@@ -195,6 +201,10 @@ impl Cell {
     }
 }
 
+pub(super) fn cell_name(row: &str, column: &str) -> String {
+    format!("{row} {column}").trim_start().to_owned()
+}
+
 /// Turns `vary`, whose tables may nest, into dotted keys with their values.
 fn list_axes(prefix: &str, vary: Table, axes: &mut Vec<(String, Vec<Value>)>) -> anyhow::Result<()> {
     for (key, values) in vary {
@@ -207,7 +217,7 @@ fn list_axes(prefix: &str, vary: Table, axes: &mut Vec<(String, Vec<Value>)>) ->
     Ok(())
 }
 
-/// The value of each axis in cell number `index`. The last axis changes fastest.
+/// Returns the value of each axis in cell number `index`. The last axis changes fastest.
 fn choices(axes: &[(String, Vec<Value>)], mut index: usize) -> Vec<(&str, &Value)> {
     let mut chosen = Vec::new();
     for (key, values) in axes.iter().rev() {
@@ -237,6 +247,8 @@ fn one_line(error: toml::de::Error) -> anyhow::Error {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::{Experiment, Overrides, Path};
 
     const MATRIX: &str = "format = 1\n[defaults]\nringbolt.ktls_threshold = 5\n[[comparison]]\nname = 'a'\n\
@@ -247,7 +259,7 @@ mod tests {
     }
 
     #[test]
-    fn a_matrix_is_spelled_out_and_fitted() {
+    fn a_matrix_is_expanded_and_fitted() {
         let cells = parse(MATRIX).unwrap().comparisons.remove(0).cells;
         let labels: Vec<_> = cells.iter().map(|cell| format!("{}|{}", cell.row, cell.column)).collect();
         assert_eq!(labels, ["hold=10|ktls=off", "hold=10|ktls=auto", "hold=9000|ktls=off", "hold=9000|ktls=auto"]);
@@ -263,14 +275,14 @@ mod tests {
         }
     }
 
-    #[test]
-    fn every_error_names_the_file() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..500 {
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 500, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_error_names_the_file(start in 0..MATRIX.len() - 12, length in 0..12_usize, insert in r"(0|\[\]|\.|é)?") {
             let mut text = MATRIX.to_owned();
-            let start = random.usize(..text.len() - 12);
-            text.replace_range(start..start + random.usize(..12), random.choice(["", "0", "[]", ".", "é"]).unwrap());
-            assert!(parse(&text).err().is_none_or(|error| error.to_string().starts_with("x.toml")));
+            text.replace_range(start..start + length, &insert);
+            prop_assert!(parse(&text).err().is_none_or(|error| error.to_string().starts_with("x.toml")));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Certificates and files for the servers, each made once, in a private folder that is removed at the end.
+//! Generates certificates and files for the servers, once each. They are kept in a private folder that is removed at
+//! the end.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
@@ -8,12 +9,12 @@ use anyhow::Context;
 use rcgen::{CertificateParams, DnType, KeyPair, RsaKeySize};
 use tempfile::TempDir;
 
-use super::settings::Key;
+use super::settings::KeyType;
 use crate::lab::load::Size;
 
 pub struct Fixtures {
     folder: TempDir,
-    keys: Vec<(Key, KeyPair)>,
+    keys: Vec<(KeyType, KeyPair)>,
 }
 
 impl Fixtures {
@@ -27,8 +28,8 @@ impl Fixtures {
         self.folder.path()
     }
 
-    /// A folder of `count` files, each a certificate with its key.
-    pub fn certificates(&mut self, key: Key, count: usize) -> anyhow::Result<PathBuf> {
+    /// Returns a folder of `count` files, each a certificate with its key.
+    pub fn certificates(&mut self, key: KeyType, count: usize) -> anyhow::Result<PathBuf> {
         let folder = self.folder().join(format!("{key:?}-{count}"));
         if folder.exists() {
             return Ok(folder);
@@ -40,7 +41,7 @@ impl Fixtures {
         fs::create_dir(&folder)?;
         for index in 0..count {
             // RSA keys take too long to make by the thousand.
-            let own = (key == Key::P256).then(|| generate(key)).transpose()?;
+            let own = (key == KeyType::P256).then(|| generate(key)).transpose()?;
             let pair = own.as_ref().unwrap_or(common);
             let mut params = CertificateParams::new([site_name(index)])?;
             params.distinguished_name.push(DnType::CommonName, site_name(index));
@@ -49,7 +50,7 @@ impl Fixtures {
         Ok(folder)
     }
 
-    /// A folder with a file of `size` bytes, named by that number.
+    /// Returns a folder with a file of `size` bytes, named by that number.
     pub fn root_with(&self, size: Size) -> io::Result<PathBuf> {
         let root = self.folder().join("www");
         let path = root.join(size.0.to_string());
@@ -71,10 +72,10 @@ pub fn certificate(folder: &Path, index: usize) -> PathBuf {
     folder.join(format!("{index}.pem"))
 }
 
-fn generate(key: Key) -> Result<KeyPair, rcgen::Error> {
+fn generate(key: KeyType) -> Result<KeyPair, rcgen::Error> {
     match key {
-        Key::P256 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
-        Key::Rsa2048 => KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, RsaKeySize::_2048),
-        Key::Rsa4096 => KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, RsaKeySize::_4096),
+        KeyType::P256 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
+        KeyType::Rsa2048 => KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, RsaKeySize::_2048),
+        KeyType::Rsa4096 => KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, RsaKeySize::_4096),
     }
 }

@@ -1,4 +1,4 @@
-//! The machine that the results come from.
+//! Describes the machine that the results come from. It reads Linux's /proc, and leaves out what is missing there.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -22,21 +22,21 @@ const SYSCTLS: [&str; 9] = [
 ];
 
 #[derive(Serialize)]
-pub struct Host {
+pub struct HostInfo {
     pub kernel: String,
     pub cpu: String,
-    /// Those that this process may use.
+    /// This process may use these CPUs.
     pub cpus: Vec<usize>,
     pub descriptor_limit: u64,
-    /// By their paths below /proc/sys. After a change of one, earlier samples are not used.
+    /// The keys are paths below /proc/sys. After a value changes, earlier samples are not reused.
     pub sysctls: BTreeMap<&'static str, String>,
     pub memory_measure: MemoryMeasure,
-    /// Of the program that generates the load.
+    /// This identifies the build of the program that generates the load.
     pub build: String,
     pub debug_build: bool,
 }
 
-/// The same for every server of a run.
+/// How memory is measured. Every server of a run is measured in the same way.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum MemoryMeasure {
@@ -55,7 +55,7 @@ impl MemoryMeasure {
     }
 }
 
-impl Host {
+impl HostInfo {
     pub fn describe() -> anyhow::Result<Self> {
         let system = rustix::system::uname();
         let machine = || system.machine().to_string_lossy().into_owned();
@@ -63,7 +63,7 @@ impl Host {
             kernel: system.release().to_string_lossy().into_owned(),
             cpu: field("/proc/cpuinfo", "model name").unwrap_or_else(machine),
             cpus: cpus::allowed()?,
-            descriptor_limit: crate::lab::allow_most_descriptors(),
+            descriptor_limit: crate::lab::process::raise_descriptor_limit(),
             sysctls: SYSCTLS
                 .into_iter()
                 .filter_map(|name| Some((name, field(&format!("/proc/sys/{name}"), "")?)))
@@ -82,17 +82,17 @@ fn may_trace_anyone() -> bool {
     rustix::process::geteuid().is_root() && capabilities.is_some_and(|bits| bits & CAP_SYS_PTRACE != 0)
 }
 
-/// Tells two builds of one version apart.
+/// Returns an identifier that differs between two builds of one version.
 pub fn build_of(program: &Path) -> String {
     fs::metadata(program).map(|file| format!("{}-{}", file.len(), file.mtime())).unwrap_or_default()
 }
 
-/// Connections that the kernel has encrypted for since it started, if it can do that at all.
+/// Counts the kernel TLS connections since boot, or returns `None` without kernel TLS.
 pub fn kernel_tls_connections() -> Option<u64> {
     ["TlsTxSw", "TlsTxDevice"].iter().map(|name| field("/proc/net/tls_stat", name)?.parse::<u64>().ok()).sum()
 }
 
-/// The value in the first line of a /proc file that starts with `name`.
+/// Returns the value in the first line of a /proc file that starts with `name`.
 pub fn field(path: &str, name: &str) -> Option<String> {
     let text = fs::read_to_string(path).ok()?;
     let value = text.lines().find_map(|line| line.strip_prefix(name))?;

@@ -1,4 +1,5 @@
-//! `samples.jsonl`: every finished measurement, one a line, so that an interruption loses none.
+//! Appends each finished measurement to `samples.jsonl`, so that an interruption loses none. A file lock keeps out a
+//! second writer.
 
 use std::fs::{File, TryLockError};
 use std::io::{Read, Write};
@@ -8,9 +9,9 @@ use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::host::Host;
-use super::results::Sample;
-use super::servers::{Kind, Program};
+use super::host::HostInfo;
+use super::sample::Sample;
+use super::servers::{Program, ServerKind};
 use super::settings::Settings;
 
 const FORMAT: u32 = 1;
@@ -25,13 +26,13 @@ pub struct Journal {
 #[derive(Serialize, Deserialize)]
 struct Entry {
     format: u32,
-    /// A sample is used again only when all of this is unchanged.
+    /// A sample is reused only if its conditions are unchanged.
     conditions: Value,
     sample: Sample,
 }
 
 impl Journal {
-    pub fn open(path: &Path, host: &Host) -> anyhow::Result<Self> {
+    pub fn open(path: &Path, host: &HostInfo) -> anyhow::Result<Self> {
         let cannot = || format!("cannot use {}", path.display());
         let mut file = File::options().read(true).append(true).create(true).open(path).with_context(cannot)?;
         if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
@@ -39,7 +40,7 @@ impl Journal {
         }
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).with_context(cannot)?;
-        // A crash can leave half a line, which must not swallow the next one.
+        // A crash can leave half a line, which must be ended before the next is appended.
         if bytes.last().is_some_and(|last| *last != b'\n') {
             file.write_all(b"\n").with_context(cannot)?;
         }
@@ -48,14 +49,14 @@ impl Journal {
         Ok(Self { path: path.to_owned(), file, host: json!(host), entries })
     }
 
-    pub fn samples(&self, server: Kind, program: &Program, settings: &Settings) -> Vec<Sample> {
+    pub fn samples(&self, server: ServerKind, program: &Program, settings: &Settings) -> Vec<Sample> {
         let conditions = self.conditions(server, program, settings);
         self.entries.iter().filter(|entry| entry.conditions == conditions).map(|entry| entry.sample.clone()).collect()
     }
 
     pub fn append(
         &mut self,
-        server: Kind,
+        server: ServerKind,
         program: &Program,
         settings: &Settings,
         sample: &Sample,
@@ -65,7 +66,7 @@ impl Journal {
         self.file.write_all(line.as_bytes()).with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    fn conditions(&self, server: Kind, program: &Program, settings: &Settings) -> Value {
+    fn conditions(&self, server: ServerKind, program: &Program, settings: &Settings) -> Value {
         json!({ "host": self.host, "server": server, "program": program, "settings": settings })
     }
 }

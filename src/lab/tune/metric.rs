@@ -1,4 +1,4 @@
-//! The figures that a measurement gives.
+//! The metrics that a measurement gives. Their names appear in experiment and result files, so they are stable.
 
 use serde::{Deserialize, Serialize};
 
@@ -62,18 +62,18 @@ impl Metric {
         matches!(self, Tps | OfferedTps | MibPerSecond | ResumedPercent | KtlsPercent | QuietestShardPercent)
     }
 
-    /// As in the experiment file and the results.
+    /// Returns the name that experiment and result files use.
     pub fn name(self) -> String {
         serde_json::to_value(self).ok().and_then(|name| name.as_str().map(str::to_owned)).unwrap_or_default()
     }
 }
 
-/// Which of a cell's repeats stands for it.
+/// Selects the figure that represents a cell's repeats.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Statistic {
     #[default]
     Median,
-    /// Suits CPU time, which noise only ever adds to.
+    /// The best repeat suits CPU time, which noise can only increase.
     Best,
 }

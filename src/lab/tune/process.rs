@@ -1,4 +1,5 @@
-//! A running server, with all of its processes, and what it costs.
+//! Starts a server, and measures its CPU time and memory. All of its processes are assumed to stay in its process
+//! group.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -14,27 +15,27 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use super::cpus;
 use super::host::{self, MemoryMeasure};
 
-// Places in /proc/PID/stat, counted from the field after the name.
+// These are positions in /proc/PID/stat, counted from the field after the name.
 const STATE: usize = 0;
 const GROUP: usize = 2;
 const USER_TICKS: usize = 11;
 const SYSTEM_TICKS: usize = 12;
 
-/// Killed when dropped.
+/// A running server, which is killed when it is dropped.
 pub struct Server {
     child: Child,
     log: PathBuf,
 }
 
-/// CPU time so far.
+/// The CPU time that a server has used so far.
 pub struct Usage {
-    /// Of every thread, those that have ended too.
+    /// The total includes threads that have ended.
     pub seconds: f64,
     pub ticks_by_thread: HashMap<Pid, u64>,
 }
 
 impl Server {
-    /// In a process group of its own, so that its workers can be found, and ended, and nothing else is.
+    /// Starts the server in its own process group, so that exactly its workers can be found and killed.
     pub fn start(mut command: Command, log: &Path) -> anyhow::Result<Self> {
         let output = File::create(log).with_context(|| format!("cannot create {}", log.display()))?;
         command.process_group(0).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
@@ -48,18 +49,18 @@ impl Server {
         stat(&format!("/proc/{}", self.child.id())).is_none_or(|fields| fields[STATE] == "Z")
     }
 
-    pub fn last_words(&self) -> String {
+    pub fn log_tail(&self) -> String {
         let log = String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned();
         let lines: Vec<&str> = log.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
         match lines[lines.len().saturating_sub(3)..].join(" / ") {
-            words if words.is_empty() => "it logged nothing".into(),
-            words => format!("{:.500}", words.replace(char::is_control, " ")),
+            tail if tail.is_empty() => "it logged nothing".into(),
+            tail => format!("{:.500}", tail.replace(char::is_control, " ")),
         }
     }
 
     pub fn confine(&self, cpus: &[usize]) {
         for (_, thread) in threads_of(&self.processes()) {
-            cpus::bring_back(thread, cpus);
+            cpus::restore_affinity(thread, cpus);
         }
     }
 
@@ -99,7 +100,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-        // Closing thousands of sockets takes a while, and must not run into the next measurement.
+        // Closing thousands of sockets takes a while, and must not overlap the next measurement.
         for _ in 0..1000 {
             if self.processes().is_empty() {
                 break;

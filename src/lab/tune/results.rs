@@ -1,16 +1,16 @@
-//! What an experiment found. This is `results.json`.
+//! Aggregates samples into an experiment's results. These types are the released format of `results.json`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::Job;
-use super::experiment::{self, Experiment};
-use super::host::Host;
+use super::experiment::{self, Experiment, cell_name};
+use super::host::HostInfo;
+use super::job::Job;
 use super::metric::{Metric, Statistic};
-use super::servers::{Kind, Program};
+use super::sample::{Sample, Status};
+use super::servers::{Program, ServerKind};
 use super::settings::Settings;
-use crate::lab::load::Summary;
 
 const FORMAT: u32 = 1;
 
@@ -21,9 +21,9 @@ pub struct Results {
     pub description: String,
     pub statistic: Statistic,
     pub quick: bool,
-    pub host: Host,
-    /// Those that were found.
-    pub programs: BTreeMap<Kind, Program>,
+    pub host: HostInfo,
+    /// Only the programs that were found are listed.
+    pub programs: BTreeMap<ServerKind, Program>,
     pub comparisons: Vec<Comparison>,
 }
 
@@ -32,7 +32,7 @@ pub struct Comparison {
     pub name: String,
     pub description: String,
     pub show: Vec<Metric>,
-    /// Row by row.
+    /// The cells are ordered by row.
     pub cells: Vec<Cell>,
 }
 
@@ -40,7 +40,7 @@ pub struct Comparison {
 pub struct Cell {
     pub row: String,
     pub column: String,
-    pub server: Kind,
+    pub server: ServerKind,
     pub settings: Settings,
     pub status: Status,
     pub notes: Vec<String>,
@@ -48,32 +48,9 @@ pub struct Cell {
     pub samples: Vec<Sample>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    Measured,
-    /// Interrupted before its last repeat.
-    Unfinished,
-    Missing,
-    Unsupported,
-    Failed,
-}
-
-/// One repeat of one cell.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Sample {
-    pub metrics: BTreeMap<Metric, f64>,
-    pub notes: Vec<String>,
-    pub negotiated: Option<String>,
-    /// The share of the server's CPU time that each of its busiest threads had.
-    pub shard_percent: Vec<f64>,
-    /// Of a ramp, in order of rate.
-    pub steps: Vec<Summary>,
-}
-
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Spread {
-    /// The experiment's statistic.
+    /// The value is the median or the best repeat, as the experiment chose.
     pub value: f64,
     pub median: f64,
     pub min: f64,
@@ -84,8 +61,8 @@ pub struct Spread {
 impl Results {
     pub(super) fn gather(
         experiment: &Experiment,
-        host: Host,
-        programs: BTreeMap<Kind, Result<Program, String>>,
+        host: HostInfo,
+        programs: BTreeMap<ServerKind, Result<Program, String>>,
         jobs: &[Job],
     ) -> Self {
         let cell = |cell| Some(Cell::gather(cell, jobs.iter().find(|job| job.measures(cell))?, experiment.statistic));
@@ -120,7 +97,7 @@ impl Comparison {
 
 impl Cell {
     fn gather(cell: &experiment::Cell, job: &Job, statistic: Statistic) -> Self {
-        let (status, obstacle) = match &job.obstacle {
+        let (status, stop_reason) = match &job.stop_reason {
             Some((status, why)) => (*status, Some(why)),
             None if job.samples.len() < job.repeats => (Status::Unfinished, None),
             None => (Status::Measured, None),
@@ -136,7 +113,7 @@ impl Cell {
             server: cell.server,
             settings: cell.settings.clone(),
             status,
-            notes: obstacle.into_iter().chain(&cell.note).chain(remarks).cloned().collect(),
+            notes: stop_reason.into_iter().chain(&cell.note).chain(remarks).cloned().collect(),
             metrics: values
                 .into_iter()
                 .map(|(metric, values)| (metric, Spread::of(values, metric, statistic)))
@@ -149,7 +126,7 @@ impl Cell {
         cell_name(&self.row, &self.column)
     }
 
-    /// The repeat whose rate is nearest the cell's.
+    /// Returns the repeat whose rate is nearest the cell's.
     pub fn typical_sample(&self) -> Option<&Sample> {
         let typical = self.metrics.get(&Metric::Tps)?.value;
         let distance = |sample: &Sample| sample.metrics.get(&Metric::Tps).map_or(f64::MAX, |tps| (tps - typical).abs());
@@ -157,27 +134,13 @@ impl Cell {
     }
 }
 
-pub(super) fn cell_name(row: &str, column: &str) -> String {
-    format!("{row} {column}").trim_start().to_owned()
-}
-
-impl Status {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Measured => "measured",
-            Self::Unfinished => "unfinished",
-            Self::Missing => "missing",
-            Self::Unsupported => "unsupported",
-            Self::Failed => "failed",
-        }
-    }
-}
-
 impl Spread {
     fn of(mut values: Vec<f64>, metric: Metric, statistic: Statistic) -> Self {
         values.sort_by(f64::total_cmp);
         let count = values.len();
-        let (min, median, max) = (values[0], values[(count - 1) / 2].midpoint(values[count / 2]), values[count - 1]);
+        let min = values[0];
+        let median = values[(count - 1) / 2].midpoint(values[count / 2]);
+        let max = values[count - 1];
         let value = match statistic {
             Statistic::Median => median,
             Statistic::Best if metric.more_is_better() => max,
@@ -186,7 +149,8 @@ impl Spread {
         Self { value, median, min, max, count }
     }
 
-    /// Whether the two differ by no more than the repeats of either do. Fewer than three repeats cannot tell.
+    /// Returns whether the two differ by no more than the repeats of either do, or `None` with fewer than three
+    /// repeats.
     pub fn is_within_noise_of(&self, other: &Self) -> Option<bool> {
         let noise = (self.max - self.min).max(other.max - other.min);
         let overlap = self.min <= other.max && other.min <= self.max;

@@ -13,12 +13,12 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
-use super::settings::{Settings, Target};
+use super::settings::{Settings, Workload};
 use super::{experiment, fixtures, host};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum ServerKind {
     Ringbolt,
     Haproxy,
     Hitch,
@@ -28,14 +28,14 @@ pub enum Kind {
     Plain,
 }
 
-impl Kind {
+impl ServerKind {
     pub fn name(self) -> &'static str {
         ["ringbolt", "haproxy", "hitch", "nginx", "stunnel", "plain"][self as usize]
     }
 
-    /// Why this server cannot be run with these settings.
-    pub fn lacks(self, settings: &Settings) -> Option<&'static str> {
-        if settings.target == Target::Files && !matches!(self, Self::Ringbolt | Self::Nginx) {
+    /// Returns the reason why this server cannot run with these settings, if there is one.
+    pub fn unsupported_reason(self, settings: &Settings) -> Option<&'static str> {
+        if settings.target == Workload::Files && !matches!(self, Self::Ringbolt | Self::Nginx) {
             return Some("it does not serve files");
         }
         let reads_folders = matches!(self, Self::Ringbolt | Self::Haproxy | Self::Hitch);
@@ -48,24 +48,24 @@ pub struct Program {
     pub path: PathBuf,
     pub version: String,
     build: String,
-    /// All that it prints about itself.
+    /// The banner is the whole output of the program's version flag.
     #[serde(skip)]
     banner: String,
 }
 
 impl Program {
-    pub fn find(kind: Kind, chosen: &BTreeMap<Kind, PathBuf>) -> Result<Self, String> {
-        let is_plain = kind == Kind::Plain;
+    pub fn find(kind: ServerKind, chosen: &BTreeMap<ServerKind, PathBuf>) -> Result<Self, String> {
+        let is_plain = kind == ServerKind::Plain;
         let (kind, names, flag): (_, &[&str], _) = match kind {
-            Kind::Ringbolt => (kind, &[], "--version"),
-            Kind::Haproxy | Kind::Plain => (Kind::Haproxy, &["haproxy"], "-vv"),
-            Kind::Hitch => (kind, &["hitch"], "--version"),
-            Kind::Nginx => (kind, &["nginx"], "-V"),
-            Kind::Stunnel => (kind, &["stunnel4", "stunnel"], "-version"),
+            ServerKind::Ringbolt => (kind, &[], "--version"),
+            ServerKind::Haproxy | ServerKind::Plain => (ServerKind::Haproxy, &["haproxy"], "-vv"),
+            ServerKind::Hitch => (kind, &["hitch"], "--version"),
+            ServerKind::Nginx => (kind, &["nginx"], "-V"),
+            ServerKind::Stunnel => (kind, &["stunnel4", "stunnel"], "-version"),
         };
         let path = match chosen.get(&kind) {
             Some(path) => std::path::absolute(path).ok(),
-            None if kind == Kind::Ringbolt => env::current_exe().ok(),
+            None if kind == ServerKind::Ringbolt => env::current_exe().ok(),
             None => names.iter().find_map(|name| search(name)),
         };
         let path = path.ok_or(format!("{} is not installed: install it, or name it under [programs]", kind.name()))?;
@@ -87,8 +87,8 @@ fn search(name: &str) -> Option<PathBuf> {
     folders.map(|folder| folder.join(name)).find(|program| program.is_file())
 }
 
-/// The program's own version, and that of its TLS library if it tells.
-fn version_in(banner: &str, kind: Kind) -> String {
+/// Returns the program's version, and that of its TLS library if the banner has it.
+fn version_in(banner: &str, kind: ServerKind) -> String {
     let line_with = |words: &str| banner.lines().find(|line| line.to_lowercase().contains(words));
     let number = |line: &str| {
         let is_version = |word: &&str| word.starts_with(|first: char| first.is_ascii_digit()) && word.contains('.');
@@ -105,12 +105,12 @@ fn version_in(banner: &str, kind: Kind) -> String {
     own + &library.unwrap_or_default()
 }
 
-/// What a server is to do.
+/// The inputs from which a server's configuration is written.
 pub struct Setup<'a> {
     pub settings: &'a Settings,
     pub address: SocketAddr,
     pub backend: SocketAddr,
-    /// Set when it serves files instead of relaying.
+    /// The root is set if the server serves files instead of relaying.
     pub root: Option<PathBuf>,
     pub certificates: PathBuf,
     pub scratch: &'a Path,
@@ -119,14 +119,16 @@ pub struct Setup<'a> {
 
 impl Setup<'_> {
     /// Writes the configuration, and returns the command that runs the server in the foreground.
-    pub fn command(&self, kind: Kind, program: &Program) -> anyhow::Result<Command> {
+    pub fn command(&self, kind: ServerKind, program: &Program) -> anyhow::Result<Command> {
         let (text, flags): (_, &[&str]) = match kind {
-            Kind::Ringbolt => (self.ringbolt()?, &["serve", "--config"]),
-            Kind::Haproxy => (self.haproxy(&format!("ssl crt \"{}\"", self.certificates.display())), &["-db", "-f"]),
-            Kind::Plain => (self.haproxy(""), &["-db", "-f"]),
-            Kind::Hitch => (self.hitch(), &["--config"]),
-            Kind::Nginx => (self.nginx(&program.banner), &["-e", "stderr", "-c"]),
-            Kind::Stunnel => (self.stunnel(), &[]),
+            ServerKind::Ringbolt => (self.ringbolt()?, &["serve", "--config"]),
+            ServerKind::Haproxy => {
+                (self.haproxy(&format!("ssl crt \"{}\"", self.certificates.display())), &["-db", "-f"])
+            }
+            ServerKind::Plain => (self.haproxy(""), &["-db", "-f"]),
+            ServerKind::Hitch => (self.hitch(), &["--config"]),
+            ServerKind::Nginx => (self.nginx(&program.banner), &["-e", "stderr", "-c"]),
+            ServerKind::Stunnel => (self.stunnel(), &[]),
         };
         let config = self.scratch.join(format!("{}.conf", kind.name()));
         fs::write(&config, text).with_context(|| format!("cannot write {}", config.display()))?;
@@ -153,10 +155,10 @@ impl Setup<'_> {
     fn haproxy(&self, tls: &str) -> String {
         let Self { address, backend, settings: Settings { shards, .. }, .. } = self;
         let buffers = self.for_bulk("tune.bufsize 262144");
-        // Left alone, it sizes its tables for a limit that can be a billion.
-        let most = self.most_descriptors() / 2 - 100;
+        // By default HAProxy sizes its tables for the descriptor limit, which can be a billion.
+        let max_connections = self.descriptor_budget() / 2 - 100;
         format!(
-            "global\n nbthread {shards}\n maxconn {most}\n {buffers}\n\
+            "global\n nbthread {shards}\n maxconn {max_connections}\n {buffers}\n\
              defaults\n mode tcp\n timeout connect 5s\n timeout client 10m\n timeout server 10m\n\
              listen main\n bind {address} {tls}\n server origin {backend}\n"
         )
@@ -164,8 +166,10 @@ impl Setup<'_> {
 
     fn hitch(&self) -> String {
         let bracketed = |address: SocketAddr| format!("[{}]:{}", address.ip(), address.port());
-        let (frontend, backend) = (bracketed(self.address), bracketed(self.backend));
-        let (shards, folder) = (self.settings.shards, self.certificates.display());
+        let frontend = bracketed(self.address);
+        let backend = bracketed(self.backend);
+        let shards = self.settings.shards;
+        let folder = self.certificates.display();
         let user = if is_root() { "user = \"nobody\"" } else { "" };
         format!(
             "frontend = \"{frontend}\"\nbackend = \"{backend}\"\nworkers = {shards}\nbacklog = 4096\n\
@@ -175,15 +179,17 @@ impl Setup<'_> {
 
     fn nginx(&self, banner: &str) -> String {
         let Self { address, backend, settings: Settings { shards, .. }, .. } = self;
-        let (pem, scratch) = (self.first_certificate(), self.scratch.display());
+        let pem = self.first_certificate();
+        let scratch = self.scratch.display();
         let tls = format!(
             "listen {address} ssl reuseport backlog=4096; ssl_protocols TLSv1.2 TLSv1.3;\n\
              ssl_session_cache shared:sessions:10m; ssl_certificate \"{pem}\"; ssl_certificate_key \"{pem}\";"
         );
         let mut preamble = String::from(if is_root() { "user root;\n" } else { "" });
         let service = if let Some(root) = &self.root {
-            let (root, buffers) = (root.display(), self.for_bulk("output_buffers 1 256k;"));
-            // Ringbolt uses kernel TLS where there is any, and so should its rival.
+            let root = root.display();
+            let buffers = self.for_bulk("output_buffers 1 256k;");
+            // Ringbolt uses kernel TLS where there is any, and so should nginx.
             let has_ktls = host::kernel_tls_connections().is_some() && banner.contains("OpenSSL 3");
             let ktls = if has_ktls { "ssl_conf_command Options KTLS;" } else { "" };
             let unused = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
@@ -201,17 +207,18 @@ impl Setup<'_> {
             let buffers = self.for_bulk("proxy_buffer_size 256k;");
             format!("stream {{ server {{ {tls} proxy_pass {backend}; {buffers} }} }}")
         };
-        // It starts to close idle connections when a sixteenth of these is left.
-        let most = self.most_descriptors() - 100;
+        // nginx starts to close idle connections when only a sixteenth of `worker_connections` is free.
+        let max_connections = self.descriptor_budget() - 100;
         format!(
             "{preamble}daemon off; pid \"{scratch}/nginx.pid\"; error_log stderr; worker_processes {shards};\n\
-             events {{ worker_connections {most}; }}\n{service}\n"
+             events {{ worker_connections {max_connections}; }}\n{service}\n"
         )
     }
 
-    /// It starts a thread for each connection, so only its CPUs follow `shards`.
+    /// stunnel starts a thread for each connection, so `shards` sets only its CPUs.
     fn stunnel(&self) -> String {
-        let (Self { address, backend, .. }, pem) = (self, self.first_certificate());
+        let Self { address, backend, .. } = self;
+        let pem = self.first_certificate();
         format!(
             "foreground = yes\nsyslog = no\ndebug = 3\n[main]\naccept = {address}\nconnect = {backend}\ncert = {pem}\n"
         )
@@ -225,8 +232,8 @@ impl Setup<'_> {
         if self.settings.large_buffers { setting } else { "" }
     }
 
-    /// Room for what the cell needs, within the limit.
-    fn most_descriptors(&self) -> u64 {
+    /// Returns enough descriptors for the cell, within the limit.
+    fn descriptor_budget(&self) -> u64 {
         let needed = 3 * (self.settings.held() + self.settings.clients()) as u64;
         needed.max(20_000).min(self.descriptors).max(256)
     }

@@ -1,4 +1,5 @@
-//! Everything that one measurement depends on, as the experiment file names it.
+//! The settings of one measurement, as the experiment file names them. Other modules assume that `Settings::check` has
+//! passed.
 
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::time::Duration;
@@ -17,7 +18,7 @@ pub struct Settings {
     pub warmup: Time,
     pub timeout: Time,
     pub rate: Option<f64>,
-    /// The rate, as a multiple of what a closed loop reaches.
+    /// The load sets the rate as a multiple of what a closed loop reaches.
     pub load: Option<f64>,
     pub clients: Option<NonZeroUsize>,
 
@@ -30,18 +31,18 @@ pub struct Settings {
     pub group: String,
     pub hold: usize,
     pub stall: usize,
-    /// Large downloads that run beside the measured requests.
+    /// This many large downloads run beside the measured requests.
     pub bulk: usize,
 
-    pub target: Target,
-    pub key: Key,
+    pub target: Workload,
+    pub key: KeyType,
     pub certificates: NonZeroUsize,
     pub shards: NonZeroUsize,
-    /// CPUs for the server; one for each shard unless set.
+    /// The server gets this many CPUs, or one for each shard by default.
     pub cpus: Option<NonZeroUsize>,
     pub placement: Placement,
     pub large_buffers: bool,
-    /// Merged into Ringbolt's configuration.
+    /// This table is merged into Ringbolt's configuration.
     pub ringbolt: toml::Table,
 }
 
@@ -65,8 +66,8 @@ impl Default for Settings {
             hold: 0,
             stall: 0,
             bulk: 0,
-            target: Target::Relay,
-            key: Key::P256,
+            target: Workload::Relay,
+            key: KeyType::P256,
             certificates: NonZeroUsize::MIN,
             shards: NonZeroUsize::MIN,
             cpus: None,
@@ -101,7 +102,7 @@ impl Settings {
         let ciphers: CipherChoice = self.cipher.parse().map_err(|error| anyhow!("`cipher`: {error}"))?;
         let mut groups: Vec<Group> = vec![self.group.parse().map_err(|error| anyhow!("`group`: {error}"))?];
         // In TLS 1.2 the certificate's curve must be offered too (RFC 8422, section 5.3).
-        if version == Version::Tls12 && self.key == Key::P256 && groups != [Group::P256] {
+        if version == Version::Tls12 && self.key == KeyType::P256 && groups != [Group::P256] {
             groups.push(Group::P256);
         }
         Offer { versions: &[version], ciphers: &ciphers.0, groups: &groups, trust: Trust::Anyone }.to(host)
@@ -116,23 +117,24 @@ impl Settings {
         self.clients.map_or(if is_open { load::OPEN_CLIENTS } else { load::CLOSED_CLIENTS }, NonZeroUsize::get)
     }
 
-    /// Cuts the run down to what shows that it works.
+    /// Shortens the run to the minimum that shows that it works.
     pub fn shrink(&mut self) {
         self.duration.0 = self.duration.0.min(Duration::from_millis(150));
         self.warmup.0 = self.warmup.0.min(Duration::from_millis(50));
-        (self.hold, self.stall) = (self.hold.div_ceil(50), self.stall.div_ceil(50));
+        self.hold = self.hold.div_ceil(50);
+        self.stall = self.stall.div_ceil(50);
         self.certificates = NonZeroUsize::new(self.certificates.get().div_ceil(50)).unwrap_or(NonZeroUsize::MIN);
     }
 
     /// Lowers the numbers of connections to what `descriptors` allow, and says so if that is fewer than were set.
     pub fn fit(&mut self, descriptors: u64) -> Option<String> {
         // Servers keep some descriptors for themselves, and a relayed connection takes two.
-        let most = ((descriptors / 10 * 9).min(descriptors.saturating_sub(400))
-            / if self.target == Target::Relay { 2 } else { 1 }) as usize;
+        let limit = ((descriptors / 10 * 9).min(descriptors.saturating_sub(400))
+            / if self.target == Workload::Relay { 2 } else { 1 }) as usize;
         let wanted = self.held();
-        self.hold = self.hold.min(most);
-        self.stall = self.stall.min(most - self.hold);
-        let spare = (most - self.held()).max(2 * load::CLOSED_CLIENTS);
+        self.hold = self.hold.min(limit);
+        self.stall = self.stall.min(limit - self.hold);
+        let spare = (limit - self.held()).max(2 * load::CLOSED_CLIENTS);
         let too_many = self.clients.filter(|clients| clients.get() > spare);
         if self.clients() > spare {
             self.clients = NonZeroUsize::new(spare);
@@ -155,14 +157,14 @@ pub enum Method {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Target {
+pub enum Workload {
     Relay,
     Files,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Key {
+pub enum KeyType {
     P256,
     Rsa2048,
     Rsa4096,
@@ -173,8 +175,8 @@ pub enum Key {
 pub enum Placement {
     /// The server has CPUs of its own; clients and backend have the rest.
     Split,
-    /// All share the server's CPUs under `SCHED_BATCH`. Each then finds a queue of work when its turn comes,
-    /// as on a busy node, and no wake-up of another CPU is billed to the server.
+    /// Everything shares the server's CPUs under `SCHED_BATCH`. Each process then finds queued work when it is
+    /// scheduled, as on a busy node, and the server's CPU time includes no wake-up of another CPU.
     Shared,
 }
 

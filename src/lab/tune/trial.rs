@@ -1,4 +1,5 @@
-//! One measurement: start a backend and a server, warm up, apply the load, and stop both.
+//! Makes one measurement: starts a backend and a server, warms up, applies the load, and stops both. Only one trial may
+//! run at a time.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::thread;
@@ -7,39 +8,39 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, ensure};
 
 use super::backend::Backend;
-use super::cpus::{self, Layout};
+use super::cpus::{self, Layout, Policy};
 use super::fixtures::{self, Fixtures};
-use super::host::{self, Host};
+use super::host::{self, HostInfo};
 use super::metric::Metric;
 use super::process::{Server, Usage};
-use super::results::Sample;
-use super::servers::{Kind, Program, Setup};
-use super::settings::{Method, Placement, Settings, Target};
+use super::sample::Sample;
+use super::servers::{Program, ServerKind, Setup};
+use super::settings::{Method, Placement, Settings, Workload};
 use crate::lab::load::ramp::{self, Ramp};
-use crate::lab::load::{self, Pace, Plan, Size, Summary, Watch};
+use crate::lab::load::{self, Failure, Pace, Plan, RunControl, Size, Summary};
 
 const BULK_SIZE: Size = Size(16 << 20);
-const LONGEST_START: Duration = Duration::from_secs(120);
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(120);
 const MIB: f64 = (1 << 20) as f64;
 
 pub fn run(
-    kind: Kind,
+    kind: ServerKind,
     program: &Program,
     settings: &Settings,
-    host: &Host,
+    host: &HostInfo,
     fixtures: &mut Fixtures,
-    watch: &Watch,
+    control: &RunControl,
 ) -> anyhow::Result<Sample> {
     ensure!(program.is_unchanged(), "{} has changed since this run began: run it again", program.path.display());
-    // A thread of its own takes its CPUs and scheduling policy with it when it ends.
-    let work = || Trial::start(kind, program, settings, host, fixtures, watch)?.measure();
+    // The trial runs on its own thread, so that its CPU affinity and scheduling policy end with it.
+    let work = || Trial::start(kind, program, settings, host, fixtures, control)?.measure();
     thread::scope(|scope| scope.spawn(work).join()).map_err(|_| anyhow!("the measurement panicked"))?
 }
 
 struct Trial<'a> {
     settings: &'a Settings,
-    host: &'a Host,
-    watch: &'a Watch,
+    host: &'a HostInfo,
+    control: &'a RunControl,
     layout: Layout,
     plan: Plan,
     server: Server,
@@ -47,8 +48,8 @@ struct Trial<'a> {
     started: Instant,
 }
 
-/// One stretch of load, and what it cost the server.
-struct Reading {
+/// The result of one period of load, and what it cost the server.
+struct Measurement {
     summary: Summary,
     bulk_bytes: u64,
     cpu_seconds: f64,
@@ -58,29 +59,30 @@ struct Reading {
 
 impl<'a> Trial<'a> {
     fn start(
-        kind: Kind,
+        kind: ServerKind,
         program: &Program,
         settings: &'a Settings,
-        host: &'a Host,
+        host: &'a HostInfo,
         fixtures: &mut Fixtures,
-        watch: &'a Watch,
+        control: &'a RunControl,
     ) -> anyhow::Result<Self> {
         let count = settings.certificates.get();
         let certificates = fixtures.certificates(settings.key, count).context("cannot make the certificates")?;
         let sizes = [settings.size].into_iter().chain((settings.bulk > 0).then_some(BULK_SIZE));
         let mut root = None;
-        for size in sizes.filter(|_| settings.target == Target::Files) {
+        for size in sizes.filter(|_| settings.target == Workload::Files) {
             root = Some(fixtures.root_with(size).context("cannot make the files to serve")?);
         }
         if settings.placement == Placement::Shared {
-            cpus::schedule_as("--batch")?;
+            cpus::set_policy(Policy::Batch)?;
         }
         let layout = Layout::new(settings, &host.cpus);
         cpus::move_to(&layout.load)?;
         let backend = Backend::start(layout.load.len()).context("cannot start the backend")?;
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let plan = plan(kind, settings, address, layout.load.len())?;
-        let (scratch, descriptors) = (fixtures.folder(), host.descriptor_limit);
+        let scratch = fixtures.folder();
+        let descriptors = host.descriptor_limit;
         let setup = Setup { settings, address, backend: backend.address, root, certificates, scratch, descriptors };
         let command = setup.command(kind, program)?;
 
@@ -88,22 +90,24 @@ impl<'a> Trial<'a> {
         let started = Instant::now();
         let server = Server::start(command, &scratch.join("server.log"))?;
         cpus::move_to(&layout.load)?;
-        Ok(Self { settings, host, watch, layout, plan, server, _backend: backend, started })
+        Ok(Self { settings, host, control, layout, plan, server, _backend: backend, started })
     }
 
     fn measure(self) -> anyhow::Result<Sample> {
-        let (settings, mut sample) = (self.settings, Sample::default());
+        let settings = self.settings;
+        let mut sample = Sample::default();
         sample.metrics.insert(Metric::StartupMs, self.wait_for_first_reply()?.as_secs_f64() * 1e3);
         self.server.confine(&self.layout.server);
         let clients = settings.clients().min(load::CLOSED_CLIENTS);
-        sample.negotiated = load::run(&self.plan, Pace::Closed { clients }, settings.warmup.0, self.watch)?.negotiated;
+        sample.negotiated =
+            load::run(&self.plan, Pace::Closed { clients }, settings.warmup.0, self.control)?.negotiated;
         self.server.confine(&self.layout.server);
 
         let memory_before = self.server.memory_bytes(self.host.memory_measure)?;
-        let idle = load::hold(&self.plan, settings.hold, false, self.watch)?;
-        let stalled = load::hold(&self.plan, settings.stall, true, self.watch)?;
+        let idle = load::hold(&self.plan, settings.hold, false, self.control)?;
+        let stalled = load::hold(&self.plan, settings.stall, true, self.control)?;
         let outcome = self.apply_load(&mut sample);
-        ensure!(!self.server.has_ended(), "it ended under load: {}", self.server.last_words());
+        ensure!(!self.server.has_ended(), "it ended under load: {}", self.server.log_tail());
         outcome?;
         let memory = self.server.memory_bytes(self.host.memory_measure)?;
         let closed = idle.closed() + stalled.closed();
@@ -120,85 +124,88 @@ impl<'a> Trial<'a> {
 
     fn wait_for_first_reply(&self) -> anyhow::Result<Duration> {
         let mut failing_since = None;
-        while let Err(error) = load::try_once(&self.plan, self.watch) {
-            ensure!(!self.server.has_ended(), "it did not start: {}", self.server.last_words());
-            let is_answering = !["refused", "timed out"].iter().any(|sign| error.to_string().contains(sign));
+        while let Err(error) = load::try_once(&self.plan, self.control) {
+            ensure!(!self.server.has_ended(), "it did not start: {}", self.server.log_tail());
+            let is_answering = !error.downcast_ref().is_some_and(Failure::is_unanswered);
             let waited = if is_answering { *failing_since.get_or_insert_with(Instant::now) } else { self.started };
-            let patience = if is_answering { self.plan.timeout } else { LONGEST_START };
-            ensure!(waited.elapsed() < patience, "no request succeeds: {error} ({})", self.server.last_words());
+            let timeout = if is_answering { self.plan.timeout } else { STARTUP_TIMEOUT };
+            ensure!(waited.elapsed() < timeout, "no request succeeds: {error} ({})", self.server.log_tail());
             thread::sleep(Duration::from_millis(2).max(self.started.elapsed() / 50));
         }
         Ok(self.started.elapsed())
     }
 
     fn apply_load(&self, sample: &mut Sample) -> anyhow::Result<()> {
-        let (duration, clients) = (self.settings.duration.0, self.settings.clients());
-        let reading = match self.settings.method {
-            Method::Closed => self.read(Pace::Closed { clients })?,
+        let duration = self.settings.duration.0;
+        let clients = self.settings.clients();
+        let measurement = match self.settings.method {
+            Method::Closed => self.measure_load(Pace::Closed { clients })?,
             Method::Open => {
-                let of_capacity = |load| Ok(load * ramp::estimate(&self.plan, duration / 2, self.watch)?);
+                let of_capacity = |load| Ok(load * ramp::estimate(&self.plan, duration / 2, self.control)?);
                 let rate = self.settings.load.map_or(anyhow::Ok(self.settings.rate.unwrap_or(1.0)), of_capacity)?;
-                self.read(Pace::Open { rate, clients })?
+                self.measure_load(Pace::Open { rate, clients })?
             }
-            Method::Ramp => self.climb(sample)?,
+            Method::Ramp => self.find_capacity(sample)?,
             Method::Memory => {
                 let start = Instant::now();
-                while start.elapsed() < duration && !self.watch.is_stopped() {
+                while start.elapsed() < duration && !self.control.is_stopped() {
                     thread::sleep(Duration::from_millis(20));
                 }
                 return Ok(());
             }
         };
-        let failure = reading.summary.commonest_failure().unwrap_or("interrupted");
-        ensure!(reading.summary.completed > 0, "no request succeeded: {failure}");
-        reading.describe(sample, self.settings);
+        let failure = measurement.summary.most_common_failure().unwrap_or("interrupted");
+        ensure!(measurement.summary.completed > 0, "no request succeeded: {failure}");
+        measurement.record(sample, self.settings);
         Ok(())
     }
 
     /// Returns the step that is the server's capacity.
-    fn climb(&self, sample: &mut Sample) -> anyhow::Result<Reading> {
+    fn find_capacity(&self, sample: &mut Sample) -> anyhow::Result<Measurement> {
         let ramp = Ramp { step: self.settings.duration.0, clients: self.settings.clients(), refinements: 1 };
-        let mut readings = Vec::new();
-        sample.steps = ramp.climb(&self.plan, self.watch, |pace| {
-            readings.push(self.read(pace)?);
-            Ok(readings[readings.len() - 1].summary.clone())
+        let mut measurements = Vec::new();
+        sample.steps = ramp.find_capacity(&self.plan, self.control, |pace| {
+            measurements.push(self.measure_load(pace)?);
+            Ok(measurements[measurements.len() - 1].summary.clone())
         })?;
         let capacity = ramp::capacity(&sample.steps).and_then(|summary| {
-            let reading = readings.into_iter().find(|reading| reading.summary.rate == summary.rate)?;
-            Some(Reading { summary, ..reading })
+            let measurement = measurements.into_iter().find(|measurement| measurement.summary.rate == summary.rate)?;
+            Some(Measurement { summary, ..measurement })
         });
         capacity.context("no rate had a mean response under 100 ms and under 0.1% lost")
     }
 
-    fn read(&self, pace: Pace) -> anyhow::Result<Reading> {
-        let (duration, watch, downloads) = (self.settings.duration.0, self.watch, self.settings.bulk);
-        let bulk_plan = Plan { size: Some(BULK_SIZE), keep_alive: true, timeout: LONGEST_START, ..self.plan.clone() };
+    fn measure_load(&self, pace: Pace) -> anyhow::Result<Measurement> {
+        let duration = self.settings.duration.0;
+        let control = self.control;
+        let downloads = self.settings.bulk;
+        let bulk_plan = Plan { size: Some(BULK_SIZE), keep_alive: true, timeout: STARTUP_TIMEOUT, ..self.plan.clone() };
         let offloaded_before = host::kernel_tls_connections().unwrap_or(0);
         let opened = match pace {
             Pace::Closed { clients } if self.plan.keep_alive => clients,
             Pace::Open { clients, .. } if self.plan.keep_alive => clients.min(load::CLOSED_CLIENTS),
             _ => 0,
         };
-        let ready = load::connect(&self.plan, opened, watch)?;
+        let ready = load::connect(&self.plan, opened, control)?;
         let before = self.server.usage();
         let (summary, bulk) = thread::scope(|scope| {
             let download = || {
-                // Paced requests are to wait for the server, not for our own downloads to give up the clients' CPU.
+                // The downloads run at idle priority, so that they do not delay paced requests on the clients' CPUs.
                 if matches!(pace, Pace::Open { .. }) && self.settings.placement == Placement::Split {
-                    cpus::schedule_as("--idle")?;
+                    cpus::set_policy(Policy::Idle)?;
                 }
-                anyhow::Ok(load::run(&bulk_plan, Pace::Closed { clients: downloads }, duration, watch)?)
+                anyhow::Ok(load::run(&bulk_plan, Pace::Closed { clients: downloads }, duration, control)?)
             };
             let bulk = (downloads > 0).then(|| scope.spawn(download));
-            (load::run_on(ready, &self.plan, pace, duration, watch), bulk.map(|thread| thread.join()))
+            (load::run_on(ready, &self.plan, pace, duration, control), bulk.map(|thread| thread.join()))
         });
         let after = self.server.usage();
         let bulk =
             bulk.transpose().map_err(|_| anyhow!("the bulk transfer panicked"))?.transpose()?.unwrap_or_default();
-        ensure!(bulk.failed == 0, "a bulk transfer failed: {}", bulk.commonest_failure().unwrap_or_default());
+        ensure!(bulk.failed == 0, "a bulk transfer failed: {}", bulk.most_common_failure().unwrap_or_default());
         let summary = summary?;
         let connections = (summary.connections + bulk.connections + opened as u64) as f64;
-        Ok(Reading {
+        Ok(Measurement {
             summary,
             bulk_bytes: bulk.body_bytes,
             cpu_seconds: after.seconds - before.seconds,
@@ -209,12 +216,12 @@ impl<'a> Trial<'a> {
     }
 }
 
-fn plan(kind: Kind, settings: &Settings, address: SocketAddr, threads: usize) -> anyhow::Result<Plan> {
+fn plan(kind: ServerKind, settings: &Settings, address: SocketAddr, threads: usize) -> anyhow::Result<Plan> {
     let name = fixtures::site_name(settings.certificates.get() / 2);
     Ok(Plan {
         address,
-        url: format!("https://{name}/{{size}}").parse().map_err(anyhow::Error::msg)?,
-        tls: (kind != Kind::Plain).then(|| settings.offer(&name)).transpose()?,
+        url: format!("https://{name}/{{size}}").parse()?,
+        tls: (kind != ServerKind::Plain).then(|| settings.offer(&name)).transpose()?,
         per_session: settings.per_session.get(),
         sessions: Default::default(),
         resume: settings.resume,
@@ -234,8 +241,8 @@ fn busiest_threads(before: &Usage, after: &Usage, count: usize) -> Vec<f64> {
     ticks.iter().take(count).filter(|_| total > 0).map(|ticks| 100.0 * *ticks as f64 / total as f64).collect()
 }
 
-impl Reading {
-    fn describe(self, sample: &mut Sample, settings: &Settings) {
+impl Measurement {
+    fn record(self, sample: &mut Sample, settings: &Settings) {
         let Self { summary, cpu_seconds, shard_percent, .. } = self;
         let mib = (summary.body_bytes + self.bulk_bytes) as f64 / MIB;
         let resumed_percent = 100.0 * summary.resumed as f64 / summary.connections as f64;
@@ -262,7 +269,7 @@ impl Reading {
         sample.metrics.extend(figures.into_iter().filter_map(known));
         sample.shard_percent = shard_percent;
 
-        sample.notes.extend(summary.commonest_failure().map(|reason| format!("requests were lost: {reason}")));
+        sample.notes.extend(summary.most_common_failure().map(|reason| format!("requests were lost: {reason}")));
         if summary.client_limited && settings.placement == Placement::Split {
             sample.notes.push("the clients were at their limit, so the server may do more".into());
         }
