@@ -1,4 +1,5 @@
-//! Why a request failed. Callers decide on the variant. Its text is a key of `failures` in the JSON output, so it is stable.
+//! Why a request failed. Callers decide on the variant. Its text is a key of `failures` in the JSON output, so it is
+//! stable.
 
 use std::{fmt, io};
 

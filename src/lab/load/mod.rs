@@ -1,4 +1,5 @@
-//! The load generator: threads of HTTP/1.1 clients, over TLS or plain TCP. The server may be any program, and may misbehave.
+//! The load generator: threads of HTTP/1.1 clients, over TLS or plain TCP. The server may be any program, and may
+//! misbehave.
 
 mod connection;
 mod control;

@@ -12,7 +12,7 @@ pub fn page(results: &Results, plots: &[Vec<Plot>]) -> String {
     let title = escape(&results.title);
     let style = include_str!("style.css");
     let description = paragraph("lead", &results.description);
-    let warnings: String = table::warnings(results).iter().map(|caution| paragraph("caution", caution)).collect();
+    let warnings: String = table::warnings(results).iter().map(|warning| paragraph("caution", warning)).collect();
     let tables: String = table::tables(results).iter().map(overview).collect();
     let legend = paragraph("legend", &table::legend(results));
     let sections: String = results.comparisons.iter().zip(plots).map(section).collect();

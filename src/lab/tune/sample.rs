@@ -1,4 +1,5 @@
-//! One measurement of a cell, and the status of the cell. Both are stored in result files, so their fields keep their names.
+//! One measurement of a cell, and the status of the cell. Both are stored in result files, so their fields keep their
+//! names.
 
 use std::collections::BTreeMap;
 

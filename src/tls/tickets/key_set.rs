@@ -44,7 +44,8 @@ impl KeySet {
         ticket.extend_from_slice(&self.sealing_name);
         ticket.extend_from_slice(&nonce);
         ticket.extend_from_slice(session);
-        let (nonce, body) = (Nonce::assume_unique_for_key(nonce), &mut ticket[NAME_LENGTH + NONCE_LEN..]);
+        let nonce = Nonce::assume_unique_for_key(nonce);
+        let body = &mut ticket[NAME_LENGTH + NONCE_LEN..];
         let tag = self.sealing_key.seal_in_place_separate_tag(nonce, Aad::from(policy), body).ok()?;
         ticket.extend_from_slice(tag.as_ref());
         Some(ticket)
