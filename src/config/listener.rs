@@ -176,7 +176,7 @@ pub struct ClientAuth {
     pub required: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[expect(clippy::large_enum_variant, reason = "there is one for each route, and no connection holds it")]
 pub enum Target {
     Backends(Backends),
@@ -187,14 +187,14 @@ pub enum Target {
     Refuse,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Files {
     pub root: PathBuf,
     pub cache_control: Option<String>,
     pub precompressed: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Backends {
     pub members: Vec<Backend>,
     pub balance: Balance,
@@ -220,7 +220,7 @@ impl Backends {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Backend {
     pub address: BackendAddress,
     pub weight: u32,
@@ -244,7 +244,7 @@ impl fmt::Display for BackendAddress {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Balance {
     RoundRobin,
@@ -252,7 +252,7 @@ pub enum Balance {
     ClientHash,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HealthCheck {
     /// An HTTP `GET` of this path must get 2xx or 3xx. With none, connecting is enough.
     pub path: Option<String>,
@@ -262,7 +262,7 @@ pub struct HealthCheck {
 }
 
 /// What a backend is told about the client, ahead of the client's bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SendProxy {
     V1,
@@ -274,7 +274,7 @@ pub enum SendProxy {
 }
 
 /// An optional part of a PROXY v2 header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ProxyField {
     Alpn,
@@ -286,7 +286,7 @@ pub enum ProxyField {
     ClientCert,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct BackendTls {
     pub verify: bool,
     /// The system's roots unless set.

@@ -30,12 +30,13 @@ pub async fn run(
 ) -> Result<Stream, Outcome> {
     connection.stage = Stage::Connect;
     let header = proxy_header(connection, client, upstream, preamble);
+    let protocol = client.session().and_then(Session::protocol);
     let (started, mut tried) = (Instant::now(), Vec::new());
     let mut outcome = Outcome::because(Reason::BackendUnreachable, "its host name has no address yet");
     while let Some(pick) = upstream.pool.pick(connection.client.ip(), &tried, deadline::now()) {
         connection.deadline.set(connection.settings.timeouts.connect);
         let endpoint = &pick.lease.0;
-        let (reason, cause) = match connection.deadline.race(attempt(&pick, upstream, &header)).await {
+        let (reason, cause) = match connection.deadline.race(attempt(&pick, upstream, &header, protocol)).await {
             Ok(Ok(backend)) => {
                 if endpoint.connected() {
                     log::info!("backend {} is up again", endpoint.label);
@@ -70,7 +71,8 @@ pub async fn run(
     Err(outcome)
 }
 
-async fn attempt(pick: &Pick, upstream: &Upstream, header: &[u8]) -> Result<Stream, Failure> {
+/// `protocol` is the one that the client agreed by ALPN.
+async fn attempt(pick: &Pick, upstream: &Upstream, header: &[u8], protocol: Option<&[u8]>) -> Result<Stream, Failure> {
     let socket = open(&pick.lease.0.address).await?;
     socket.write(header);
     let Some((config, peer)) = upstream.tls.as_deref().zip(pick.tls.as_deref()) else {
@@ -78,6 +80,12 @@ async fn attempt(pick: &Pick, upstream: &Upstream, header: &[u8]) -> Result<Stre
     };
     let mut config = ClientConfig::clone(config);
     config.resumption = peer.sessions.clone();
+    match protocol {
+        Some(protocol) => config.alpn_protocols = vec![protocol.to_vec()],
+        // A client that agreed on nothing speaks HTTP/2 only if the operator has listed nothing else.
+        None if config.alpn_protocols.len() > 1 => config.alpn_protocols.retain(|protocol| protocol != b"h2"),
+        None => {}
+    }
     let (mut session, mut hello) = (Box::new(Session::client(Arc::new(config), peer.name.clone())?), Vec::new());
     session.absorb(&mut [], &mut Output { plaintext: &mut |_| {}, reply: &mut hello })?;
     socket.write(&hello);
@@ -92,6 +100,8 @@ async fn open(address: &SockAddr) -> Result<Socket, Errno> {
     if !address.is_unix() {
         sockopt::set_tcp_nodelay(&descriptor, true)?;
         let socket = Socket::new(descriptor);
+        // If the process dies, the backend must not take half an upload for all of it. A clean close undoes this.
+        socket.reset();
         return socket.connect(address).await.map(|()| socket);
     }
     // A Unix socket connects at once, or has a full queue and no way to say when that ends.

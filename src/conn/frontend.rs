@@ -2,20 +2,24 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ipnet::IpNet;
 use rustls::{ClientConfig, ServerConfig};
 
-use crate::config::{AccessFormat, Files, Ktls, ProxyField, SendProxy, Timeouts};
+use crate::config::{AccessFormat, Files, Group, Ktls, ProxyField, SendProxy, Timeouts};
+use crate::http::secrets::Secrets;
 use crate::route::choice::Routes;
+use crate::route::coalescing::Coalescing;
 use crate::route::pool::Pool;
+use crate::tls::certs::Chooser;
 
 pub struct Frontend {
     pub settings: Arc<Settings>,
     pub accept_proxy: bool,
     pub trusted_proxies: Vec<IpNet>,
     pub routes: Routes,
+    pub coalescing: Coalescing,
     /// The listener's own, then each route's.
     pub services: Vec<Service>,
 }
@@ -45,10 +49,16 @@ pub struct Limits {
 
 pub struct Service {
     /// `None` on a listener that takes plain TCP.
-    pub tls: Option<Arc<ServerConfig>>,
+    pub tls: Option<ServiceTls>,
+    pub target: Target,
+}
+
+pub struct ServiceTls {
+    pub config: Arc<ServerConfig>,
+    pub certificates: Arc<Chooser>,
+    pub groups: Vec<Group>,
     /// A lane of the signing pool, if any of its keys needs one.
     pub slow_lane: Option<u64>,
-    pub target: Target,
 }
 
 pub enum Target {
@@ -69,6 +79,8 @@ pub struct Site {
     pub id: u64,
     /// `None` for the built-in page.
     pub files: Option<Files>,
+    /// Set once the whole configuration has been loaded, which is before any request.
+    pub secrets: Arc<OnceLock<Secrets>>,
     pub lanes: Lanes,
 }
 
@@ -79,9 +91,9 @@ pub struct Lanes {
 }
 
 impl Site {
-    pub fn new(id: u64, files: Option<Files>) -> Self {
+    pub fn new(id: u64, files: Option<Files>, secrets: Arc<OnceLock<Secrets>>) -> Self {
         // Not by the id, or each reload would let a hung root take more threads.
         let root = BuildHasherDefault::<DefaultHasher>::default().hash_one(files.as_ref().map(|files| &files.root));
-        Self { id, files, lanes: Lanes { lookups: root & !1, reads: root | 1 } }
+        Self { id, files, secrets, lanes: Lanes { lookups: root & !1, reads: root | 1 } }
     }
 }

@@ -5,26 +5,27 @@ use std::time::Instant;
 
 use rustls::ServerConfig;
 
-use super::frontend::{Frontend, Service, Target};
+use super::frontend::{Frontend, Service, ServiceTls, Target};
 use super::offload::Offload;
 use super::preamble::{interrupted, receive};
 use super::{Connection, close};
-use crate::config::Version;
+use crate::config::{Group, Version};
 use crate::http::request::Request;
 use crate::http::{Status, reply};
 use crate::net::socket::Socket;
 use crate::net::stream::Stream;
 use crate::net::workers::Failed;
 use crate::net::{buffers, ring};
+use crate::route::coalescing::BROWSER_PROTOCOLS;
 use crate::route::proxy::incoming;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::TicketResult;
-use crate::tls::TlsError;
-use crate::tls::hello::{Hello, HelloReader};
+use crate::tls::hello::{ClientHello, HANDSHAKE_RECORD, HelloReader};
 use crate::tls::notes::Notes;
 use crate::tls::session::{MOST_UNFINISHED, Output, Session};
+use crate::tls::{TlsError, groups};
 
-const HANDSHAKE_RECORD: u8 = 22;
+const DECODE_ERROR_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 50];
 const UNRECOGNIZED_NAME_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
 
 pub async fn run<'a>(
@@ -34,6 +35,8 @@ pub async fn run<'a>(
     frontend: &'a Frontend,
 ) -> Result<(Stream, &'a Service), Outcome> {
     if frontend.services[0].tls.is_none() {
+        // Without TLS, only a reset tells the client that a dying process has cut its stream off.
+        socket.reset();
         return Ok((Stream::new(socket, None, received), &frontend.services[0]));
     }
     connection.stage = Stage::Handshake;
@@ -63,28 +66,39 @@ async fn negotiate<'a>(
     if received[0] != HANDSHAKE_RECORD {
         return Err(turn_away(socket, &received));
     }
-    let service = choose_route(connection, socket, &mut received, frontend).await?;
-    let (Some(config), false) = (&service.tls, matches!(service.target, Target::Refuse)) else {
+    let reader = read_hello(connection, socket, &mut received).await?;
+    let Ok(offer) = reader.hello() else { return Err(malformed_hello(socket)) };
+    connection.name = offer.name();
+    let name = connection.name.as_deref();
+    let (service, only_http1) = choose_service(frontend, name, &offer);
+    let is_refused = |tls: &&ServiceTls| name.is_some_and(|name| tls.certificates.refuses(name));
+    let (Some(tls), false) =
+        (service.tls.as_ref().filter(|tls| !is_refused(tls)), matches!(service.target, Target::Refuse))
+    else {
         socket.write(&UNRECOGNIZED_NAME_ALERT);
         return Err(Reason::UnknownName.into());
     };
-    let mut progress = Progress::new(config)?;
+    let mut config = tls.config.clone();
+    if only_http1 {
+        Arc::make_mut(&mut config).alpn_protocols.retain(|protocol| protocol != b"h2");
+    }
+    let mut progress = Progress::new(config, groups::choose(&tls.groups, &offer))?;
     // Kept until it has been answered, in case the answer has to be made again off the shard.
-    let mut hello = service.slow_lane.map(|_| Vec::new());
+    let mut hello = tls.slow_lane.map(|_| Vec::new());
     loop {
-        progress = step(connection, progress, &received, service, &mut hello).await?;
+        progress = step(connection, progress, &received, tls.slow_lane, &mut hello).await?;
         buffers::release(&mut received);
         let agreement = progress.session.agreement().filter(|_| !progress.session.is_handshaking());
-        // A request has come with the client's Finished, so our ticket can leave with the reply.
-        if agreement.is_some_and(|agreed| agreed.cipher.version == Version::Tls13) && !progress.early.is_empty() {
-            socket.write_later(&progress.reply);
+        // What follows a TLS 1.3 client's Finished is our tickets.
+        if agreement.is_some_and(|agreed| agreed.cipher.version == Version::Tls13) && progress.error.is_none() {
+            let is_silent = progress.early.is_empty() && progress.session.unfinished().is_empty();
+            socket.write_with_next(&progress.reply, is_silent);
         } else {
             socket.write(&progress.reply);
         }
         buffers::release(&mut progress.reply);
-        connection.name = connection.name.take().or(progress.notes.server_name.take());
         if let Some(error) = progress.error.take() {
-            return Err(explain(&error, progress.notes));
+            return Err(explain(&error, progress.notes, &offer));
         }
         if let Some(agreement) = agreement {
             connection.agreement = Some(agreement);
@@ -111,36 +125,52 @@ fn turn_away(socket: &Socket, received: &[u8]) -> Outcome {
     Outcome::because(Reason::NotTls, "it looks like plain HTTP; use https://")
 }
 
-async fn choose_route<'a>(
-    connection: &mut Connection,
-    socket: &Socket,
-    received: &mut Vec<u8>,
-    frontend: &'a Frontend,
-) -> Result<&'a Service, Reason> {
-    if frontend.routes.is_empty() {
-        return Ok(&frontend.services[0]);
-    }
-    let (mut reader, mut fed) = (Box::<HelloReader>::default(), 0);
-    loop {
-        match reader.feed(&received[fed..]) {
-            Hello::Read(accepted) => {
-                let hello = accepted.client_hello();
-                let offered: Vec<&[u8]> = hello.alpn().into_iter().flatten().collect();
-                connection.name = hello.server_name().map(Box::from);
-                return Ok(&frontend.services
-                    [frontend.routes.choose(hello.server_name(), &offered).map_or(0, |route| route + 1)]);
-            }
-            Hello::Unreadable(alert, error) => {
-                socket.write(&alert);
-                return Err(error.outcome().reason);
-            }
-            Hello::Incomplete if received.len() > MOST_UNFINISHED => return Err(Reason::Flood),
-            Hello::Incomplete => fed = received.len(),
+async fn read_hello(connection: &Connection, socket: &Socket, received: &mut Vec<u8>) -> Result<HelloReader, Outcome> {
+    let mut reader = HelloReader::default();
+    while !reader.feed(received).map_err(|_| malformed_hello(socket))? {
+        if received.len() > MOST_UNFINISHED {
+            return Err(Reason::Flood.into());
         }
         if !receive(connection, socket, received).await? {
-            return Err(Reason::ClientLeft);
+            return Err(Reason::ClientLeft.into());
         }
     }
+    Ok(reader)
+}
+
+fn malformed_hello(socket: &Socket) -> Outcome {
+    socket.write(&DECODE_ERROR_ALERT);
+    Outcome::because(Reason::ClientProtocol, "its first message is not a valid ClientHello")
+}
+
+/// Also returns whether HTTP/2 must not be agreed, because a browser would send other routes' requests over it.
+fn choose_service<'a>(frontend: &'a Frontend, name: Option<&str>, hello: &ClientHello<'_>) -> (&'a Service, bool) {
+    let offered: Vec<&[u8]> = hello.protocols().collect();
+    let index = |route: Option<usize>| route.map_or(0, |route| route + 1);
+    let route = frontend.routes.choose(name, &offered);
+    let service = &frontend.services[index(route)];
+    let (Some(tls), Some(name), Target::Backends(_)) = (&service.tls, name, &service.target) else {
+        return (service, false);
+    };
+    let [http2, http1] = BROWSER_PROTOCOLS;
+    let speaks = |tls: &ServiceTls, protocol| tls.config.alpn_protocols.iter().any(|own| own == protocol);
+    let is_browser = offered.contains(&http2) && offered.contains(&http1);
+    let crosses = |certificate| frontend.coalescing.crosses_routes(index(route), certificate);
+    if !is_browser || !speaks(tls, http2) || !tls.certificates.matching(name).any(crosses) {
+        return (service, false);
+    }
+    if speaks(tls, http1) {
+        return (service, true);
+    }
+    // This route has only HTTP/2. Another may serve the same name over HTTP/1.1.
+    let other = frontend.routes.choose(Some(name), &[http1]);
+    let is_named = |route: Option<usize>| route.is_some_and(|route| !frontend.routes.is_nameless(route));
+    let fallback = &frontend.services[index(other)];
+    let serves_http1 = fallback.tls.as_ref().is_some_and(|tls| speaks(tls, http1) || !speaks(tls, http2));
+    if is_named(other) == is_named(route) && serves_http1 && !matches!(fallback.target, Target::Refuse) {
+        return (fallback, true);
+    }
+    (service, false)
 }
 
 /// Works through `received`: on the shard, unless that would mean waiting for a slow key.
@@ -148,7 +178,7 @@ async fn step(
     connection: &Connection,
     mut progress: Progress,
     received: &[u8],
-    service: &Service,
+    slow_lane: Option<u64>,
     hello: &mut Option<Vec<u8>>,
 ) -> Result<Progress, Outcome> {
     let (local, deadline) = (&connection.local, &connection.deadline);
@@ -157,7 +187,7 @@ async fn step(
     if progress.received > 3 * MOST_UNFINISHED {
         return Err(Reason::Flood.into());
     }
-    let (lane, input) = match service.slow_lane {
+    let (lane, input) = match slow_lane {
         // After a HelloRetryRequest there is no starting again, so this step cannot be tried on the shard first.
         Some(lane) if progress.session.awaits_second_hello() => (lane, received.to_vec()),
         _ => {
@@ -170,13 +200,13 @@ async fn step(
             local.gate.charge(started.elapsed());
             hello.iter_mut().for_each(|hello| hello.extend_from_slice(received));
             let answered = hello.take_if(|_| !progress.reply.is_empty() || progress.error.is_some());
-            let (Some(lane), Some(hello), Some(config)) = (progress.notes.slow_lane, answered, &service.tls) else {
+            let (Some(lane), Some(hello)) = (progress.notes.slow_lane, answered) else {
                 if progress.reply.is_empty() && progress.session.is_handshaking() {
                     ring::yield_turn().await;
                 }
                 return Ok(progress);
             };
-            progress = Progress::new(config)?;
+            progress = Progress::new(progress.config, progress.notes.groups)?;
             (lane, hello)
         }
     };
@@ -197,6 +227,7 @@ async fn step(
 }
 
 struct Progress {
+    config: Arc<ServerConfig>,
     session: Box<Session>,
     notes: Notes,
     received: usize,
@@ -207,9 +238,10 @@ struct Progress {
 }
 
 impl Progress {
-    fn new(config: &Arc<ServerConfig>) -> Result<Self, Outcome> {
+    fn new(config: Arc<ServerConfig>, groups: [Option<Group>; 2]) -> Result<Self, Outcome> {
         let session = Box::new(Session::server(config.clone()).map_err(|error| error.outcome())?);
-        Ok(Self { session, notes: Notes::default(), received: 0, reply: Vec::new(), early: Vec::new(), error: None })
+        let notes = Notes { groups, ..Notes::default() };
+        Ok(Self { config, session, notes, received: 0, reply: Vec::new(), early: Vec::new(), error: None })
     }
 
     fn advance(&mut self, received: &[u8]) {
@@ -226,12 +258,18 @@ impl Progress {
     }
 }
 
-fn explain(error: &TlsError, notes: Notes) -> Outcome {
-    match notes.signing_error {
-        Some(cause) => Outcome::because(Reason::Signing, cause),
-        None if notes.no_certificate => Reason::UnknownName.into(),
-        None => error.outcome(),
+fn explain(error: &TlsError, notes: Notes, hello: &ClientHello<'_>) -> Outcome {
+    if let Some(cause) = notes.signing_error {
+        return Outcome::because(Reason::Signing, cause);
     }
+    let outcome = error.outcome();
+    let offered = match outcome.reason {
+        Reason::NoCommonVersion => hello.describe_versions(),
+        Reason::NoCommonCipher => format!("{} ({error})", hello.describe_algorithms()),
+        Reason::NoCommonProtocol => hello.describe_protocols(),
+        _ => return outcome,
+    };
+    Outcome::because(outcome.reason, format!("it offered {offered}"))
 }
 
 fn count(connection: &Connection, notes: &Notes) {

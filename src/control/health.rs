@@ -60,7 +60,14 @@ fn probe(group: &Group, check: &HealthCheck, member: &Member) -> io::Result<()> 
     let Some((config, peer)) = group.tls.clone().zip(member.tls.as_deref()) else {
         return ask(&mut socket, check);
     };
-    let session = ClientConnection::new(config, peer.name.clone()).map_err(io::Error::other)?;
+    let mut config = rustls::ClientConfig::clone(&config);
+    if check.path.is_some() {
+        // The request is HTTP/1.1, whatever clients speak.
+        let http2 = config.alpn_protocols.iter_mut().filter(|protocol| *protocol == b"h2");
+        http2.for_each(|protocol| *protocol = b"http/1.1".to_vec());
+        config.alpn_protocols.dedup();
+    }
+    let session = ClientConnection::new(config.into(), peer.name.clone()).map_err(io::Error::other)?;
     let mut stream = StreamOwned::new(session, socket);
     stream.conn.complete_io(&mut stream.sock)?;
     let verdict = ask(&mut stream, check);

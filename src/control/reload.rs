@@ -118,7 +118,7 @@ impl Serving {
         self.status.in_force.store(Arc::new(InForce { certificates: plan.certificates, groups: plan.groups }));
 
         ports.tune(&config);
-        let frontend = |((listener, port), (routes, services)): ((&Listener, &Port), _)| {
+        let frontend = |((listener, port), (routes, coalescing, services)): ((&Listener, &Port), _)| {
             let access_log = config.log.access.as_ref().map(|_| config.log.access_format);
             let settings = Settings {
                 listener: port.bound().unwrap_or(port.address),
@@ -132,6 +132,7 @@ impl Serving {
                 accept_proxy: listener.accept_proxy,
                 trusted_proxies: listener.trusted_proxies.clone(),
                 routes,
+                coalescing,
                 services,
             })
         };

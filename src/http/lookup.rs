@@ -4,17 +4,18 @@ use std::ffi::OsStr;
 use std::fmt::Write as _;
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::Status;
+use super::confine::Root;
+use super::file_version::FileVersion;
+use super::secrets::Secrets;
 use crate::config::Files;
 
 /// A file that fits in one record with its head is kept in memory.
@@ -55,12 +56,11 @@ pub struct Variant {
 
 pub enum Content {
     Memory(Arc<[u8]>),
-    Disk { file: Arc<File>, identity: (u64, u64) },
+    Disk { file: Arc<File>, version: FileVersion, path: Arc<Path> },
 }
 
-pub fn lookup(site: &Files, path: &[u8]) -> Found {
-    // Opened each time, so that a root which is a link follows a deployment that swaps it.
-    let root = match rustix::fs::open(&site.root, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) {
+pub fn lookup(site: &Files, secrets: &Secrets, path: &[u8]) -> Found {
+    let root = match Root::open(&site.root, secrets) {
         Ok(root) => root,
         Err(error) => {
             return Found::Trouble(Status::UNAVAILABLE, format!("cannot open {}: {error}", site.root.display()));
@@ -68,18 +68,21 @@ pub fn lookup(site: &Files, path: &[u8]) -> Found {
     };
     let is_index = path.is_empty() || path.ends_with(b"/");
     let name = [path, if is_index { b"index.html" } else { b"" }].concat();
-    let kind = content_type(Path::new(OsStr::from_bytes(&name)));
+    let plain_name = Path::new(OsStr::from_bytes(&name));
+    let kind = content_type(plain_name);
     let variant = |coding, suffix: &str| {
-        let file = open_beneath(&root, &[&name, suffix.as_bytes()].concat())?;
-        Variant::read(file, coding, &kind, site)
+        let (file, path) = root.open_file(OsStr::from_bytes(&[&name, suffix.as_bytes()].concat()).as_ref())?;
+        Variant::read(file, path, coding, &kind, site)
     };
-    match variant(None, "") {
-        Ok(plain) => {
-            let siblings = CODINGS.iter().filter(|_| site.precompressed);
+    // Browsers show a compressed SVG only if it is labelled so.
+    let own_coding = plain_name.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("svgz")).then_some("gzip");
+    match variant(own_coding, "") {
+        Ok((plain, modified)) => {
+            let siblings = CODINGS.iter().filter(|_| site.precompressed && own_coding.is_none());
             let siblings = siblings.filter_map(|&(coding, suffix)| variant(Some(coding), suffix).ok());
-            // An older one was made from what the file used to hold.
-            let modified = plain.modified;
-            Found::File(std::iter::once(plain).chain(siblings.filter(|sibling| sibling.modified >= modified)).collect())
+            // An older sibling was made from what the file used to hold.
+            let current = siblings.filter(|(_, time)| *time >= modified).map(|(sibling, _)| sibling);
+            Found::File(std::iter::once(plain).chain(current).collect())
         }
         Err(error) => match Errno::from_io_error(&error).unwrap_or(Errno::IO) {
             Errno::ISDIR if !is_index => Found::Folder,
@@ -104,16 +107,6 @@ pub fn lookup(site: &Files, path: &[u8]) -> Found {
     }
 }
 
-/// The kernel confines the lookup to the root, symbolic links included. Without NONBLOCK a FIFO would hang us.
-fn open_beneath(root: &OwnedFd, name: &[u8]) -> io::Result<File> {
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let open =
-        || rustix::fs::openat2(root, name, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS);
-    // EAGAIN means that a rename raced with a link's `..`.
-    let opened = (0..8).map(|_| open()).find(|opened| !matches!(opened, Err(Errno::AGAIN)));
-    Ok(opened.unwrap_or(Err(Errno::AGAIN))?.into())
-}
-
 fn content_type(name: &Path) -> String {
     let own = TYPES.iter().find(|(known, _)| name.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(known)));
     match own
@@ -121,29 +114,38 @@ fn content_type(name: &Path) -> String {
         .or_else(|| mime_guess::from_path(name).first_raw())
         .unwrap_or("application/octet-stream")
     {
-        // An HTML page can declare its own character set, which a header would overrule.
-        kind if kind.starts_with("text/") && kind != "text/html" => format!("{kind}; charset=utf-8"),
+        // These can declare their own character set, which a header would overrule.
+        kind @ ("text/html" | "text/css") => kind.to_owned(),
+        "text/xml" => "application/xml".to_owned(),
+        kind if kind.starts_with("text/") => format!("{kind}; charset=utf-8"),
         kind => kind.to_owned(),
     }
 }
 
 impl Variant {
-    fn read(file: File, coding: Option<&'static str>, kind: &str, site: &Files) -> io::Result<Self> {
+    /// Also returns the exact time of the last modification.
+    fn read(
+        file: File,
+        path: PathBuf,
+        coding: Option<&'static str>,
+        kind: &str,
+        site: &Files,
+    ) -> io::Result<(Self, (i64, u32))> {
         let metadata = file.metadata()?;
         if !metadata.is_file() {
             return Err(if metadata.is_dir() { Errno::ISDIR } else { Errno::NXIO }.into());
         }
-        let size = metadata.len();
-        let mut bytes = vec![0; if size <= SMALL_FILE { size as usize } else { 0 }];
-        let content = if size <= SMALL_FILE && file.read_exact_at(&mut bytes, 0).is_ok() {
-            Content::Memory(bytes.into())
-        } else {
-            Content::Disk { file: Arc::new(file), identity: (metadata.dev(), metadata.ino()) }
+        let (version, bytes) = read_one_version(&file)?;
+        let size = version.size;
+        let (seconds, nanoseconds) = version.modified;
+        let content = match bytes {
+            Some(bytes) => Content::Memory(bytes.into()),
+            None => Content::Disk { file: Arc::new(file), version, path: path.into() },
         };
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let modified = SystemTime::UNIX_EPOCH + Duration::from_secs(now.min(metadata.mtime().max(0) as u64));
+        let modified = SystemTime::UNIX_EPOCH + Duration::from_secs(now.min(seconds.max(0) as u64));
         // No inode in it, so that every node of a mirror gives the same tag.
-        let etag = format!("\"{:x}.{:x}-{size:x}{}\"", metadata.mtime(), metadata.mtime_nsec(), coding.unwrap_or(""));
+        let etag = format!("\"{seconds:x}.{nanoseconds:x}-{size:x}{}\"", coding.unwrap_or(""));
         let mut validators = format!("ETag: {etag}\r\nLast-Modified: {}\r\n", httpdate::fmt_http_date(modified));
         let mut description = format!("Content-Type: {kind}\r\nAccept-Ranges: bytes\r\n");
         if let Some(value) = &site.cache_control {
@@ -155,8 +157,27 @@ impl Variant {
         if let Some(coding) = coding {
             let _ = write!(description, "Content-Encoding: {coding}\r\n");
         }
-        Ok(Self { coding, size, modified, etag, validators, description, content })
+        Ok((Self { coding, size, modified, etag, validators, description, content }, version.modified))
     }
+}
+
+/// Returns the contents too if the file is small. A file that is being written is tried a few times.
+fn read_one_version(file: &File) -> io::Result<(FileVersion, Option<Vec<u8>>)> {
+    let read = |version: &FileVersion| {
+        let mut bytes = (version.size <= SMALL_FILE).then(|| vec![0; version.size as usize])?;
+        file.read_exact_at(&mut bytes, 0).ok().map(|()| bytes)
+    };
+    let mut version = FileVersion::of(file)?;
+    for _ in 0..5 {
+        version.settle();
+        let bytes = read(&version);
+        let before = std::mem::replace(&mut version, FileVersion::of(file)?);
+        if before == version {
+            return Ok((version, bytes));
+        }
+    }
+    // It is left to the download, which is cut off if the file changes again.
+    Ok((version, None))
 }
 
 impl Found {
@@ -165,6 +186,15 @@ impl Found {
         variants.iter().filter_map(|variant| match &variant.content {
             Content::Disk { file, .. } => Some(file),
             Content::Memory(_) => None,
+        })
+    }
+
+    /// Whether a file that is held open has been written to since the lookup.
+    pub fn is_stale(&self) -> bool {
+        let Self::File(variants) = self else { return false };
+        variants.iter().any(|variant| match &variant.content {
+            Content::Disk { file, version, .. } => FileVersion::of(file).as_ref() != Ok(version),
+            Content::Memory(_) => false,
         })
     }
 

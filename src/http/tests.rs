@@ -13,11 +13,23 @@ struct Site {
 fn site() -> Site {
     let folder = tempfile::tempdir().unwrap();
     let root = folder.path().join("www");
-    for name in ["a.txt", "a.txt.gz", "a.txt.br", "d\\ é/index.html", ".well-known/x", ".git/config", "../secret"] {
+    for name in [
+        "a.txt",
+        "a.txt.gz",
+        "a.txt.br",
+        "d\\ é/index.html",
+        ".well-known/x",
+        ".git/config",
+        "../secret",
+        "..data/page",
+    ] {
         std::fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();
         std::fs::write(root.join(name), "0123456789").unwrap();
     }
     symlink("a.txt", root.join("inside")).unwrap();
+    symlink(root.join("a.txt"), root.join("absolute-inside")).unwrap();
+    symlink(".git", root.join("uncovers")).unwrap();
+    symlink("..data/page", root.join("mounted")).unwrap();
     symlink("../secret", root.join("up")).unwrap();
     symlink(folder.path().join("secret"), root.join("absolute")).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, root.join("fifo"), rustix::fs::Mode::RWXU).unwrap();
@@ -27,7 +39,9 @@ fn site() -> Site {
 fn exchange(site: &Site, bytes: &[u8]) -> Option<(reply::Reply, String)> {
     let (request, mut head) = (request::parse(bytes).ok()??, Vec::new());
     let reply = match Target::parse(request.target) {
-        Ok(target) => reply::answer(&request, &target, &lookup(&site.files, target.relative()), &mut head),
+        Ok(target) => {
+            reply::answer(&request, &target, &lookup(&site.files, &Default::default(), target.relative()), &mut head)
+        }
         Err(status) => reply::refuse(&request, status, &mut head),
     };
     Some((reply, String::from_utf8(head).unwrap()))
@@ -41,15 +55,15 @@ fn get(site: &Site, target: &str, headers: &str) -> (reply::Reply, String) {
 fn only_visible_regular_files_below_the_root_are_found() {
     let site = site();
     for (code, targets) in [
-        (200, "/a.txt //a.txt?x /./inside https://h/a.txt /.well-known/x /d%5C%20%C3%A9/"),
-        (404, "/ /up /absolute /fifo /.git/config /%2egit/config /a.txt/ /nothing"),
+        (200, "/a.txt //a.txt?x /./inside /absolute-inside /mounted https://h/a.txt /.well-known/x /d%5C%20%C3%A9/"),
+        (404, "/ /uncovers/config /..data/page /up /absolute /fifo /.git/config /%2egit/config /a.txt/ /nothing"),
         (400, "/../secret /%2e%2e%2fsecret /a.txt%00 *"),
     ] {
         for target in targets.split(' ') {
             assert_eq!(get(&site, target, "").0.status.code, code, "{target}");
         }
     }
-    assert!(matches!(lookup(&site.files, b"../secret"), Found::Nothing(Status::NOT_FOUND)));
+    assert!(matches!(lookup(&site.files, &Default::default(), b"../secret"), Found::Nothing(Status::NOT_FOUND)));
 }
 
 #[test]
@@ -102,18 +116,27 @@ fn the_best_accepted_sibling_is_chosen() {
 #[test]
 fn a_sibling_older_than_its_file_is_not_served() {
     let site = site();
-    let stale = std::fs::File::open(site.files.root.join("a.txt.br")).unwrap();
-    stale.set_modified(std::time::SystemTime::UNIX_EPOCH).unwrap();
+    for (name, milliseconds) in [("a.txt", 1500), ("a.txt.br", 1499), ("a.txt.gz", 1500)] {
+        let time = std::time::SystemTime::UNIX_EPOCH + std::time::Duration::from_millis(milliseconds);
+        std::fs::File::open(site.files.root.join(name)).unwrap().set_modified(time).unwrap();
+    }
     assert!(get(&site, "/a.txt", "Accept-Encoding: br, gzip").1.contains("Content-Encoding: gzip"));
 }
 
 #[test]
 fn packages_and_video_segments_have_their_present_types() {
     let site = site();
-    for (name, kind) in [("a.RPM", "application/x-rpm"), ("a.ts", "video/mp2t"), ("a.mp4", "video/mp4")] {
+    for (name, kind) in [
+        ("a.RPM", "application/x-rpm"),
+        ("a.ts", "video/mp2t"),
+        ("a.mp4", "video/mp4"),
+        ("a.xml", "application/xml"),
+        ("a.svgz", "image/svg+xml"),
+    ] {
         std::fs::write(site.files.root.join(name), "x").unwrap();
         assert!(get(&site, &format!("/{name}"), "").1.contains(&format!("Content-Type: {kind}\r\n")), "{name}");
     }
+    assert!(get(&site, "/a.svgz", "").1.contains("Content-Encoding: gzip"));
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::route::choice::Routes;
 use crate::route::proxy::incoming;
 use crate::tls::cache::Caches;
 use crate::tls::certs::{Certificate, Chooser};
-use crate::tls::hello::{Hello, HelloReader};
+
 use crate::tls::notes::Notes;
 use crate::tls::resumption::SessionStore;
 use crate::tls::session::{Output, Session};
@@ -41,9 +41,9 @@ fn chooser(count: usize) -> Chooser {
 
 pub fn choose_certificate(among: usize) -> impl FnMut() {
     let (chooser, now) = (chooser(among), SystemTime::now());
-    let Hello::Read(accepted) = HelloReader::default().feed(&start(&client_config()).1) else {
-        panic!("our own hello")
-    };
+    let mut acceptor = rustls::server::Acceptor::default();
+    acceptor.read_tls(&mut start(&client_config()).1.as_slice()).expect("there is room");
+    let Ok(Some(accepted)) = acceptor.accept() else { panic!("our own hello") };
     move || assert!(chooser.choose(&black_box(&accepted).client_hello(), now).is_some())
 }
 

@@ -16,26 +16,23 @@ thread_local! {
     static PIPE: Cell<Option<(OwnedFd, OwnedFd)>> = const { Cell::new(None) };
 }
 
-/// Returns the bytes moved. With none, an ordinary read must find out why: under kernel TLS, splice reports an
-/// empty record as the end and a control record as an error. That read also serves when no pipe can be had.
+/// Returns the bytes moved. With none, an ordinary read must find out why. That read also serves when no pipe can be
+/// had. `source` must not be under kernel TLS.
 pub fn relay(source: &Socket, sink: &Socket, limit: usize) -> usize {
     if !source.stop_receiving() || !sink.flush_now(false) {
         return 0;
     }
     let Some((reader, writer)) = PIPE.take().or_else(open) else { return 0 };
-    let mut filled = 0;
-    source.with(|slot| {
-        // Kernel TLS gives one record a call, and records can be tiny.
-        for _ in 0..LARGEST_BATCH / buffers::SMALL_BATCH {
-            if filled == limit || !slot.may_read_directly() {
-                break;
-            }
-            match splice(&slot.descriptor, None, &writer, None, limit - filled, SpliceFlags::NONBLOCK) {
-                Ok(0) | Err(Errno::AGAIN | Errno::INVAL | Errno::INTR | Errno::KEYEXPIRED) => break,
-                Ok(count) => filled += count,
-                Err(error) => slot.input_failed(error),
-            }
+    let filled = source.with(|slot| {
+        if !slot.may_read_directly() {
+            return 0;
         }
+        splice(&slot.descriptor, None, &writer, None, limit, SpliceFlags::NONBLOCK).unwrap_or_else(|error| {
+            if !matches!(error, Errno::AGAIN | Errno::INVAL | Errno::INTR) {
+                slot.input_failed(error);
+            }
+            0
+        })
     });
     if filled > 0 {
         let sent = sink.with(|slot| {

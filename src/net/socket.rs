@@ -91,6 +91,9 @@ impl Socket {
                     Err(error) => slot.input_failed(error),
                 }
             }
+            if count > 0 {
+                slot.held_until = None;
+            }
             match (count, slot.input_ended) {
                 (0, true) => slot.error.map_or(Ok(0), Err),
                 (0, false) => Err(Errno::AGAIN),
@@ -147,8 +150,12 @@ impl Socket {
 
     /// Takes all of `bytes`; [`Self::poll_space`] says how many that should be. A failure shows at the next poll.
     pub fn write(&self, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
         ring::with(|ring| {
             let slot = &mut ring.slots[self.key];
+            slot.stage_held();
             let sent = if bytes.len() > LARGEST_STAGED { send_directly(slot, bytes, SendFlags::empty()) } else { 0 };
             if !slot.output_failed && sent < bytes.len() {
                 buffers::append(&mut slot.staged, &bytes[sent..]);
@@ -157,12 +164,15 @@ impl Socket {
         });
     }
 
-    /// The bytes leave with the next write, or shortly without one.
-    pub fn write_later(&self, bytes: &[u8]) {
-        ring::with(|ring| {
-            buffers::append(&mut ring.slots[self.key].staged, bytes);
-            ring.send_later(self.key);
-        });
+    /// Holds `bytes` back until the next write. With `timeout`, they also leave if the peer sends nothing for a second.
+    ///
+    /// This is for session tickets: a client that closes with unread input sends a reset, and loses its unsent tail.
+    pub fn write_with_next(&self, bytes: &[u8], timeout: bool) {
+        ring::with(|ring| ring.hold(self.key, bytes, timeout));
+    }
+
+    pub fn has_held_output(&self) -> bool {
+        self.with(|slot| !slot.held.is_empty())
     }
 
     /// Does not wait for the turn's batch, and returns whether the kernel now has everything. With `more` it may
@@ -198,9 +208,17 @@ impl Socket {
         let _ = self.with_descriptor(|socket| rustix::net::shutdown(socket, Shutdown::Write));
     }
 
-    /// The peer will see a reset when this socket is dropped.
+    /// The peer will see a reset when this socket is closed, also if that is because the process was killed.
     pub fn reset(&self) {
-        let _ = self.with_descriptor(|socket| sockopt::set_socket_linger(socket, Some(Duration::ZERO)));
+        self.set_reset_on_close(true);
+    }
+
+    pub(super) fn set_reset_on_close(&self, resets: bool) {
+        self.with(|slot| {
+            if std::mem::replace(&mut slot.resets_on_close, resets) != resets {
+                let _ = sockopt::set_socket_linger(&slot.descriptor, resets.then_some(Duration::ZERO));
+            }
+        });
     }
 
     /// A slow reader can keep the kernel sending for long after our last write.

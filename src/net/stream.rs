@@ -211,13 +211,8 @@ impl Stream {
             return 0;
         }
         match (&mut self.layer, &mut sink.layer) {
-            (Layer::Kernel(kernel), Layer::Plain) => {
-                let moved = pipe::relay(&self.socket, &sink.socket, limit);
-                if moved > 0 {
-                    kernel.saw_data();
-                }
-                moved
-            }
+            // A kernel TLS socket is never the source. Before April 2026 Linux silently drops whatever part of a record
+            // does not fit the pipe, and a record from a NIC can have any number of fragments.
             (Layer::Plain, Layer::Kernel(kernel)) => {
                 let moved = pipe::relay(&self.socket, &sink.socket, limit);
                 kernel.count_sent(moved, if moved > 0 { SHORT_RECORDS } else { 0 });
@@ -227,8 +222,9 @@ impl Stream {
         }
     }
 
+    /// Plain TCP would queue the file's own pages, which an overwrite could still change after our last check.
     pub fn can_send_files(&self) -> bool {
-        matches!(self.layer, Layer::Plain | Layer::Kernel(_))
+        self.is_offloaded()
     }
 
     /// Gives zero if the file ends at `offset`. What was written before shares a record with the file's first bytes.
@@ -265,6 +261,7 @@ impl Stream {
         }
         // The last bytes, close_notify and the FIN leave as one segment.
         ready!(self.socket.poll_flush(context, true))?;
+        self.socket.set_reset_on_close(false);
         if !is_last {
             self.socket.shut_down();
         }
@@ -307,6 +304,9 @@ impl Stream {
         let Layer::User(session) = &mut self.layer else { return Ok(false) };
         if self.ending.is_some() || self.is_sealed {
             return Err(Fallback::PeerClosed);
+        }
+        if self.socket.has_held_output() {
+            return Ok(false);
         }
         self.seeks_boundary = true;
         // Flushing comes first, or a client that asks for key updates and never reads would pile our answers up.

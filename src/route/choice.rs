@@ -28,8 +28,14 @@ impl Routes {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.protocols.is_empty()
+    /// The names that routes claim exactly.
+    pub fn exact_names(&self) -> impl Iterator<Item = &str> {
+        self.exact.keys().map(String::as_str)
+    }
+
+    /// Whether `route` is chosen by its protocols alone.
+    pub fn is_nameless(&self, route: usize) -> bool {
+        self.nameless.contains(&route)
     }
 
     /// `name` is in lower case, as rustls gives it.

@@ -50,6 +50,11 @@ pub enum Kind {
 }
 
 impl Stamp {
+    /// The device and inode numbers.
+    pub fn inode(&self) -> (u64, u64) {
+        self.identity
+    }
+
     pub fn is_same_file(&self, other: &Self) -> bool {
         self.identity == other.identity
     }

@@ -7,6 +7,8 @@ pub mod disk;
 pub mod ktls;
 pub mod process;
 pub mod socket;
+#[cfg(test)]
+pub mod testing;
 pub mod timed;
 pub mod wiped;
 

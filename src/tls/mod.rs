@@ -5,6 +5,7 @@ pub mod certs;
 pub mod client;
 pub mod client_auth;
 mod error;
+pub mod groups;
 pub mod hello;
 pub mod http_client;
 pub mod kernel;

@@ -15,8 +15,9 @@ pub struct Notes {
     /// The lane of the signing pool that this step has to be repeated on.
     pub slow_lane: Option<u64>,
     pub signing_error: Option<String>,
-    pub server_name: Option<Box<str>>,
-    pub no_certificate: bool,
+
+    /// The key exchange groups that were chosen for TLS 1.2 and for TLS 1.3.
+    pub groups: [Option<crate::config::Group>; 2],
     /// In Unix seconds.
     pub client_certificate_expiry: Option<u64>,
     /// Of the session being resumed, which its next ticket inherits.

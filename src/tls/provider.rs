@@ -2,11 +2,11 @@
 
 use std::sync::LazyLock;
 
-use rustls::crypto::aws_lc_rs::{self, ALL_CIPHER_SUITES, kx_group};
-use rustls::crypto::{CryptoProvider, SupportedKxGroup};
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::{self, ALL_CIPHER_SUITES};
 use rustls::{NamedGroup, SupportedCipherSuite, SupportedProtocolVersion};
 
-use super::wide_gcm;
+use super::{groups, wide_gcm};
 use crate::config::{Cipher, Group, Version};
 
 static SUITES: LazyLock<Vec<SupportedCipherSuite>> = LazyLock::new(|| {
@@ -18,7 +18,7 @@ pub fn build(ciphers: &[Cipher], groups: &[Group]) -> CryptoProvider {
     let suite = |cipher: &Cipher| SUITES.iter().find(|suite| u16::from(suite.suite()) == cipher.id).copied();
     CryptoProvider {
         cipher_suites: ciphers.iter().filter_map(suite).collect(),
-        kx_groups: groups.iter().map(|&group| exchange(group)).collect(),
+        kx_groups: groups.iter().map(|&group| groups::implementation(group)).collect(),
         ..aws_lc_rs::default_provider()
     }
 }
@@ -36,14 +36,5 @@ pub fn cipher_of(suite: SupportedCipherSuite) -> Option<&'static Cipher> {
 }
 
 pub fn group_of(name: NamedGroup) -> Option<Group> {
-    Group::ALL.into_iter().find(|&group| exchange(group).name() == name)
-}
-
-fn exchange(group: Group) -> &'static dyn SupportedKxGroup {
-    match group {
-        Group::X25519MlKem768 => kx_group::X25519MLKEM768,
-        Group::X25519 => kx_group::X25519,
-        Group::P256 => kx_group::SECP256R1,
-        Group::P384 => kx_group::SECP384R1,
-    }
+    Group::ALL.into_iter().find(|&group| groups::implementation(group).name() == name)
 }

@@ -14,7 +14,7 @@ use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, Sign
 use super::certs::Chooser;
 use super::client_auth::{self, ClientPolicy};
 use super::resumption::{Resumption, SessionStore};
-use super::{notes, provider, unix_seconds};
+use super::{groups, notes, provider, unix_seconds};
 use crate::config::{Sessions, Tls};
 
 pub struct Parts<'a> {
@@ -27,8 +27,9 @@ pub struct Parts<'a> {
 }
 
 pub fn config(parts: Parts<'_>) -> Result<Arc<ServerConfig>, Error> {
-    let provider = Arc::new(provider::build(&parts.tls.ciphers, &parts.tls.groups));
-    let builder = ServerConfig::builder_with_provider(provider)
+    let mut provider = provider::build(&parts.tls.ciphers, &[]);
+    provider.kx_groups = parts.tls.groups.iter().map(|&group| groups::if_chosen(group)).collect();
+    let builder = ServerConfig::builder_with_provider(provider.into())
         .with_protocol_versions(&provider::versions(&parts.tls.versions))?;
     let builder = match &parts.clients {
         Some(policy) => builder.with_client_cert_verifier(Arc::new(NotingExpiry(policy.verifier.clone()))),
@@ -54,12 +55,7 @@ struct Resolver(Arc<Chooser>);
 impl ResolvesServerCert for Resolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let now = SystemTime::now();
-        let certificate = self.0.choose(&hello, now);
-        notes::with(|notes| {
-            notes.server_name = hello.server_name().map(Box::from);
-            notes.no_certificate = certificate.is_none();
-        });
-        Some(certificate?.certified_key(now))
+        Some(self.0.choose(&hello, now)?.certified_key(now))
     }
 }
 

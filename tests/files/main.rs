@@ -2,6 +2,7 @@
 
 mod browser;
 mod limits;
+mod secrecy;
 #[path = "../support/mod.rs"]
 mod support;
 

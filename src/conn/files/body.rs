@@ -17,6 +17,7 @@ use crate::conn::connection::client_failed;
 use crate::conn::frontend::Site;
 use crate::conn::{Connection, offload};
 use crate::http::Status;
+use crate::http::file_version::{Change, FileVersion};
 use crate::http::lookup::Content;
 use crate::net::buffers::{self, LARGEST_BATCH};
 use crate::net::deadline::{self, Interrupt};
@@ -31,6 +32,8 @@ const STAYS_WARM: Duration = Duration::from_secs(5);
 /// Up to this, bytes are written without asking the socket for room. It bounds what a stalled client leaves with us.
 const UNASKED: usize = 4 << 10;
 
+const OVERWRITTEN: &str = "it was changed while it was being sent; replace files by renaming";
+
 pub struct Body {
     source: Source,
     left: Range<u64>,
@@ -43,6 +46,8 @@ enum Source {
 
 struct Download {
     held: Rc<Held>,
+    version: FileVersion,
+    path: Arc<std::path::Path>,
     /// How far a worker has brought the file into memory, and when.
     warm: Option<(u64, Instant)>,
     just_warmed: bool,
@@ -125,14 +130,20 @@ impl Body {
                 return Ok(None);
             }
             Content::Memory(bytes) => Source::Memory(bytes.clone()),
-            Content::Disk { file, identity } => {
-                let held = connection.local.held_files.hold(connection, site, file, *identity);
+            Content::Disk { file, version, path } => {
+                let held = connection.local.held_files.hold(connection, site, file, version.inode);
                 if held.is_none()
                     && let Some(more) = connection.local.throttle(Reason::Descriptors)
                 {
                     log::warn!("no descriptor is left for another download: raise `ulimit -Hn` or LimitNOFILE{more}");
                 }
-                Source::Disk(Download { held: held.ok_or(Status::UNAVAILABLE)?, warm: None, just_warmed: false })
+                Source::Disk(Download {
+                    held: held.ok_or(Status::UNAVAILABLE)?,
+                    version: *version,
+                    path: path.clone(),
+                    warm: None,
+                    just_warmed: false,
+                })
             }
         };
         Ok(Some(Self { source, left: range }))
@@ -149,14 +160,18 @@ impl Download {
         left: &Range<u64>,
         count: usize,
     ) -> Result<usize, Outcome> {
+        self.check_version(connection).await?;
         let (file, offset) = (&self.held.file, left.start);
-        let sent = if !client.can_send_files() {
-            self.copy(connection, client, head, offset, count)?
-        } else if self.is_in_memory(offset, count)? {
+        // The last byte is always copied, so that the file can be checked between reading and sending it.
+        let before_last = count.min((left.end - left.start - 1) as usize);
+        let sent = if !client.can_send_files() || before_last == 0 {
+            self.copy(connection, client, head, left, count)?
+        } else if self.is_in_memory(offset, before_last)? {
             write_head(connection, client, head)?;
-            let sent =
-                unless_idle(connection, client, |context, client| client.poll_send_file(context, file, offset, count))
-                    .await?;
+            let sent = unless_idle(connection, client, |context, client| {
+                client.poll_send_file(context, file, offset, before_last)
+            })
+            .await?;
             connection.moved(Way::Out, Path::Sendfile, sent);
             Some(sent)
         } else {
@@ -170,17 +185,37 @@ impl Download {
         }
     }
 
-    /// Gives `None` if the disk would have to be waited for.
+    /// Fails if the file no longer holds the version that the reply began with.
+    async fn check_version(&mut self, connection: &Connection) -> Result<(), Outcome> {
+        let now = FileVersion::of(&self.held.file).map_err(unreadable)?;
+        let is_same = match self.version.change_to(&now) {
+            Change::None => true,
+            Change::Contents => false,
+            Change::Unknown => {
+                let path = self.path.clone();
+                let was_renamed = connection.local.shared.disk.run(self.held.read_lane, move || !now.is_at(&path));
+                connection.deadline.race(was_renamed).await.map_err(disk_interrupted)? == Ok(true)
+            }
+        };
+        self.version = now;
+        if is_same { Ok(()) } else { Err(Outcome::because(Reason::FileFailed, OVERWRITTEN)) }
+    }
+
+    /// Gives `None` if the disk would have to be waited for, or the version has to be checked again.
     fn copy(
         &self,
         connection: &mut Connection,
         client: &mut Stream,
         head: &mut Vec<u8>,
-        offset: u64,
+        left: &Range<u64>,
         count: usize,
     ) -> Result<Option<usize>, Outcome> {
         buffers::with_plaintext(|buffer| {
-            let read = self.read(&mut buffer[head.len()..][..count], offset)?;
+            let read = self.read(&mut buffer[head.len()..][..count], left.start)?;
+            let is_last = read.is_some_and(|length| left.start + length as u64 == left.end);
+            if is_last && FileVersion::of(&self.held.file) != Ok(self.version) {
+                return Ok(None);
+            }
             if let Some(length @ 1..) = read {
                 buffer[..head.len()].copy_from_slice(head);
                 client.write(&buffer[..head.len() + length]).map_err(client_failed)?;

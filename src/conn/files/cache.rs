@@ -1,4 +1,4 @@
-//! One shard's recent lookups, with their open descriptors. An entry is never revalidated: it just does not last.
+//! One shard's recent lookups, with their open descriptors. An entry lasts for under a second.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
@@ -55,7 +55,9 @@ impl Cache {
         inner.scratch_key.clear();
         inner.scratch_key.extend_from_slice(&site.id.to_ne_bytes());
         inner.scratch_key.extend_from_slice(path);
-        if let Some(entry) = inner.entries.get(inner.scratch_key.as_slice()) {
+        if let Some(entry) = inner.entries.get(inner.scratch_key.as_slice())
+            && !entry.found.get().is_some_and(|(found, _)| found.is_stale())
+        {
             return entry.clone();
         }
         let key = Key::from(inner.scratch_key.as_slice());
@@ -99,7 +101,11 @@ impl Inner {
         while let Some(entry) = self.line.admit(self.most_lookups) {
             let (site, path) = (entry.site.clone(), entry.key[size_of_val(&entry.site.id)..].to_vec());
             let (lane, owner) = (site.lanes.lookups, local.clone());
-            let look_up = move || site.files.as_ref().map_or_else(Found::welcome, |files| lookup::lookup(files, &path));
+            let look_up = move || {
+                site.files
+                    .as_ref()
+                    .map_or_else(Found::welcome, |files| lookup::lookup(files, site.secrets.wait(), &path))
+            };
             local.shared.disk.submit(lane, look_up, move |found| {
                 owner.files.0.borrow_mut().landed.push(lane);
                 let overwhelmed = |_| Found::Trouble(Status::UNAVAILABLE, "the disk is not keeping up".into());

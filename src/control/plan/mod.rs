@@ -2,10 +2,11 @@
 
 mod credentials;
 mod exposure;
+mod secrets;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
@@ -13,8 +14,10 @@ use arc_swap::ArcSwap;
 use self::credentials::{BadFiles, Credentials, Loader};
 use super::backends::{Directory, Group};
 use crate::config::{self, Backends, Config, Listener, Sessions};
-use crate::conn::frontend::{Service, Site, Target, Upstream};
+use crate::conn::frontend::{Service, ServiceTls, Site, Target, Upstream};
+use crate::http::secrets::Secrets;
 use crate::route::choice::Routes;
+use crate::route::coalescing::Coalescing;
 use crate::sys::disk::{Disk, Kind};
 use crate::tls::cache::Caches;
 use crate::tls::certs::Certificate;
@@ -45,7 +48,7 @@ pub struct Planner {
 
 pub struct Plan {
     /// In the order of the configuration.
-    pub listeners: Vec<(Routes, Vec<Service>)>,
+    pub listeners: Vec<(Routes, Coalescing, Vec<Service>)>,
     pub groups: Vec<Arc<Group>>,
     pub certificates: Vec<Arc<Certificate>>,
     pub ticket_keys: Option<FileKeys>,
@@ -81,13 +84,21 @@ impl Planner {
 
     pub fn plan(&mut self, config: &Config, disk: &dyn Disk, occasion: Occasion) -> Result<Plan> {
         let loader = Loader::new(&mut self.credentials, disk, occasion);
-        let mut draft = Draft { config, store: &self.store, loader, groups: Vec::new(), sites: &mut self.sites };
+        let mut draft = Draft {
+            config,
+            store: &self.store,
+            loader,
+            groups: Vec::new(),
+            sites: &mut self.sites,
+            secrets: Arc::default(),
+        };
         let listeners = config.listeners.iter().map(|listener| draft.listener(listener)).collect::<Result<_>>()?;
-        let Draft { mut loader, groups, .. } = draft;
+        let Draft { mut loader, groups, secrets, .. } = draft;
         let ticket_keys =
             config.sessions.ticket_key_file.as_deref().map(|path| loader.ticket_keys(path)).transpose()?;
         let (certificates, bad_files, mut warnings) = loader.finish();
         warnings.extend(exposure::warnings(config));
+        secrets.get_or_init(|| secrets::collect(config, &certificates, disk));
         for group in &groups {
             if occasion != Occasion::FileChanged {
                 warnings.extend(self.directory.resolve(group));
@@ -118,10 +129,11 @@ struct Draft<'a> {
     loader: Loader<'a>,
     groups: Vec<Arc<Group>>,
     sites: &'a mut u64,
+    secrets: Arc<OnceLock<Secrets>>,
 }
 
 impl Draft<'_> {
-    fn listener(&mut self, listener: &Listener) -> Result<(Routes, Vec<Service>)> {
+    fn listener(&mut self, listener: &Listener) -> Result<(Routes, Coalescing, Vec<Service>)> {
         let services = listener.services().map(|service| self.service(listener, service)).collect::<Result<_>>()?;
         let mut routes = Routes::default();
         for route in &listener.routes {
@@ -135,7 +147,23 @@ impl Draft<'_> {
                 routes.add(&route.names, &route.protocols);
             }
         }
-        Ok((routes, services))
+        let coalescing = self.coalescing(listener, &routes)?;
+        Ok((routes, coalescing, services))
+    }
+
+    fn coalescing(&mut self, listener: &Listener, routes: &Routes) -> Result<Coalescing> {
+        let relays_http2 = |service: &&config::Service| service.alpn.iter().any(|protocol| protocol == "h2");
+        if listener.routes.is_empty() {
+            return Ok(Coalescing::default());
+        }
+        let mut numbers = HashMap::new();
+        let destinations = listener.services().map(|service| {
+            let next = numbers.len();
+            *numbers.entry((&service.target, &service.client_auth)).or_insert(next)
+        });
+        let sources: HashSet<_> = listener.services().filter(relays_http2).map(|service| &service.certs).collect();
+        let lists = sources.into_iter().map(|sources| self.loader.certificates(sources)).collect::<Result<Vec<_>>>()?;
+        Ok(Coalescing::new(routes, destinations.collect(), lists.iter().flat_map(|list| list.iter())))
     }
 
     fn service(&mut self, listener: &Listener, service: &config::Service) -> Result<Service> {
@@ -148,29 +176,27 @@ impl Draft<'_> {
             config::Target::Welcome => self.site(None),
             config::Target::Refuse => Target::Refuse,
         };
-        let Some(tls) = &listener.tls else { return Ok(Service { tls: None, slow_lane: None, target }) };
+        let Some(tls) = &listener.tls else { return Ok(Service { tls: None, target }) };
         // A client that offers only HTTP/1.0, as `curl -0` does, would otherwise be refused.
         let http = ["http/1.1".to_owned(), "http/1.0".to_owned()];
+        let certificates = self.loader.chooser(&service.certs, tls.refuse_unknown_names)?;
         let parts = server::Parts {
             tls,
             alpn: if matches!(target, Target::Files(_)) { &http } else { &service.alpn },
-            chooser: self.loader.chooser(&service.certs, tls.refuse_unknown_names)?,
+            chooser: certificates.clone(),
             clients: service.client_auth.as_ref().map(|auth| self.loader.client_policy(auth)).transpose()?,
             sessions: &self.config.sessions,
             store: self.store,
         };
         let slow_lane =
             self.loader.certificates(&service.certs)?.iter().find_map(|certificate| signer::lane(certificate.signing));
-        Ok(Service {
-            tls: Some(server::config(parts).with_context(|| format!("listener {}", listener.address))?),
-            slow_lane,
-            target,
-        })
+        let config = server::config(parts).with_context(|| format!("listener {}", listener.address))?;
+        Ok(Service { tls: Some(ServiceTls { config, certificates, groups: tls.groups.clone(), slow_lane }), target })
     }
 
     fn site(&mut self, files: Option<config::Files>) -> Target {
         *self.sites += 1;
-        Target::Files(Arc::new(Site::new(*self.sites, files)))
+        Target::Files(Arc::new(Site::new(*self.sites, files, self.secrets.clone())))
     }
 
     /// Gives it as the serving process sees it.

@@ -21,6 +21,7 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use provided::Provided;
 use room::Room;
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use rustix::io::Errno;
 use slab::Slab;
 pub use slot::{Input, Op, Slot};
@@ -35,7 +36,7 @@ const ROOM: u64 = u64::MAX - 1;
 /// IORING_RECVSEND_POLL_FIRST: we receive only after finding the socket empty, so a first attempt would be wasted.
 const POLL_FIRST: u16 = 1;
 const ACCEPT_FLAGS: i32 = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
-const LONGEST_HOLD: Duration = Duration::from_millis(25);
+const HOLD_TIMEOUT: Duration = Duration::from_secs(1);
 
 thread_local! {
     // Never dropped: operations still in flight when the thread ends would point into freed slots.
@@ -44,12 +45,14 @@ thread_local! {
 
 pub struct Ring {
     uring: IoUring,
+    /// Before Linux 6.15 a wait inside the ring counts as iowait. There the ring signals this, and we wait on it.
+    wakeup: Option<OwnedFd>,
     provided: Provided,
     room: Room,
     pub slots: Slab<Slot>,
     to_submit: VecDeque<squeue::Entry>,
     to_send: VecDeque<usize>,
-    /// Slots whose staged bytes wait for more to join them.
+    /// Slots whose held output has a timeout, soonest first.
     held: VecDeque<(Instant, usize)>,
     lent: Vec<usize>,
     deferred: Vec<Waker>,
@@ -60,8 +63,15 @@ pub struct Ring {
 pub fn install() -> io::Result<()> {
     let uring = build()?;
     let provided = Provided::register(&uring.submitter())?;
+    let mut wakeup = None;
+    if !uring.params().is_feature_no_iowait() {
+        let event = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        uring.submitter().register_eventfd(event.as_raw_fd())?;
+        wakeup = Some(event);
+    }
     let mut ring = Ring {
         uring,
+        wakeup,
         provided,
         room: Room::new()?,
         slots: Slab::new(),
@@ -114,27 +124,34 @@ impl Ring {
     pub fn turn(&mut self, limit: Option<Instant>) -> io::Result<()> {
         self.take_back_buffers();
         let now = deadline::now();
-        while let Some(&(until, key)) = self.held.front()
-            && (until <= now || self.slots.get(key).is_none_or(Slot::is_flushed))
-        {
-            self.held.pop_front();
-            self.send_soon(key);
-        }
+        self.send_held(now);
         while let Some(key) = self.to_send.pop_front() {
             self.start_send(key);
         }
         let limit = limit.into_iter().chain(self.held.front().map(|(until, _)| *until)).min();
         let is_busy = !self.deferred.is_empty() || !self.accepted.is_empty();
-        self.enter(if is_busy {
-            Some(Duration::ZERO)
-        } else {
-            limit.map(|limit| limit.saturating_duration_since(now))
-        })?;
+        let wait = if is_busy { Some(Duration::ZERO) } else { limit.map(|limit| limit.saturating_duration_since(now)) };
+        if self.wakeup.is_none() || wait == Some(Duration::ZERO) {
+            self.enter(wait)?;
+        } else if self.enter(Some(Duration::ZERO))? == 0 {
+            self.wait_for_wakeup(wait);
+            self.enter(Some(Duration::ZERO))?;
+        }
         self.deferred.drain(..).for_each(Waker::wake);
         Ok(())
     }
 
-    fn enter(&mut self, mut wait: Option<Duration>) -> io::Result<()> {
+    fn wait_for_wakeup(&self, wait: Option<Duration>) {
+        let Some(event) = &self.wakeup else { return };
+        let timeout = wait.and_then(|wait| wait.try_into().ok());
+        if rustix::event::poll(&mut [PollFd::new(event, PollFlags::IN)], timeout.as_ref()) == Ok(1) {
+            let _ = rustix::io::read(event, &mut [0; 8]);
+        }
+    }
+
+    /// Returns the number of completions.
+    fn enter(&mut self, mut wait: Option<Duration>) -> io::Result<usize> {
+        let mut completions = 0;
         loop {
             let queued = self.fill_submission_queue();
             let is_all = self.to_submit.is_empty();
@@ -145,7 +162,7 @@ impl Ring {
             let entered = match wait {
                 // SAFETY: no argument is passed, and GETEVENTS only runs pending work.
                 Some(Duration::ZERO) => unsafe { submitter.enter::<()>(queued, 0, EnterFlags::GETEVENTS.bits(), None) },
-                _ => submitter.submit_with_args(1, &arguments),
+                _ => submitter.submit_with_args_and_flags(1, &arguments, EnterFlags::NO_IOWAIT),
             };
             match entered.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)) {
                 Ok(_) | Err(Errno::TIME | Errno::INTR | Errno::BUSY | Errno::AGAIN) => {}
@@ -154,9 +171,10 @@ impl Ring {
             loop {
                 let Some(completion) = self.uring.completion().next() else { break };
                 self.complete(completion.user_data(), completion.result(), completion.flags());
+                completions += 1;
             }
             if is_all && !self.uring.submission().cq_overflow() {
-                return Ok(());
+                return Ok(completions);
             }
             wait = Some(Duration::ZERO);
         }
@@ -334,9 +352,30 @@ impl Ring {
         }
     }
 
-    /// The staged bytes leave with the next write, or shortly without one.
-    pub fn send_later(&mut self, key: usize) {
-        self.held.push_back((deadline::now() + LONGEST_HOLD, key));
+    pub fn hold(&mut self, key: usize, bytes: &[u8], timeout: bool) {
+        let slot = &mut self.slots[key];
+        slot.held = bytes.into();
+        if timeout && !bytes.is_empty() {
+            let until = deadline::now() + HOLD_TIMEOUT;
+            slot.held_until = Some(until);
+            self.held.push_back((until, key));
+        }
+    }
+
+    fn send_held(&mut self, now: Instant) {
+        while let Some(&(until, key)) = self.held.front() {
+            if let Some(slot) = self.slots.get_mut(key).filter(|slot| slot.held_until == Some(until)) {
+                if until > now {
+                    return;
+                }
+                // Input that waits for a slow backend has not been read, but the peer has still sent it.
+                if !slot.has_input() && rustix::io::ioctl_fionread(&slot.descriptor) == Ok(0) {
+                    slot.stage_held();
+                    self.send_soon(key);
+                }
+            }
+            self.held.pop_front();
+        }
     }
 
     /// The key may by now belong to another socket, or to none. Sending that one's bytes early does no harm.

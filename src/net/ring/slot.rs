@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::task::{Context, Waker};
+use std::time::Instant;
 
 use rustix::io::Errno;
 use socket2::SockAddr;
@@ -60,6 +61,11 @@ pub struct Slot {
     /// The kernel reads this while a send is in flight, so only the ring touches it.
     pub(super) sending: Vec<u8>,
     pub(super) send_queued: bool,
+    /// Output that waits for the next write, or until `held_until`.
+    pub held: Box<[u8]>,
+    pub held_until: Option<Instant>,
+    /// Whether closing the descriptor resets the connection.
+    pub resets_on_close: bool,
     pub output_failed: bool,
     /// Polls for room that have completed since the last byte was written.
     pub fruitless_polls: u8,
@@ -97,6 +103,9 @@ impl Slot {
             staged: Vec::new(),
             sending: Vec::new(),
             send_queued: false,
+            held: Box::default(),
+            held_until: None,
+            resets_on_close: false,
             output_failed: false,
             fruitless_polls: 0,
             batch: 64 << 10,
@@ -111,6 +120,11 @@ impl Slot {
 
     pub(super) fn set_doing(&mut self, op: Op, doing: bool) {
         self.in_flight = self.in_flight & !(1 << op as u8) | (u8::from(doing) << op as u8);
+    }
+
+    pub fn stage_held(&mut self) {
+        self.held_until = None;
+        crate::net::buffers::append(&mut self.staged, &std::mem::take(&mut self.held));
     }
 
     pub fn is_at_rest(&self) -> bool {

@@ -92,7 +92,11 @@ impl Parts<'_> {
             }));
             let issuer = pool.iter().find(|other| other.der != leaf.der && leaf.names_as_issuer(other));
             key.signer = wrap(key.signer, key.kind, key.signing);
-            certificates.push(Arc::new(Certificate::new(self.main.path.clone(), &chain, issuer, key)));
+            let mut certificate = Certificate::new(self.main.path.clone(), &chain, issuer, key);
+            let with_keys =
+                [&self.main].into_iter().chain(self.key_files()).filter(|part| !part.material.secrets.is_empty());
+            certificate.key_files = with_keys.map(|part| part.path.clone()).collect();
+            certificates.push(Arc::new(certificate));
         }
         if certificates.is_empty() {
             self.explain_failure(&pool[..given], failure)?;

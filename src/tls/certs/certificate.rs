@@ -18,6 +18,8 @@ use crate::tls::ocsp::Staple;
 
 pub struct Certificate {
     pub origin: PathBuf,
+    /// The files among its sources that hold a private key.
+    pub key_files: Vec<PathBuf>,
     /// In lower case: the DNS names, or else the common name.
     pub names: Vec<String>,
     pub not_before: SystemTime,
@@ -75,6 +77,7 @@ impl Certificate {
         let leaf = chain[0];
         Self {
             origin,
+            key_files: Vec::new(),
             names: leaf.names(),
             not_before: leaf.not_before,
             not_after: leaf.not_after,

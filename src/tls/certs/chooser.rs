@@ -68,6 +68,16 @@ impl Chooser {
         best(&[&self.default], offer, now).or_else(|| best(&[&self.last_resort], offer, now)).or(self.default.first())
     }
 
+    /// Whether a client that asks for `name` must be refused.
+    pub fn refuses(&self, name: &str) -> bool {
+        self.refuse_unknown_names && self.named(name).iter().all(|list| list.is_empty())
+    }
+
+    /// The certificates that a client which asks for `name` could accept.
+    pub fn matching(&self, name: &str) -> impl Iterator<Item = &Arc<Certificate>> {
+        self.named(name).into_iter().flatten()
+    }
+
     /// Exact matches, then wildcards.
     fn named(&self, name: &str) -> [&[Arc<Certificate>]; 2] {
         let name = name.strip_suffix('.').unwrap_or(name);
