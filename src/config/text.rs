@@ -7,7 +7,7 @@ pub fn decode(bytes: &[u8]) -> String {
         [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes),
         _ => match str::from_utf8(bytes) {
             Ok(text) => text.to_owned(),
-            Err(_) => bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes).iter().copied().map(char::from).collect(),
+            Err(_) => collect(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes).iter().copied().map(char::from)),
         },
     };
     // The copy above may hold a private key.
@@ -30,7 +30,16 @@ pub fn decode(bytes: &[u8]) -> String {
 
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
     let units = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]]));
-    char::decode_utf16(units).map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
+    collect(char::decode_utf16(units).map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER)))
+}
+
+/// Sizes the string first, because one that grows leaves unwiped copies behind.
+fn collect(characters: impl Iterator<Item = char> + Clone) -> String {
+    let mut text = String::with_capacity(characters.clone().map(char::len_utf8).sum());
+    for character in characters {
+        text.push(character);
+    }
+    text
 }
 
 #[cfg(test)]

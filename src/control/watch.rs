@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::sys::disk::{Contents, Disk, Kind, Stamp};
+use crate::sys::secret_buffer::SecretBuffer;
 
 /// One file that never stops changing must not hold up the others.
 const MOST_UNSETTLED_SCANS: u8 = 5;
@@ -18,8 +19,16 @@ const MOST_UNSETTLED_SCANS: u8 = 5;
 type Stamps = BTreeMap<PathBuf, Option<Stamp>>;
 
 /// Part of the upgrade message.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Pipes(BTreeMap<PathBuf, (Stamp, Contents)>);
+
+/// A pipe may hold a private key, and serde's own `Vec` grows without wiping.
+impl<'de> Deserialize<'de> for Pipes {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let pipes = BTreeMap::<PathBuf, (Stamp, SecretBuffer)>::deserialize(deserializer)?;
+        Ok(Self(pipes.into_iter().map(|(path, (stamp, bytes))| (path, (stamp, bytes.into_bytes()))).collect()))
+    }
+}
 
 pub struct Recorder<'a> {
     disk: &'a dyn Disk,

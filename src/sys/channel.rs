@@ -16,10 +16,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zeroize::Zeroizing;
 
+use super::secret_buffer::SecretBuffer;
+
 const LARGEST_MESSAGE: usize = 64 << 20;
 
 pub fn send(mut socket: &UnixStream, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let body = Zeroizing::new(serde_json::to_vec(message)?);
+    let mut body = SecretBuffer::default();
+    serde_json::to_writer(&mut body, message)?;
+    let body = body.into_bytes();
     socket.write_all(&[body.len(), descriptors.len()].map(|count| (count as u32).to_be_bytes()).concat())?;
     for descriptor in descriptors {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

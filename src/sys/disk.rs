@@ -11,6 +11,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use super::secret_buffer::SecretBuffer;
+
 /// Far above any real file of this kind, and it keeps `/dev/zero` from filling the memory.
 const LARGEST_FILE: u64 = 256 << 20;
 
@@ -96,10 +98,10 @@ impl Disk for LocalDisk {
 }
 
 pub fn read_all(file: File) -> io::Result<Contents> {
-    // Sized up front, because a vector that grows leaves unwiped copies behind.
-    let expected = file.metadata()?.len().clamp(16 << 10, LARGEST_FILE);
-    let mut contents = Zeroizing::new(Vec::with_capacity(expected as usize + 1));
-    if file.take(LARGEST_FILE + 1).read_to_end(&mut contents)? as u64 > LARGEST_FILE {
+    let mut buffer = SecretBuffer::with_capacity(file.metadata()?.len().min(LARGEST_FILE + 1) as usize);
+    buffer.fill_from(file.take(LARGEST_FILE + 1))?;
+    let contents = buffer.into_bytes();
+    if contents.len() as u64 > LARGEST_FILE {
         return Err(io::Error::other("it is larger than 256 MiB"));
     }
     Ok(contents)

@@ -6,6 +6,7 @@ pub mod channel;
 pub mod disk;
 pub mod ktls;
 pub mod process;
+pub mod secret_buffer;
 pub mod socket;
 #[cfg(test)]
 pub mod testing;

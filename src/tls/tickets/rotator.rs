@@ -17,7 +17,8 @@ pub struct Rotator {
 /// A generated master key. It is part of the upgrade message, so its fields keep their names. Times are Unix seconds.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RandomKey {
-    secret: [u8; 32],
+    /// Boxed, because a list of keys that grows or shifts would leave unwiped copies.
+    secret: Box<[u8; 32]>,
     created: u64,
     retired: Option<u64>,
 }
@@ -58,8 +59,8 @@ impl Rotator {
         }
         self.random.retain(|key| !key.is_expired(settings, now));
         if self.file.is_none() && self.random.first().is_none_or(|newest| newest.retired.is_some()) {
-            let mut key = RandomKey { secret: [0; 32], created: now, retired: None };
-            aws_lc_rs::rand::fill(&mut key.secret).expect("the system has random numbers");
+            let mut key = RandomKey { secret: Box::default(), created: now, retired: None };
+            aws_lc_rs::rand::fill(&mut *key.secret).expect("the system has random numbers");
             self.random.insert(0, key);
         }
         let since = if self.file.is_some() { now - now % rotate } else { self.random[0].created };
