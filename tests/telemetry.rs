@@ -84,3 +84,45 @@ fn label_sets_stay_bounded_with_many_certificates_and_across_reloads() {
     assert_eq!([series("ringbolt_certificate_expiry"), series("ringbolt_backend_up")], [50, 1]);
     assert_eq!(server.metric("ringbolt_certificates"), 200.0);
 }
+
+#[test]
+fn a_log_that_runs_out_of_space_ends_with_a_whole_line() {
+    let folder = Folder::new();
+    folder.configure("log = { access = 'access', access_format = 'json' }", "root = '.'");
+    let mut command = folder.command_of("bash", "-c");
+    command.args(["ulimit -f 16; exec \"$0\" serve --config ringbolt.toml", env!("CARGO_BIN_EXE_ringbolt")]);
+    let server = folder.launch(command);
+    let mut client = server.connect();
+    let requests = "HEAD /none HTTP/1.1\r\nHost: a\r\n\r\n".repeat(199) + "HEAD /none HTTP/1.0\r\n\r\n";
+    client.write_all(requests.as_bytes()).unwrap();
+    client.read_rest();
+    drop(client);
+    server.wait_until("each line is written or counted", || {
+        let written = server.folder.read("access").matches('\n').count();
+        written + server.metric("ringbolt_log_lines_dropped_total access") as usize == 201
+    });
+    let log = server.folder.read("access");
+    assert!(log.ends_with("}\n") && (10..200).contains(&log.lines().count()), "{log}");
+    assert!(log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{log}");
+}
+
+#[test]
+fn an_abstract_notify_socket_is_told_and_a_missing_one_is_logged() {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+    let start = |name: &str| {
+        let folder = Folder::new();
+        let mut command = folder.command("serve --listen 127.0.0.1:0 --shards 1");
+        command.env("NOTIFY_SOCKET", name);
+        folder.launch(command)
+    };
+    let name = format!("ringbolt-test-{}", std::process::id());
+    let manager = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+    manager.set_read_timeout(Some(patience())).unwrap();
+    let server = start(&format!("@{name}"));
+    let mut message = [0; 200];
+    let length = manager.recv(&mut message).unwrap();
+    assert_eq!(message[..length], *format!("MAINPID={}\nREADY=1\n", server.pid()).as_bytes());
+    start("missing").wait_for_log("cannot notify the service manager");
+}

@@ -2,7 +2,8 @@
 
 use std::fmt::Write as _;
 use std::fs::File;
-use std::io::{self, Write as _};
+use std::io;
+use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
@@ -10,6 +11,7 @@ use arc_swap::ArcSwapOption;
 use serde_json::Value;
 
 use super::queue::Queue;
+use super::whole_lines::WholeLines;
 use crate::config::AccessFormat;
 
 static QUEUE: OnceLock<Queue<Vec<u8>>> = OnceLock::new();
@@ -18,9 +20,9 @@ static FILE: ArcSwapOption<File> = ArcSwapOption::const_empty();
 /// Only the control thread calls this.
 pub fn set_file(file: Option<Arc<File>>) -> io::Result<()> {
     if file.is_some() && QUEUE.get().is_none() {
-        let mut torn = false;
+        let mut writer = WholeLines::new();
         let _ = QUEUE.set(Queue::start("access", move |lines: &[Vec<u8>]| match &*FILE.load() {
-            Some(file) => append(file, lines, &mut torn),
+            Some(file) => writer.append(file.as_fd(), &lines.concat()),
             None => 0,
         })?);
     }
@@ -34,20 +36,6 @@ pub fn flush() {
 
 pub fn write(format: AccessFormat, fields: &[(&str, Value)]) {
     QUEUE.get().inspect(|queue| queue.push(line(format, SystemTime::now(), fields).into_bytes()));
-}
-
-/// Returns how many lines were lost. After a full disk has `torn` a line, the next one starts afresh.
-fn append(mut file: &File, lines: &[Vec<u8>], torn: &mut bool) -> usize {
-    let batch = lines.concat();
-    if *torn && file.write_all(b"\n").is_err() {
-        return lines.len();
-    }
-    let mut written = 0;
-    while let Ok(count @ 1..) = file.write(&batch[written..]) {
-        written += count;
-    }
-    *torn = batch[..written].last().is_some_and(|&byte| byte != b'\n');
-    batch[written..].iter().filter(|&&byte| byte == b'\n').count()
 }
 
 fn line(format: AccessFormat, time: SystemTime, fields: &[(&str, Value)]) -> String {
@@ -94,11 +82,5 @@ mod tests {
         assert_eq!(text, "time=1970-01-01T00:00:00.000Z path=\"x\\n\\u2028 status=200\\\"\" status=404 name=-\n");
         let json: Value = serde_json::from_str(&line(AccessFormat::Json, SystemTime::UNIX_EPOCH, &fields)).unwrap();
         assert_eq!((json["path"].as_str(), json["status"].as_u64()), (Some(forged), Some(404)));
-    }
-
-    #[test]
-    fn a_full_disk_loses_counted_lines() {
-        let full = File::options().write(true).open("/dev/full").unwrap();
-        assert_eq!(append(&full, &[b"a\n".to_vec(), b"b\n".to_vec()], &mut false), 2);
     }
 }

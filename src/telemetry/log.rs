@@ -2,22 +2,25 @@
 
 use std::fmt::{self, Write as _};
 use std::fs::File;
-use std::io::{self, Write as _};
+use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use arc_swap::ArcSwapOption;
 use log::{Level, LevelFilter, Metadata, Record};
 
 use super::queue::Queue;
+use super::whole_lines::WholeLines;
 use crate::config::{Facility, LogLevel};
 
 const SYSLOG_SOCKET: &str = "/dev/log";
 
 static QUEUE: OnceLock<Queue<Line>> = OnceLock::new();
 static FILE: ArcSwapOption<File> = ArcSwapOption::const_empty();
+static WRITER: Mutex<WholeLines> = Mutex::new(WholeLines::new());
 static SYSLOG: ArcSwapOption<Syslog> = ArcSwapOption::const_empty();
 
 /// From here on lines are written at once, by the thread that logs them.
@@ -28,7 +31,7 @@ pub fn init() {
 
 /// From here on lines are written by a thread of their own, so that no shard ever waits for them.
 pub fn start_writer() -> io::Result<()> {
-    let queue = Queue::start("main", |lines: &[Line]| lines.iter().filter(|line| line.write().is_err()).count())?;
+    let queue = Queue::start("main", |lines: &[Line]| lines.iter().map(Line::write).sum())?;
     let _ = QUEUE.set(queue);
     Ok(())
 }
@@ -96,7 +99,7 @@ impl log::Log for Logger {
         };
         match QUEUE.get() {
             Some(queue) => queue.push(line),
-            None => drop(line.write()),
+            None => _ = line.write(),
         }
     }
 
@@ -135,14 +138,16 @@ struct Line {
 }
 
 impl Line {
-    fn write(&self) -> io::Result<()> {
+    /// Returns how many lines were lost.
+    fn write(&self) -> usize {
         if let Some(syslog) = &*SYSLOG.load() {
             syslog.send(self);
         }
         let line = format!("{} {:<5} {}\n", humantime::format_rfc3339_millis(self.time), self.level, self.text);
+        let mut writer = WRITER.lock().unwrap_or_else(PoisonError::into_inner);
         match &*FILE.load() {
-            Some(file) => (&**file).write_all(line.as_bytes()),
-            None => io::stderr().write_all(line.as_bytes()),
+            Some(file) => writer.append(file.as_fd(), line.as_bytes()),
+            None => writer.append(io::stderr().as_fd(), line.as_bytes()),
         }
     }
 }

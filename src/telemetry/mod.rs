@@ -7,3 +7,4 @@ pub mod outcome;
 mod queue;
 pub mod registry;
 pub mod shard;
+mod whole_lines;

@@ -4,6 +4,7 @@
 //! does only what the configuration, which it reads itself, calls for.
 
 mod bind;
+mod notify;
 mod operator;
 mod scope;
 

@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 use sd_notify::NotifyState;
 
-use super::{Answer, Notice, Request, bind};
+use super::{Answer, Notice, Request, bind, notify};
 use crate::config::Config;
 use crate::control::upgrade;
 use crate::control::watch::Pipes;
@@ -55,12 +55,12 @@ impl Operator {
             Request::Bind(address, binding) => descriptor = Some(bind::listen(address, binding)?.into()),
             Request::Announce => {
                 self.pidfile.as_deref().map_or(Ok(()), |path| write_pidfile(path, self.server))?;
-                let _ = sd_notify::notify(&[NotifyState::MainPid(self.server), NotifyState::Ready]);
+                notify::send(&[NotifyState::MainPid(self.server), NotifyState::Ready]);
             }
-            Request::Notify(Notice::Ready) => sd_notify::notify(&[NotifyState::Ready])?,
-            Request::Notify(Notice::Stopping) => sd_notify::notify(&[NotifyState::Stopping])?,
+            Request::Notify(Notice::Ready) => notify::send(&[NotifyState::Ready]),
+            Request::Notify(Notice::Stopping) => notify::send(&[NotifyState::Stopping]),
             Request::Notify(Notice::Reloading) => {
-                sd_notify::notify(&[NotifyState::Reloading, NotifyState::monotonic_usec_now()?])?
+                notify::send(&[NotifyState::Reloading, NotifyState::monotonic_usec_now()?])
             }
             Request::Withdraw => {
                 let is_ours =
