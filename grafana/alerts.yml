@@ -174,6 +174,7 @@ groups:
           description: Check the token or the host's load. `ringbolt speed --key` measures a key.
 
       # no_rekey is the lasting state of older kernels, and peer_closed is the client's choice.
+      # A host that never had kernel TLS is healthy without it, so only one that had it in the last day counts.
       - alert: RingboltKernelTlsFallback
         expr: |
           sum by (job, instance, reason) (rate(ringbolt_ktls_fallbacks_total{reason!~"no_rekey|peer_closed"}[10m]))
@@ -182,6 +183,7 @@ groups:
             + sum by (job, instance) (rate(ringbolt_ktls_offloads_total[10m]))
           )
           > 0.25
+          and on (job, instance) max_over_time(ringbolt_ktls_available[1d]) == 1
         for: 30m
         labels: {severity: warning}
         annotations:
@@ -213,6 +215,14 @@ groups:
         annotations:
           summary: "The OCSP staple for {{ $labels.name }} on {{ $labels.instance }} has under 6 hours left"
           description: Check the responder, or the job that writes the staple's file.
+
+      - alert: RingboltCrlExpiring
+        expr: ringbolt_crl_expiry_timestamp_seconds - time() < 6 * 3600
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The CRL of {{ $labels.issuer }} on {{ $labels.instance }} has under 6 hours left, or none"
+          description: "Renew {{ $labels.file }} now. Once it expires, all certificates of that CA are refused."
 
       - alert: RingboltCertificateFilesSkipped
         expr: ringbolt_certificate_files_skipped > 0

@@ -384,9 +384,21 @@ tests:
               summary: P-256 keys (token) sign slowly on bad
               description: Check the token or the host's load. `ringbolt speed --key` measures a key.
 
-  - name: a lost kernel module, but not an older kernel or a rare cipher
+  - name: a lost kernel module, but not a host that never had it, an older kernel or a rare cipher
     interval: 1m
     input_series:
+      - series: ringbolt_ktls_available{job="ringbolt", instance="bad"}
+        values: 1 0x39
+      - series: ringbolt_ktls_available{job="ringbolt", instance="older"}
+        values: 1x40
+      - series: ringbolt_ktls_available{job="ringbolt", instance="good"}
+        values: 1x40
+      - series: ringbolt_ktls_available{job="ringbolt", instance="never"}
+        values: 0x40
+      - series: ringbolt_ktls_fallbacks_total{job="ringbolt", instance="never", reason="no_kernel_tls"}
+        values: 0+60x40
+      - series: ringbolt_ktls_offloads_total{job="ringbolt", instance="never"}
+        values: 0x40
       - series: ringbolt_ktls_fallbacks_total{job="ringbolt", instance="bad", reason="no_kernel_tls"}
         values: 0+60x40
       - series: ringbolt_ktls_offloads_total{job="ringbolt", instance="bad"}
@@ -408,6 +420,23 @@ tests:
             exp_annotations:
               summary: "Bulk connections stay in user space on bad: no_kernel_tls"
               description: Run `ringbolt doctor`. If this host is not meant to have kernel TLS, set ktls = "off".
+
+  - name: a CRL with an hour left, but not a day
+    interval: 1m
+    input_series:
+      - series: ringbolt_crl_expiry_timestamp_seconds{job="ringbolt", instance="bad", file="ca.crl", issuer="CN=CA"}
+        values: 3600x20
+      - series: ringbolt_crl_expiry_timestamp_seconds{job="ringbolt", instance="good", file="ca.crl", issuer="CN=CA"}
+        values: 86400x20
+    alert_rule_test:
+      - {alertname: RingboltCrlExpiring, eval_time: 4m, exp_alerts: []}
+      - alertname: RingboltCrlExpiring
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ringbolt, instance: bad, file: ca.crl, issuer: CN=CA}
+            exp_annotations:
+              summary: The CRL of CN=CA on bad has under 6 hours left, or none
+              description: Renew ca.crl now. Once it expires, all certificates of that CA are refused.
 
   - name: a day left or expired, but not three days
     interval: 1m

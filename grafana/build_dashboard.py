@@ -22,6 +22,7 @@ ENDED = "ringbolt_connections_ended_total"
 HANDSHAKES = "ringbolt_handshakes_total"
 CERTIFICATE_LEFT = f"ringbolt_certificate_expiry_timestamp_seconds{{{PROCESS}}} - time()"
 STAPLE_LEFT = f"ringbolt_ocsp_staple_expiry_timestamp_seconds{{{PROCESS}}} - time()"
+CRL_LEFT = f"ringbolt_crl_expiry_timestamp_seconds{{{PROCESS}}} - time()"
 HOUR, DAY = 3600, 86400
 
 Panel = stat.Panel | table.Panel | timeseries.Panel
@@ -478,6 +479,14 @@ def certificates() -> list[Panel]:
             f"min by (name, key, file) ({STAPLE_LEFT})",
             "time left",
             empty="No staples",
+        ),
+        listing(
+            "CRL expiry",
+            "The 50 revocation lists of each instance that expire soonest. An expired one shuts its CA's peers out.",
+            "s",
+            f"min by (issuer, file) ({CRL_LEFT})",
+            "time left",
+            empty="No revocation lists",
         ),
     ]
 

@@ -15,11 +15,12 @@ const WAYS_TO_RESUME: [&str; 3] = ["-tls1_3", "-tls1_2", "-tls1_2 -no_ticket"];
 fn refusals_are_explained_in_the_log() {
     let desk = Desk::new();
     desk.sh("authority partner; authority stranger; cat ca.crt partner.crt >cas.pem
-        issue friend ca c; issue guest partner c; issue foreign stranger c; issue gone ca c; revoke gone ca
+        cp -r www open; issue friend ca c; issue guest partner c; issue foreign stranger c; issue gone ca c; revoke gone ca
         UNTIL=yesterday issue stale ca c; issue server ca c extendedKeyUsage=serverAuth
         openssl x509 -req -in friend.csr -CA ca.crt -CAkey ca.key -out old.pem; cat friend.key >>old.pem");
     let required = "certs = ['site.pem']\nclient_ca = 'cas.pem'\nclient_crl = 'ca.crl'";
-    let server = desk.serve("log.level = 'debug'", &[required, &format!("{required}\nclient_verify = 'optional'")]);
+    let optional = format!("root = 'open'\n{required}\nclient_verify = 'optional'");
+    let server = desk.serve("log.level = 'debug'", &[required, &optional]);
     let mut refused =
         vec![("foreign", "not issued by"), ("gone", "revoked"), ("stale", "expired at"), ("server", "clientAuth")];
     // OpenSSL 3.2 and later write version 3 here.
@@ -45,9 +46,11 @@ fn refusals_are_explained_in_the_log() {
 #[ignore = "needs openssl"]
 fn a_session_does_not_cross_to_a_stricter_listener_or_route() {
     let desk = Desk::new();
-    desk.sh("authority other; issue friend ca c");
-    let with_route = format!("{OPEN}\n[[listener.route]]\nnames = ['inner.test']\nclient_ca = 'ca.crt'");
-    let optional = format!("{GUARDED}\nclient_verify = 'optional'");
+    desk.sh("cp -r www open; authority other; issue friend ca c");
+    let with_route = format!(
+        "root = 'open'\n{OPEN}\n[[listener.route]]\nroot = 'www'\nnames = ['inner.test']\nclient_ca = 'ca.crt'"
+    );
+    let optional = format!("root = 'open'\n{GUARDED}\nclient_verify = 'optional'");
     let server = desk.serve("", &[&with_route, GUARDED, &optional, &format!("{OPEN}\nclient_ca = 'other.crt'")]);
     for way in WAYS_TO_RESUME {
         for (from, identity, to, name) in [

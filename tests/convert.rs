@@ -69,7 +69,7 @@ const HITCH_FILES: [(&str, &str); 10] = [
 
 const STUNNEL_FILE: &str = "foreground = yes\nsyslog = no\nprotocol = proxy\nTIMEOUTidle = 60\n\
     [main]\naccept = 127.0.0.1:FRONT\nconnect = 127.0.0.1:BACK\ncert = a\n\
-    [private]\nsni = main:www.wild.test\nconnect = 127.0.0.1:BACK\ncert = www\nverifyChain = yes\nCAfile = ca\n\
+    [private]\nsni = main:www.wild.test\nconnect = 127.0.0.1:VAULT\ncert = www\nverifyChain = yes\nCAfile = ca\n\
     include = services\n";
 const STUNNEL_INCLUDED: &str = "[twice]\nsni = main:twice.test\nconnect = 127.0.0.1:BACK\ncert = twice1\n";
 
@@ -77,6 +77,8 @@ const STUNNEL_INCLUDED: &str = "[twice]\nsni = main:twice.test\nconnect = 127.0.
 struct Site {
     folder: Folder,
     backend: EchoBackend,
+    /// For a service that requires a client certificate.
+    vault: EchoBackend,
     certificates: Vec<(&'static str, CertificateDer<'static>)>,
     identity: Arc<SingleCertAndKey>,
 }
@@ -114,12 +116,19 @@ impl Site {
         let key = KeyPair::generate().unwrap();
         let chain = vec![params("client", Some("client.test")).signed_by(&key, &ca).unwrap().der().clone()];
         let identity = CertifiedKey::from_der(chain, key.serialize_der().try_into().unwrap(), &default_provider());
-        Self { folder, backend: EchoBackend::new(), certificates, identity: Arc::new(identity.unwrap().into()) }
+        Self {
+            folder,
+            backend: EchoBackend::new(),
+            vault: EchoBackend::new(),
+            certificates,
+            identity: Arc::new(identity.unwrap().into()),
+        }
     }
 
     /// Writes the file `conf`.
     fn configure(&self, text: &str, port: u16) {
         let back = self.backend.address.port().to_string();
+        let text = text.replace("VAULT", &self.vault.address.port().to_string());
         self.folder.write("conf", text.replace("FRONT", &port.to_string()).replace("BACK", &back));
         self.folder.write("services/twice.conf", STUNNEL_INCLUDED.replace("BACK", &back));
     }
@@ -237,7 +246,14 @@ fn a_converted_hitch_file_behaves_the_same() {
         let file = hitch_file(file);
         let direct = site.survey(site.in_place_of("hitch", &file).address());
         assert_eq!(certificates(&direct), expected, "{file}");
-        assert_alike(&site.survey(site.converted("hitch", &file).address()), &direct, &file);
+        if file.contains("pem-file = {") && !file.contains("write-proxy-v2") {
+            // Any other name reaches the guarded backend, which the native file does not allow.
+            let output = site.folder.command("convert hitch conf").output().unwrap();
+            assert!(output.status.code() == Some(1) && !output.stdout.is_empty(), "{output:?}");
+            assert!(String::from_utf8_lossy(&output.stderr).contains("will not load until"), "{output:?}");
+        } else {
+            assert_alike(&site.survey(site.converted("hitch", &file).address()), &direct, &file);
+        }
     }
 }
 

@@ -143,7 +143,7 @@ struct Site {
 
 impl Site {
     fn under_load(desk: &Desk) -> Self {
-        desk.sh("cat ca.crt >>site.pem
+        desk.sh("cat ca.crt >>site.pem; openssl ca -config ca.cnf -gencrl -crldays 1 -out ca.crl
             openssl ocsp -index ca.index -CA ca.crt -rsigner ca.crt -rkey ca.key -no_nonce -issuer ca.crt \
                 -ndays 1 -cert site.crt -respout site.ocsp");
         // Bound but not listening: it refuses connections, and no other test can take its port.
@@ -153,10 +153,11 @@ impl Site {
         let certs = format!("certs = ['{}']", desk.path("site.pem").display());
         // Listeners may not share an address, even with port 0.
         let on = |host| format!("[[listener]]\naddress = '127.0.0.{host}:0'\n{certs}");
+        let clients = format!("client_ca = {:?}\nclient_crl = {:?}", desk.path("ca.crt"), desk.path("ca.crl"));
         let listeners = [
             format!("{certs}\nroot = '{}'", desk.path("www").display()),
             format!("{}\nbackends = ['{live}', '{dead}']", on(2)),
-            format!("{}\nbackends = ['{dead}']", on(3)),
+            format!("{}\nbackends = ['{dead}']\n{clients}\nclient_verify = 'optional'", on(3)),
         ];
         let server = Ringbolt::start(&format!("limits.connections = {CONNECTION_LIMIT}"), &listeners.join("\n"));
         let mut site = Self { _load: Vec::new(), server, _dead_backend: dead_backend };

@@ -3,28 +3,40 @@
 use std::fmt::Write;
 use std::time::SystemTime;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::control;
 
 pub fn run(args: &super::serve::Args) -> Result<()> {
+    ensure!(args.names_anything(), "there is nothing to check: name a file with --config, or give the flags of serve");
     let checked = control::check(args)?;
-    checked.warnings.iter().for_each(|warning| eprintln!("ringbolt: warning: {warning}"));
+    for warning in &checked.warnings {
+        eprintln!("ringbolt: warning: {warning}");
+    }
     let mut text = String::new();
     for certificate in &checked.certificates {
-        let (expiry, names) = (
-            humantime::format_rfc3339_seconds(certificate.not_after.max(SystemTime::UNIX_EPOCH)),
-            certificate.names.join(" "),
-        );
-        let left = certificate.not_after.duration_since(SystemTime::now());
-        let left = left.map_or("expired".into(), |left| format!("{} days left", left.as_secs() / 86_400));
         writeln!(
             text,
-            "{}: {}, until {expiry} ({left}), for {}",
+            "{}: {}, {}, for {}",
             certificate.origin.display(),
             certificate.key_kind,
-            names.escape_debug()
+            until(certificate.not_after),
+            certificate.names.join(" ").escape_debug()
         )?;
     }
-    super::print(&(text + "The configuration is good.\n"))
+    for crl in &checked.crls {
+        writeln!(text, "{}: CRL of {}, {}", crl.file.display(), crl.expiry.issuer, until(crl.expiry.time))?;
+    }
+    super::print(&text)?;
+    ensure!(checked.faults.is_empty(), "{}", checked.faults.join("\n"));
+    super::print("The configuration is good.\n")
+}
+
+fn until(expiry: SystemTime) -> String {
+    let left = match expiry.duration_since(SystemTime::now()).map(|left| left.as_secs() / 3600) {
+        Ok(hours @ ..48) => format!("{hours} hours left"),
+        Ok(hours) => format!("{} days left", hours / 24),
+        Err(_) => "expired".into(),
+    };
+    format!("until {} ({left})", humantime::format_rfc3339_seconds(expiry.max(SystemTime::UNIX_EPOCH)))
 }

@@ -34,9 +34,11 @@ pub fn usage(program: &str, flags: &[&[Flag]]) -> String {
     )
 }
 
-/// Loads everything, and gives the line that says so.
+/// Loads everything, and gives the line that says so. Init scripts run this before a start, so it fails only if the
+/// start would.
 pub fn test(program: &str, source: &dyn Source) -> Result<String> {
-    for warning in control::check(source)?.warnings {
+    let checked = control::check(source)?;
+    for warning in checked.warnings.iter().chain(&checked.faults) {
         eprintln!("{program}: warning: {warning}");
     }
     Ok(format!("{program} configuration looks ok.\n"))

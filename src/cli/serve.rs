@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::config::native::{self, ListenAddress};
 use crate::config::*;
@@ -50,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
 impl Source for Args {
     fn load(&self, disk: &dyn Disk) -> Result<Loaded> {
         let mut config = match &self.config {
-            Some(path) => native::load(path, disk)?,
+            Some(path) => load_file(path, disk)?,
             None => self.config_from_flags()?,
         };
         config.shards = self.shards.map(usize::from).or(config.shards);
@@ -60,7 +60,21 @@ impl Source for Args {
     }
 }
 
+/// The dialects only warn of a way round a client certificate, since their programs allow it.
+fn load_file(path: &Path, disk: &dyn Disk) -> Result<Config> {
+    let config = native::load(path, disk)?;
+    if let Some(way_round) = control::way_round(&config) {
+        bail!("{}: {way_round}", path.display());
+    }
+    Ok(config)
+}
+
 impl Args {
+    /// With none of these, `serve` shows its own page under a certificate of its own.
+    pub fn names_anything(&self) -> bool {
+        self.config.is_some() || !self.cert.is_empty() || !self.backend.is_empty() || self.root.is_some()
+    }
+
     fn config_from_flags(&self) -> Result<Config> {
         anyhow::ensure!(self.key.len() <= self.cert.len(), "there is a --key too many: give one for each --cert");
         let cert = |(index, path): (usize, &PathBuf)| CertSource {

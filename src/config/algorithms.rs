@@ -54,6 +54,12 @@ impl Cipher {
         Self::tls12(0xcca8, "ECDHE-RSA-CHACHA20-POLY1305", "TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256"),
     ];
 
+    /// A TLS 1.2 suite is for RSA keys or for the others. A TLS 1.3 suite is for any.
+    pub fn works_with(&self, is_rsa_key: bool) -> bool {
+        const FOR_RSA: [u16; 3] = [0xc02f, 0xc030, 0xcca8];
+        self.version == Version::Tls13 || FOR_RSA.contains(&self.id) == is_rsa_key
+    }
+
     const fn tls13(id: u16, name: &'static str) -> Self {
         Self { id, version: Version::Tls13, openssl_name: name, iana_name: name }
     }

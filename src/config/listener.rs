@@ -17,7 +17,7 @@ pub struct Listener {
     /// `None` for a listener that takes plain TCP.
     pub tls: Option<Tls>,
     pub accept_proxy: bool,
-    /// Who may send a PROXY header. Empty means anyone.
+    /// Who may send a PROXY header.
     pub trusted_proxies: Vec<IpNet>,
     /// For connections that no route claims.
     pub service: Service,
@@ -31,7 +31,7 @@ impl Listener {
             socket: SocketOptions::default(),
             tls: Some(Tls::default()),
             accept_proxy: false,
-            trusted_proxies: Vec::new(),
+            trusted_proxies: private_networks(),
             service,
             routes: Vec::new(),
         }
@@ -41,6 +41,19 @@ impl Listener {
     pub fn services(&self) -> impl Iterator<Item = &Service> {
         std::iter::once(&self.service).chain(self.routes.iter().map(|route| &route.service))
     }
+}
+
+/// Loopback, and the private ranges of RFC 1918 and RFC 4193.
+pub fn private_networks() -> Vec<IpNet> {
+    networks(&["127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "::1/128", "fc00::/7"])
+}
+
+pub fn all_networks() -> Vec<IpNet> {
+    networks(&["0.0.0.0/0", "::/0"])
+}
+
+fn networks(texts: &[&str]) -> Vec<IpNet> {
+    texts.iter().map(|text| text.parse().expect("the networks above are well formed")).collect()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

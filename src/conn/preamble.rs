@@ -30,8 +30,8 @@ pub async fn read(
     let (mut preamble, mut received) = (Preamble::default(), Vec::new());
     if frontend.accept_proxy {
         connection.stage = Stage::Preamble;
-        let (trusted, peer) = (&frontend.trusted_proxies, connection.client.ip());
-        if !trusted.is_empty() && !trusted.iter().any(|network| network.contains(&peer)) {
+        let peer = connection.client.ip();
+        if !frontend.trusted_proxies.iter().any(|network| network.contains(&peer)) {
             return Err(Reason::ProxyUntrusted.into());
         }
         preamble = read_header(connection, socket, &mut received).await?;

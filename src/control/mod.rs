@@ -24,9 +24,12 @@ mod watch;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::Result;
 
+pub use self::plan::guards::way_round;
+use self::plan::review::{self, CrlStatus};
 use crate::config::{KtlsMode, Loaded, LogLevel, Source};
 use crate::net::offload::Abilities;
 use crate::sys::disk::LocalDisk;
@@ -41,6 +44,9 @@ pub fn serve(source: &dyn Source, on_ready: &dyn Fn(&[SocketAddr]) -> Result<()>
 }
 
 pub struct Checked {
+    /// What cannot work, though `serve` would start and serve the rest.
+    pub faults: Vec<String>,
+    pub crls: Vec<CrlStatus>,
     pub warnings: Vec<String>,
     pub certificates: Vec<Arc<Certificate>>,
 }
@@ -55,6 +61,9 @@ pub fn check(source: &dyn Source) -> Result<Checked> {
     logs::check(&config.log)?;
     let plan = plan::Planner::new(1).plan(&config, &disk, plan::Occasion::Check)?;
     warnings.extend(plan.warnings);
+    warnings.extend(plan.review.warnings);
+    let mut faults = plan.review.faults;
+    faults.extend(review::out_of_date(&plan.certificates, SystemTime::now()));
     // Only warnings, since a configuration is often checked on another host, or before its service has started.
     if config.ktls.mode == KtlsMode::Always {
         let refusal = start::kernel_tls_policy(&config.ktls, &Abilities::probe()).err();
@@ -65,5 +74,5 @@ pub fn check(source: &dyn Source) -> Result<Checked> {
     {
         warnings.push(format!("the folder of the pidfile {} does not exist yet", pidfile.display()));
     }
-    Ok(Checked { warnings, certificates: plan.certificates })
+    Ok(Checked { faults, crls: plan.review.crls, warnings, certificates: plan.certificates })
 }

@@ -41,6 +41,8 @@ pub struct Serving {
     pub admin: Option<Admin>,
     pub monitors: Monitors,
     pub standing: Standing,
+    /// When the next CA or CRL expires.
+    pub trust_deadline: Option<SystemTime>,
 }
 
 pub struct Change {
@@ -84,26 +86,37 @@ impl Serving {
     /// The configuration file is not read again: an edit of that waits for the operator's signal.
     pub fn follow_files(&mut self) {
         let changed = self.watch.scan(&self.host);
-        if changed.is_none() && !self.standing.take_retry(Instant::now()) {
+        // A new plan logs the expiry, and drops the sessions with backends, which are not verified again.
+        let has_expired = self.trust_deadline.take_if(|deadline| *deadline < SystemTime::now()).is_some();
+        let is_retry = changed.is_none() && !has_expired;
+        if is_retry && !self.standing.take_retry(Instant::now()) {
             return;
         }
         let disk = Recorder::for_reload(&self.host, &self.pipes);
         let planned = self.planner.plan(&self.config, &disk, Occasion::FileChanged);
         let watch = disk.take_watch();
-        if changed.is_none() && !planned.as_ref().is_ok_and(|plan| self.standing.is_bettered_by(plan.bad_files.len())) {
+        if is_retry && !planned.as_ref().is_ok_and(|plan| self.standing.is_bettered_by(plan.bad_files.len())) {
             return;
         }
         let result = planned.map(|plan| {
             self.watch = watch;
             self.commit(Change { config: self.config.clone(), plan, ports: self.ports.clone() });
         });
-        self.standing.report_files(result, changed.as_deref());
+        let cause = match changed {
+            Some(path) => format!("{} changed", path.display()),
+            None if has_expired => "a CA or a CRL has expired".into(),
+            None => "they can be loaded now".into(),
+        };
+        self.standing.report_files(result, &cause);
     }
 
     pub fn commit(&mut self, Change { config, plan, ports }: Change) {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let (limits, too_many) = limits::derive(&config, self.shards.len(), descriptors);
-        plan.warnings.iter().chain(&too_many).for_each(|warning| log::warn!("{warning}"));
+        for warning in plan.warnings.iter().chain(&plan.review.faults).chain(&plan.review.warnings).chain(&too_many) {
+            log::warn!("{warning}");
+        }
+        self.trust_deadline = plan.review.trust_deadline;
         CONNECTIONS_LIMIT.gauge(&[]).set(limits.connections as f64);
         HANDSHAKES_LIMIT.gauge(&[]).set((limits.handshakes_per_shard * self.shards.len()) as f64);
         self.standing.note_bad_files(plan.bad_files.len());
@@ -115,7 +128,11 @@ impl Serving {
         self.planner.sweep(&plan.groups);
         self.stapler.watch(config.ocsp, plan.certificates.clone());
         self.monitors = Monitors::start(&plan.groups, &self.planner.directory);
-        self.status.in_force.store(Arc::new(InForce { certificates: plan.certificates, groups: plan.groups }));
+        self.status.in_force.store(Arc::new(InForce {
+            certificates: plan.certificates,
+            crls: plan.review.crls,
+            groups: plan.groups,
+        }));
 
         ports.tune(&config);
         let frontend = |((listener, port), (routes, coalescing, services)): ((&Listener, &Port), _)| {

@@ -11,6 +11,7 @@ use arc_swap::ArcSwap;
 use rustix::process::{Pid, Resource, getrlimit};
 
 use super::backends::Group;
+use super::plan::review::CrlStatus;
 use crate::sys::process;
 use crate::telemetry::catalog::*;
 use crate::telemetry::registry::Scrape;
@@ -34,6 +35,8 @@ pub struct Status {
 #[derive(Default)]
 pub struct InForce {
     pub certificates: Vec<Arc<Certificate>>,
+    /// The one that expires first comes first.
+    pub crls: Vec<CrlStatus>,
     pub groups: Vec<Arc<Group>>,
 }
 
@@ -61,6 +64,11 @@ impl Status {
         scrape.add(CERTIFICATES, &[], in_force.certificates.len() as f64);
         add_soonest(&scrape, CERTIFICATE_EXPIRY, &in_force.certificates, |certificate| Some(certificate.not_after));
         add_soonest(&scrape, STAPLE_EXPIRY, &in_force.certificates, Certificate::staple_expiry);
+        // Last to first, so that of two with the same labels the sooner stands.
+        for CrlStatus { expiry, file } in in_force.crls.iter().take(SOONEST).rev() {
+            let labels = [("file", &*file.to_string_lossy()), ("issuer", expiry.issuer.trim_matches('"'))];
+            scrape.add(CRL_EXPIRY, &labels, unix_seconds(expiry.time) as f64);
+        }
         self.add_process(&scrape);
         scrape.render()
     }

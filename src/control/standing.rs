@@ -1,6 +1,5 @@
 //! How the last reloads went: for the log, for the metrics, and to know when to try again.
 
-use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
@@ -28,10 +27,8 @@ impl Standing {
         self.report(result, "the configuration");
     }
 
-    /// Nothing has `changed` when this follows a retry.
-    pub fn report_files(&mut self, result: Result<()>, changed: Option<&Path>) {
+    pub fn report_files(&mut self, result: Result<()>, cause: &str) {
         (self.files_failed, self.retry) = (result.is_err(), None);
-        let cause = changed.map_or("they can be loaded now".into(), |path| format!("{} changed", path.display()));
         self.report(result, &format!("certificates and keys, since {cause}"));
     }
 

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Sender};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::process::Resource;
-use signal_hook::consts::{SIGHUP, SIGUSR2};
+use signal_hook::consts::{SIGHUP, SIGUSR2, SIGXFSZ};
 
 use super::daemon::Daemon;
 use super::doctor;
@@ -37,7 +37,8 @@ use crate::tls::tickets::Rotator;
 type OnReady<'a> = &'a dyn Fn(&[SocketAddr]) -> Result<()>;
 
 pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Server> {
-    process::ignore_signals(&[SIGHUP, SIGUSR2]);
+    // SIGXFSZ would end the process when a log reaches the limit on file size.
+    process::ignore_signals(&[SIGHUP, SIGUSR2, SIGXFSZ]);
     logging::init();
     process::forbid_core_dumps().context("cannot switch core dumps off")?;
     process::raise_limit(Resource::Memlock);
@@ -106,6 +107,7 @@ fn start_with(
         admin: None,
         monitors: Default::default(),
         standing: Default::default(),
+        trust_deadline: None,
     };
     serving.commit(Change { config, plan, ports });
     let addresses: Vec<String> = addresses.iter().map(SocketAddr::to_string).collect();

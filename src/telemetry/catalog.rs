@@ -53,6 +53,7 @@ catalog! {
     CERTIFICATE_FILES_SKIPPED "ringbolt_certificate_files_skipped" "Certificate, CA and key files that are bad now.",
     CERTIFICATE_EXPIRY "ringbolt_certificate_expiry_timestamp_seconds" "When the soonest certificates expire.",
     STAPLE_EXPIRY "ringbolt_ocsp_staple_expiry_timestamp_seconds" "When the soonest OCSP staples expire.",
+    CRL_EXPIRY "ringbolt_crl_expiry_timestamp_seconds" "When the soonest revocation lists expire.",
 
     RELOADS "ringbolt_reloads_total" "Reloads, by signal or because a file changed.",
     LAST_RELOAD_SUCCESSFUL "ringbolt_last_reload_successful" "1 unless the last reload was refused.",

@@ -1,20 +1,20 @@
 //! Which clients' certificates are accepted, and how to say why one was not.
 
-mod revocation;
 #[cfg(test)]
 mod tests;
 mod verifier;
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use aws_lc_rs::digest::{self, SHA256};
-use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, UnixTime};
+use rustls::pki_types::CertificateDer;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::{CertificateError, Error};
 
-use self::verifier::{Refusal, Verifier};
+use self::verifier::Verifier;
 use super::certs::x509::{Facts, date};
+use super::trust::{Refusal, Trust, system_time};
 
 pub struct ClientPolicy {
     pub verifier: Arc<dyn ClientCertVerifier>,
@@ -25,27 +25,19 @@ pub struct ClientPolicy {
 }
 
 impl ClientPolicy {
-    pub fn new(
-        required: bool,
-        mut cas: Vec<CertificateDer<'static>>,
-        mut crls: Vec<CertificateRevocationListDer<'static>>,
-    ) -> anyhow::Result<Self> {
-        cas.sort_by(|a, b| a[..].cmp(b));
-        cas.dedup();
-        crls.sort_by(|a, b| a[..].cmp(b));
-        crls.dedup();
-        let verifier = Verifier::new(required, &cas, &crls)?;
+    pub fn new(required: bool, trust: Arc<Trust>) -> anyhow::Result<Self> {
         let now = SystemTime::now();
-        let lapsed = verifier.deadlines().filter(|&deadline| deadline < now).count();
-        let expires = verifier.deadlines().filter(|&deadline| deadline >= now).min();
+        let lapsed = trust.deadlines().filter(|&deadline| deadline < now).count();
+        let expires = trust.deadlines().filter(|&deadline| deadline >= now).min();
 
         let mut all = digest::Context::new(&SHA256);
         all.update(&[required.into()]);
         // Once something has lapsed the same files are a stricter policy, which older sessions must not meet.
         all.update(&(lapsed as u64).to_be_bytes());
         // DER carries its own lengths, and no CRL is also a certificate.
-        cas.iter().for_each(|ca| all.update(ca));
-        crls.iter().for_each(|crl| all.update(crl));
+        trust.cas().iter().for_each(|ca| all.update(&ca.der));
+        trust.crls().for_each(|crl| all.update(crl));
+        let verifier = Verifier::new(required, trust);
         Ok(Self { verifier: Arc::new(verifier), digest: all.finish().as_ref().try_into()?, expires })
     }
 }
@@ -102,13 +94,7 @@ fn explain_webpki(error: &webpki::Error) -> String {
         UnsupportedCriticalExtension => "has a critical extension that is not understood: reissue it without".into(),
         NameConstraintViolation => "has a name that its CA may not issue".into(),
         PathLenConstraintViolated | MaximumPathDepthExceeded => "has a longer chain than its CAs allow".into(),
-        UnsupportedSignatureAlgorithmContext(_) | UnsupportedSignatureAlgorithmForPublicKeyContext(_) => {
-            "is signed in a way that is not supported, such as with SHA-1: reissue it with SHA-256".into()
-        }
+        UnsupportedSignatureAlgorithmContext(_) => "is signed with an algorithm that is not supported".into(),
         other => format!("is refused: {other:?}"),
     }
-}
-
-fn system_time(time: UnixTime) -> SystemTime {
-    UNIX_EPOCH + Duration::from_secs(time.as_secs())
 }

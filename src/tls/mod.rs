@@ -18,6 +18,7 @@ pub mod session;
 pub mod signer;
 pub mod tickets;
 pub mod token;
+pub mod trust;
 pub mod wide_gcm;
 
 use std::time::SystemTime;

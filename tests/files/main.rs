@@ -127,34 +127,23 @@ fn an_empty_line_after_a_request_does_not_begin_the_next() {
 }
 
 #[test]
-fn check_warns_of_keys_under_a_root_and_of_ways_round_a_client_certificate() {
+fn check_warns_of_keys_under_a_root() {
     let folder = Folder::new();
-    folder.issue("ca.pem", "ca");
-    for name in ["www/inner/a", "www/.inner/a", "other/a"] {
-        folder.write(name, "");
-    }
-    symlink("www", folder.path("link")).unwrap();
+    folder.write("www/a", "");
     folder.issue("leaky/a.pem", "a.test");
     fs::create_dir_all(folder.path("certs/a")).unwrap();
     symlink("../../leaky/a.pem", folder.path("certs/a/a.pem")).unwrap();
     let route = |rest: &str| format!("\n[[listener.route]]\nnames = ['{}.test']\n{rest}", rest.len());
-    let guarded = |target: &str| route(&format!("client_ca = 'ca.pem'\n{target}"));
-    let (secret, way_round) = (Some("clients can download the keys"), Some("reaches the same backends or files"));
+    let secret = Some("clients can download the keys");
     for (listener, warning) in [
         ("root = '.'".to_owned(), secret),
         (format!("root = 'leaky'{}", route("certs = ['certs']")), secret),
         (format!("root = 'www'{}", route("certs = ['certs']")), None),
-        (format!("root = 'www'{}", guarded("")), way_round),
-        (format!("root = 'link'{}", guarded("root = 'www/inner'")), way_round),
-        (format!("root = 'other'{}{}", guarded("root = 'www'"), route("root = 'www'")), way_round),
-        (format!("backends = ['127.0.0.1:1', '127.0.0.1:2']{}", guarded("backends = ['127.0.0.1:2']")), way_round),
-        (format!("root = 'www'{}", guarded("root = 'www/.inner'")), None),
-        (format!("root = 'www/inner'{}", guarded("root = 'www'")), None),
     ] {
         folder.configure("", &listener);
         let output = folder.command("check --config ringbolt.toml").output().unwrap();
         let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        let heard: Vec<_> = [secret, way_round].into_iter().flatten().filter(|text| said.contains(text)).collect();
+        let heard: Vec<_> = secret.into_iter().filter(|text| said.contains(text)).collect();
         assert!(output.status.success() && heard == Vec::from_iter(warning), "{listener}: {said}");
     }
 }

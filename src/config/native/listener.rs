@@ -34,7 +34,10 @@ fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, St
         },
         tls: table.tls.unwrap_or(true).then(|| tls(table)).transpose()?,
         accept_proxy: table.accept_proxy.unwrap_or(false),
-        trusted_proxies: table.trusted_proxies.iter().flatten().map(|network| network.0.0).collect(),
+        trusted_proxies: match &table.trusted_proxies {
+            Some(networks) => networks.iter().map(|network| network.0.0).collect(),
+            None => private_networks(),
+        },
         service: service(table.service_keys(), folder)?,
         routes: Vec::new(),
     };

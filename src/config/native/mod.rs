@@ -1,5 +1,6 @@
 //! Ringbolt's own TOML file.
 
+mod hints;
 mod listener;
 mod schema;
 #[cfg(test)]
@@ -23,7 +24,7 @@ pub fn load(path: &Path, disk: &dyn Disk) -> anyhow::Result<Config> {
 
 /// Reads `text` as if it were the file at `path`.
 pub fn parse(text: &str, path: &Path) -> anyhow::Result<Config> {
-    let file = toml::from_str(text).map_err(|error| Mistake { place: error.span(), cause: error.message().into() });
+    let file = toml::from_str(text).map_err(|error| hints::explain(&error, text));
     let folder = path.parent().unwrap_or(Path::new(""));
     file.and_then(|file| config(file, folder)).map_err(|mistake| mistake.locate(text, path))
 }

@@ -90,3 +90,14 @@ fn damaged_files_never_panic() {
         }
     }
 }
+
+#[test]
+fn only_private_networks_may_send_a_proxy_header_by_default() {
+    let config = parse(&SAMPLE.replace("send_proxy", "accept_proxy = true\nsend_proxy"), Path::new("r.toml")).unwrap();
+    let is_trusted = |text: &str| {
+        let ip: std::net::IpAddr = text.parse().unwrap();
+        config.listeners[0].trusted_proxies.iter().any(|network| network.contains(&ip))
+    };
+    assert!(["127.0.0.2", "10.1.2.3", "172.31.0.1", "192.168.0.1", "::1", "fd00::1"].into_iter().all(is_trusted));
+    assert!(!["203.0.113.7", "172.32.0.1", "2001:db8::1"].into_iter().any(is_trusted));
+}

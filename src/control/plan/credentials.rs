@@ -12,21 +12,29 @@ use super::Occasion;
 use crate::config::{BackendTls, CertSource, ClientAuth};
 use crate::sys::disk::{Contents, Disk};
 use crate::tls::certs::{self, Certificate, Chooser, Library};
-use crate::tls::client::{self, Trust};
+use crate::tls::client;
 use crate::tls::client_auth::ClientPolicy;
 use crate::tls::signer;
 use crate::tls::tickets::file::FileKeys;
+use crate::tls::trust::Trust;
 
 /// With what is wrong.
 pub type BadFiles = BTreeMap<PathBuf, String>;
 type Certificates = Arc<[Arc<Certificate>]>;
+
+/// With no `ca`, the system's roots are trusted.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct TrustFiles {
+    pub ca: Option<PathBuf>,
+    pub crl: Option<PathBuf>,
+}
 
 pub struct Credentials {
     library: Library,
     /// Of CA, CRL and ticket key files. The library does the same for certificates.
     last_good: HashMap<PathBuf, Contents>,
     /// A CA and a CRL can each be good and still not fit together.
-    last_policies: HashMap<ClientAuth, Arc<ClientPolicy>>,
+    last_trusts: HashMap<TrustFiles, Arc<Trust>>,
     self_signed: Option<Arc<Certificate>>,
     /// Read once, since a chroot may hide them later.
     system_roots: Vec<rustls::pki_types::CertificateDer<'static>>,
@@ -37,7 +45,7 @@ impl Default for Credentials {
         Self {
             library: Library::new(signer::wrap),
             last_good: HashMap::new(),
-            last_policies: HashMap::new(),
+            last_trusts: HashMap::new(),
             self_signed: None,
             system_roots: Vec::new(),
         }
@@ -57,6 +65,7 @@ pub struct Loader<'a> {
     lists: Vec<(Vec<CertSource>, Certificates)>,
     choosers: HashMap<(Vec<CertSource>, bool), Arc<Chooser>>,
     policies: HashMap<ClientAuth, Arc<ClientPolicy>>,
+    pub trusts: HashMap<TrustFiles, Arc<Trust>>,
     good_files: HashMap<PathBuf, Contents>,
     problems: BadFiles,
     warnings: Vec<String>,
@@ -64,13 +73,14 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(kept: &'a mut Credentials, disk: &'a dyn Disk, occasion: Occasion) -> Self {
-        let (lists, choosers, policies, good_files, problems, warnings) = Default::default();
-        Self { disk, occasion, kept, lists, choosers, policies, good_files, problems, warnings }
+        let (lists, choosers, policies, trusts, good_files, problems, warnings) = Default::default();
+        Self { disk, occasion, kept, lists, choosers, policies, trusts, good_files, problems, warnings }
     }
 
     /// Every certificate once, the bad files, and what the operator should hear.
     pub fn finish(self) -> (Vec<Arc<Certificate>>, BadFiles, Vec<String>) {
-        (self.kept.last_good, self.kept.last_policies) = (self.good_files, self.policies);
+        self.kept.last_good = self.good_files;
+        self.kept.last_trusts = self.trusts;
         let (mut seen, mut said) = (HashSet::new(), HashSet::new());
         let all = self.lists.iter().flat_map(|(_, certificates)| certificates.iter());
         let certificates = all.filter(|certificate| seen.insert(Arc::as_ptr(certificate))).cloned().collect();
@@ -130,31 +140,36 @@ impl<'a> Loader<'a> {
         if let Some(policy) = self.policies.get(auth) {
             return Ok(policy.clone());
         }
-        let cas = self.parse(&auth.ca, certs::parse_certificates)?;
-        let crls = auth.crl.as_ref().map(|path| self.parse(path, certs::parse_crls)).transpose()?.unwrap_or_default();
-        let policy =
-            ClientPolicy::new(auth.required, cas, crls).with_context(|| format!("client_ca {}", auth.ca.display()));
-        let policy = match (policy, self.kept.last_policies.get(auth).cloned()) {
-            (Err(error), Some(last)) if self.occasion == Occasion::FileChanged => {
-                self.let_pass(&auth.ca, format!("{error:#}"));
-                last
-            }
-            (policy, _) => policy?.into(),
-        };
+        let trust = self.trust(TrustFiles { ca: Some(auth.ca.clone()), crl: auth.crl.clone() })?;
+        let policy = Arc::new(ClientPolicy::new(auth.required, trust)?);
         Ok(self.policies.entry(auth.clone()).or_insert(policy).clone())
     }
 
-    pub fn backend_tls(&mut self, settings: &BackendTls) -> Result<Arc<ClientConfig>> {
-        let trust = if settings.verify {
-            let roots = match &settings.ca {
-                Some(path) => self.parse(path, certs::parse_certificates)?,
-                None => self.system_roots()?,
-            };
-            let crls = settings.crl.as_ref().map(|path| self.parse(path, certs::parse_crls)).transpose()?;
-            Some(Trust { roots, crls: crls.unwrap_or_default() })
-        } else {
-            None
+    fn trust(&mut self, files: TrustFiles) -> Result<Arc<Trust>> {
+        if let Some(trust) = self.trusts.get(&files) {
+            return Ok(trust.clone());
+        }
+        let cas = match &files.ca {
+            Some(path) => self.parse(path, certs::parse_certificates)?,
+            None => self.system_roots()?,
         };
+        let crls = files.crl.as_ref().map(|path| self.parse(path, certs::parse_crls)).transpose()?;
+        let paths: Vec<&PathBuf> = files.crl.iter().chain(&files.ca).collect();
+        let trust = Trust::new(cas, crls.unwrap_or_default())
+            .with_context(|| paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" with "));
+        let trust = match (trust, self.kept.last_trusts.get(&files).cloned(), paths.first()) {
+            (Err(error), Some(last), Some(path)) if self.occasion == Occasion::FileChanged => {
+                self.let_pass(path, format!("{error:#}"));
+                last
+            }
+            (trust, ..) => trust?.into(),
+        };
+        Ok(self.trusts.entry(files).or_insert(trust).clone())
+    }
+
+    pub fn backend_tls(&mut self, settings: &BackendTls) -> Result<Arc<ClientConfig>> {
+        let files = TrustFiles { ca: settings.ca.clone(), crl: settings.crl.clone() };
+        let trust = settings.verify.then(|| self.trust(files)).transpose()?;
         let identity =
             settings.cert.as_ref().map(|source| self.certificates(std::slice::from_ref(source))).transpose()?;
         let identity = identity.as_ref().map(|certificates| &certificates[0]);
@@ -172,6 +187,7 @@ impl<'a> Loader<'a> {
     fn system_roots(&mut self) -> Result<Vec<rustls::pki_types::CertificateDer<'static>>> {
         if self.kept.system_roots.is_empty() {
             self.kept.system_roots = rustls_native_certs::load_native_certs().certs;
+            self.kept.system_roots.retain(Trust::is_usable_ca);
         }
         ensure!(
             !self.kept.system_roots.is_empty(),

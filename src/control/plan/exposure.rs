@@ -3,34 +3,11 @@
 use std::path::{Component, Path, PathBuf};
 
 use super::root_from_outside;
-use crate::config::{CertSource, Config, KeySource, Listener, Service, Target};
+use crate::config::{CertSource, Config, KeySource, Listener, Target};
 use crate::http::path;
 
 pub fn warnings(config: &Config) -> Vec<String> {
-    let ways_round = config.listeners.iter().filter_map(|listener| way_round_a_route(config, listener));
-    ways_round.chain(served_secret(config)).collect()
-}
-
-/// A client chooses its route, by the name and the protocols that it sends.
-fn way_round_a_route(config: &Config, listener: &Listener) -> Option<String> {
-    let is_guarded = |service: &&Service| service.client_auth.as_ref().is_some_and(|auth| auth.required);
-    let (guarded, open): (Vec<_>, Vec<_>) = listener.services().partition(is_guarded);
-    let leads_to = |open: &Service, guarded: &Service| match (&open.target, &guarded.target) {
-        (Target::Backends(open), Target::Backends(guarded)) => {
-            open.members.iter().any(|one| guarded.members.iter().any(|other| one.address == other.address))
-        }
-        (Target::Files(open), Target::Files(guarded)) => {
-            is_served(&root_from_outside(config, &guarded.root), &root_from_outside(config, &open.root))
-        }
-        _ => false,
-    };
-    guarded.iter().any(|guarded| open.iter().any(|open| leads_to(open, guarded))).then(|| {
-        format!(
-            "listener {}: a route requires a client certificate, but a client that sends another name or protocol \
-             reaches the same backends or files without one; give the route its own, or move client_ca to the listener",
-            listener.address
-        )
-    })
+    served_secret(config).into_iter().collect()
 }
 
 fn served_secret(config: &Config) -> Option<String> {
@@ -81,10 +58,6 @@ fn links_in(folder: &Path, descend: bool) -> Vec<PathBuf> {
         }
     }
     links
-}
-
-fn is_served(path: &Path, root: &Path) -> bool {
-    is_visible_below(&real(path), &real(root))
 }
 
 fn is_visible_below(path: &Path, root: &Path) -> bool {

@@ -1,17 +1,22 @@
 //! Loads all that a configuration names. Nothing that serves is touched, so a plan can fail at no cost.
 
+mod addresses;
 mod credentials;
 mod exposure;
+pub mod guards;
+pub mod review;
 mod secrets;
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
 
 use self::credentials::{BadFiles, Credentials, Loader};
+use self::review::Review;
 use super::backends::{Directory, Group};
 use crate::config::{self, Backends, Config, Listener, Sessions};
 use crate::conn::frontend::{Service, ServiceTls, Site, Target, Upstream};
@@ -54,6 +59,7 @@ pub struct Plan {
     pub ticket_keys: Option<FileKeys>,
     pub bad_files: BadFiles,
     pub warnings: Vec<String>,
+    pub review: Review,
 }
 
 impl Plan {
@@ -83,6 +89,7 @@ impl Planner {
     }
 
     pub fn plan(&mut self, config: &Config, disk: &dyn Disk, occasion: Occasion) -> Result<Plan> {
+        addresses::check(config)?;
         let loader = Loader::new(&mut self.credentials, disk, occasion);
         let mut draft = Draft {
             config,
@@ -96,7 +103,9 @@ impl Planner {
         let Draft { mut loader, groups, secrets, .. } = draft;
         let ticket_keys =
             config.sessions.ticket_key_file.as_deref().map(|path| loader.ticket_keys(path)).transpose()?;
+        let review = Review::of(config, &mut loader, SystemTime::now())?;
         let (certificates, bad_files, mut warnings) = loader.finish();
+        warnings.extend(guards::way_round(config));
         warnings.extend(exposure::warnings(config));
         secrets.get_or_init(|| secrets::collect(config, &certificates, disk));
         for group in &groups {
@@ -105,7 +114,7 @@ impl Planner {
             }
             self.directory.fill(group)?;
         }
-        Ok(Plan { listeners, groups, certificates, ticket_keys, bad_files, warnings })
+        Ok(Plan { listeners, groups, certificates, ticket_keys, bad_files, warnings, review })
     }
 
     /// Forgets what the plan now in force does not use.

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Cipher, Group, Version, text};
 use crate::sys::disk::{Disk, LocalDisk};
-use crate::tls::client::AcceptAnyCertificate;
+use crate::tls::client::accept_any_certificate;
 use crate::tls::provider;
 
 pub struct Offer<'a> {
@@ -35,7 +35,7 @@ impl Offer<'_> {
             .with_protocol_versions(&provider::versions(self.versions))
             .context("the TLS version, cipher and group do not go together")?;
         let builder = match self.trust {
-            Trust::Anyone => builder.dangerous().with_custom_certificate_verifier(AcceptAnyCertificate::new()),
+            Trust::Anyone => builder.dangerous().with_custom_certificate_verifier(accept_any_certificate()),
             Trust::System => builder.with_root_certificates(roots(rustls_native_certs::load_native_certs().certs)),
             Trust::Authorities(path) => builder.with_root_certificates(read_roots(path)?),
         };

@@ -9,8 +9,9 @@ use rustls::crypto::WebPkiSupportedAlgorithms;
 use rustls::pki_types::{CertificateDer, alg_id};
 use x509_cert::der::asn1::AnyRef;
 use x509_cert::der::{Decode, Reader, SliceReader};
-use x509_parser::asn1_rs::Tag;
-use x509_parser::oid_registry::OID_PKIX_ACCESS_DESCRIPTOR_OCSP;
+use x509_parser::asn1_rs::{Oid, Tag};
+use x509_parser::objects::{oid_registry, oid2sn};
+use x509_parser::oid_registry::{OID_PKCS1_RSASSAPSS, OID_PKIX_ACCESS_DESCRIPTOR_OCSP};
 use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, ParsedExtension, X509Certificate, X509Name};
 
 use super::KeyKind;
@@ -233,8 +234,24 @@ impl<'a> Signed<'a> {
         Some(Self { body, algorithm: contents(algorithm)?, signature: contents(signature)?.get(1..)? })
     }
 
+    pub fn is_sha1(&self) -> bool {
+        self.algorithm.starts_with(Self::SHA1_WITH_RSA)
+    }
+
+    /// Names the algorithm if it is one that [`Signed::is_by`] cannot check.
+    pub fn unsupported_algorithm(&self) -> Option<String> {
+        let is_known = ALGORITHMS.all.iter().any(|known| known.signature_alg_id().as_ref() == self.algorithm);
+        (!is_known && !self.is_sha1()).then(|| algorithm_name(self.algorithm))
+    }
+
+    /// Names the algorithm, or the signer's kind of key, if that is why the signature cannot be checked.
+    pub fn unsupported(&self, key: &PublicKey) -> Option<String> {
+        const ODD_KEY: &str = "an RSA key outside 2048 to 8192 bits, or a key of an unusual kind";
+        self.unsupported_algorithm().or_else(|| key.kind().is_err().then(|| ODD_KEY.into()))
+    }
+
     pub fn is_by(&self, key: &PublicKey) -> bool {
-        if self.algorithm.starts_with(Self::SHA1_WITH_RSA) {
+        if self.is_sha1() {
             let key = UnparsedPublicKey::new(&RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY, &key.bits);
             return key.verify(self.body, self.signature).is_ok();
         }
@@ -243,6 +260,18 @@ impl<'a> Signed<'a> {
                 && algorithm.public_key_alg_id().as_ref() == key.algorithm
                 && algorithm.verify_signature(&key.bits, self.body, self.signature).is_ok()
         })
+    }
+}
+
+/// `identifier` is the contents of an AlgorithmIdentifier.
+fn algorithm_name(identifier: &[u8]) -> String {
+    let Ok((_, oid)) = Oid::from_der(identifier) else { return "an unknown algorithm".into() };
+    if oid == OID_PKCS1_RSASSAPSS {
+        return "RSA-PSS with a salt that is not as long as its hash, or with an unusual hash".into();
+    }
+    match oid2sn(&oid, oid_registry()) {
+        Ok(name) => name.into(),
+        Err(_) => format!("the algorithm {:.60}", oid.to_id_string()),
     }
 }
 

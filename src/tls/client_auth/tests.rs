@@ -1,5 +1,7 @@
 use rcgen::{CertificateParams, CertificateRevocationListParams, KeyIdMethod, RevokedCertParams, date_time_ymd};
 
+use rustls::pki_types::{CertificateRevocationListDer, UnixTime};
+
 use super::*;
 use crate::tls::certs::samples::Sample;
 
@@ -22,7 +24,8 @@ fn crl(ca: &Sample, revoked: &[&Sample], last_year: i32) -> CertificateRevocatio
 }
 
 fn policy(cas: &[&Sample], crls: &[CertificateRevocationListDer<'static>]) -> ClientPolicy {
-    ClientPolicy::new(true, cas.iter().map(|ca| ca.der()).collect(), crls.to_vec()).unwrap()
+    let trust = Trust::new(cas.iter().map(|ca| ca.der()).collect(), crls.to_vec()).unwrap();
+    ClientPolicy::new(true, trust.into()).unwrap()
 }
 
 fn verdict(policy: &ClientPolicy, chain: &[&Sample]) -> String {
@@ -42,7 +45,7 @@ fn a_crl_touches_only_its_own_ca() {
         assert_eq!(verdict(&policy, &[&namesake.issue(&["client"])]), "accepted");
         assert_eq!(verdict(&policy, &[&other.issue(&["client"])]), "accepted");
     }
-    let error = ClientPolicy::new(true, vec![namesake.der()], vec![crl(&ca, &[], 3000)]).err().unwrap();
+    let error = Trust::new(vec![namesake.der()], vec![crl(&ca, &[], 3000)]).err().unwrap();
     assert!(error.to_string().contains("not signed by"));
 }
 
@@ -106,6 +109,7 @@ fn the_digest_follows_content_and_not_order() {
     assert_eq!(plain.digest, policy(&[&two, &one, &two], &[]).digest);
     let with_crl = policy(&[&one, &two], &[crl(&one, &[], 3000)]);
     assert_eq!(date(with_crl.expires.unwrap()).to_string(), "3000-01-01T00:00:00Z");
-    let optional = ClientPolicy::new(false, vec![one.der(), two.der()], Vec::new()).unwrap();
+    let optional =
+        ClientPolicy::new(false, Trust::new(vec![one.der(), two.der()], Vec::new()).unwrap().into()).unwrap();
     assert!([with_crl, optional, policy(&[&one], &[])].iter().all(|other| other.digest != plain.digest));
 }

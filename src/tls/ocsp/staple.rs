@@ -55,6 +55,9 @@ impl Staple {
 
         let answer = basic.tbs_response_data.responses.iter().find(|answer| subject.matches(&answer.cert_id));
         let answer = answer.context("the response is about another certificate: fetch one for this certificate")?;
+        if let Some(how) = Signed::parse(body.response.as_bytes()).and_then(|signed| signed.unsupported_algorithm()) {
+            bail!("the response is signed with {how}, which is not supported: have the responder use SHA-256");
+        }
         let signer_expires = subject.signer_expiry(body.response.as_bytes(), now).context(
             "the response is not signed by the certificate's issuer, or by a valid responder that it appointed",
         )?;

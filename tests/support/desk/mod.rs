@@ -70,7 +70,10 @@ impl Desk {
     }
 
     fn configure(&self, top: &str, listeners: &[&str], ports: &[u16]) {
-        let table = |(rest, port)| format!("[[listener]]\naddress = '127.0.0.1:{port}'\nroot = 'www'\n{rest}\n");
+        let table = |(rest, port): (&&str, _)| {
+            let root = if rest.starts_with("root") { "" } else { "root = 'www'\n" };
+            format!("[[listener]]\naddress = '127.0.0.1:{port}'\n{root}{rest}\n")
+        };
         let tables: String = listeners.iter().zip(ports).map(table).collect();
         fs::write(self.path("new.toml"), format!("shards = 1\n{top}\n{tables}")).unwrap();
         fs::rename(self.path("new.toml"), self.path("ringbolt.toml")).unwrap();

@@ -84,7 +84,12 @@ impl Settings<'_> {
         }
         let (service, routes) = self.services(frontend, global)?;
         let accept_proxy = self.backends.send_proxy == Some(SendProxy::Forward);
-        Ok(Listener { tls: Some(tls), accept_proxy, routes, ..Listener::new(address, service) })
+        let mut listener = Listener { tls: Some(tls), accept_proxy, routes, ..Listener::new(address, service) };
+        if accept_proxy {
+            // hitch and stud believe anyone's header.
+            listener.trusted_proxies = crate::config::all_networks();
+        }
+        Ok(listener)
     }
 
     /// In client mode no certificate is shown, and `client-verify` is about the backend's.

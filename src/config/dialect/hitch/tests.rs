@@ -80,6 +80,7 @@ fn every_flag_is_understood() {
     assert_eq!((config.shards, config.sessions.cache_size, config.log.level), (None, 8, LogLevel::Debug));
     assert_eq!((config.timeouts.connect.as_secs(), config.timeouts.handshake.as_secs()), (3, 4));
     let listener = &config.listeners[0];
+    assert_eq!(listener.trusted_proxies, crate::config::all_networks());
     assert!(listener.accept_proxy && listener.socket.fast_open && listener.tls.as_ref().unwrap().refuse_unknown_names);
     assert_eq!(backends(&listener.service).resolve_every.unwrap().as_secs(), 6);
 }
