@@ -95,7 +95,7 @@ fn a_daemon_serves_once_its_parent_returns() {
 fn exit_codes_are_those_of_hitch() {
     let (folder, taken) = (Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let (_daemon, address) = (Detached(&folder), taken.local_addr().unwrap());
-    let (usual, port) = (usual(address), address.port());
+    let (usual, port) = (usual(([127, 0, 0, 1], 1).into()), address.port());
     folder.write("hitch.conf", "\u{feff}workers = 2\r\nworkrs = 3\r\n");
     for (arguments, code, text) in [
         (String::new(), 1, "name a certificate"),
