@@ -38,7 +38,7 @@ fn a_bad_reload_changes_nothing_and_says_why() {
     let other = format!("certs = ['other.pem']\n{}{}", backend.setting(), more(format!("127.0.0.1:{free}")));
     let mistakes = [
         (format!("{other}\nbackendz = 1"), "unknown field `backendz`"),
-        (format!("{other}\nclient_ca = 'missing.pem'"), "missing.pem"),
+        (format!("{other}\nclient_ca = 'missing.pem'\nclient_verify = 'optional'"), "missing.pem"),
         (other.clone() + &more(taken.local_addr().unwrap().to_string()), "cannot listen on"),
     ];
     for (listener, complaint) in mistakes {
