@@ -7,24 +7,32 @@ mod cli;
 #[doc(hidden)]
 pub mod internals;
 
-mod control;
+mod supervisor;
+
+mod admin;
 mod lab;
+mod privsep;
 
 mod shard;
 
 mod conn;
 
-mod net;
+mod service;
+
+mod upstream;
+
+mod transport;
+
+mod runtime;
 
 mod http;
-mod route;
-
+mod proxy_protocol;
 mod tls;
 
+mod pki;
 mod telemetry;
 
 mod config;
-
 mod sys;
 
 /// Runs the command line of this process and returns its exit status.

@@ -5,11 +5,11 @@ use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 
-use crate::control;
+use crate::supervisor;
 
 pub fn run(args: &super::serve::Args) -> Result<()> {
     ensure!(args.names_anything(), "there is nothing to check: name a file with --config, or give the flags of serve");
-    let checked = control::check(args)?;
+    let checked = supervisor::check(args)?;
     for warning in &checked.warnings {
         eprintln!("ringbolt: warning: {warning}");
     }

@@ -10,7 +10,7 @@ use crate::config::dialect::stud::Stud;
 use crate::config::dialect::stunnel::Stunnel;
 use crate::config::dialect::writer;
 use crate::config::{Loaded, Source, native};
-use crate::control;
+use crate::supervisor;
 use crate::sys::disk::LocalDisk;
 
 #[derive(clap::Args)]
@@ -46,7 +46,7 @@ pub fn run(args: Args) -> Result<()> {
         eprintln!("ringbolt: warning: {warning}");
         comments += &comment(warning);
     }
-    let Some(way_round) = control::way_round(&config) else { return super::print(&format!("{comments}\n{body}")) };
+    let Some(way_round) = supervisor::way_round(&config) else { return super::print(&format!("{comments}\n{body}")) };
     // Only the operator can choose among the fixes, so the result is printed for editing.
     let refusal = format!("the result will not load until this is mended: {way_round}");
     super::print(&format!("{comments}{}\n{body}", comment(&refusal)))?;

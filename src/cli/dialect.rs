@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use super::print;
 use crate::config::Source;
 use crate::config::dialect::getopt::{self, CommandLine, Flag};
-use crate::control;
+use crate::supervisor;
 use crate::telemetry::log::{LogFileError, without_pins};
 
 /// Gives `None` once it has answered `--help` or `--version`.
@@ -37,7 +37,7 @@ pub fn usage(program: &str, flags: &[&[Flag]]) -> String {
 /// Loads everything, and gives the line that says so. Init scripts run this before a start, so it fails only if the
 /// start would.
 pub fn test(program: &str, source: &dyn Source) -> Result<String> {
-    let checked = control::check(source)?;
+    let checked = supervisor::check(source)?;
     for warning in checked.warnings.iter().chain(&checked.faults) {
         eprintln!("{program}: warning: {warning}");
     }

@@ -5,7 +5,8 @@ use std::fmt::Write;
 
 use anyhow::{Result, ensure};
 
-use crate::control::doctor::{self, Verdict};
+use crate::admin::doctor;
+use crate::admin::doctor::Verdict;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use super::dialect;
 use crate::config::dialect::hitch::{FLAGS, Hitch};
 use crate::config::{Loaded, Source};
-use crate::control;
+use crate::supervisor;
 use crate::sys::disk::Disk;
 
 pub fn run(program: &str, args: Vec<OsString>) -> ExitCode {
@@ -31,7 +31,7 @@ fn hitch(program: &str, args: Vec<OsString>) -> Result<()> {
         return Ok(());
     }
     let report = |bound: &[SocketAddr]| line.path("dbg-listen").map_or(Ok(()), |path| write_addresses(&path, bound));
-    control::serve(&NotAsRoot(Hitch(&line)), &report)
+    supervisor::serve(&NotAsRoot(Hitch(&line)), &report)
 }
 
 /// hitch serves as root only when it is told to in so many words.

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use crate::config::native::{self, ListenAddress};
 use crate::config::*;
-use crate::control;
+use crate::supervisor;
 use crate::sys::disk::Disk;
 
 #[derive(clap::Args)]
@@ -44,7 +44,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    control::serve(args, &|_| Ok(()))
+    supervisor::serve(args, &|_| Ok(()))
 }
 
 impl Source for Args {
@@ -63,7 +63,7 @@ impl Source for Args {
 /// The dialects only warn of a way round a client certificate, since their programs allow it.
 fn load_file(path: &Path, disk: &dyn Disk) -> Result<Config> {
     let config = native::load(path, disk)?;
-    if let Some(way_round) = control::way_round(&config) {
+    if let Some(way_round) = supervisor::way_round(&config) {
         bail!("{}: {way_round}", path.display());
     }
     Ok(config)

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use crate::config::KeySource;
 use crate::lab::speed::Plan;
+use crate::pki::certs::Key;
 use crate::sys::disk::LocalDisk;
-use crate::tls::certs::Key;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::dialect;
 use crate::config::dialect::stud::{DEFAULT_CONFIG, FLAGS, Stud};
-use crate::control;
+use crate::supervisor;
 
 pub fn run(program: &str, args: Vec<OsString>) -> ExitCode {
     dialect::exit_code(program, stud(program, args))
@@ -18,6 +18,6 @@ fn stud(program: &str, args: Vec<OsString>) -> Result<()> {
         None => Ok(()),
         Some(line) if line.has("default-config") => super::print(DEFAULT_CONFIG),
         Some(line) if line.has("test") => super::print(&dialect::test(program, &Stud(&line))?),
-        Some(line) => control::serve(&Stud(&line), &|_| Ok(())),
+        Some(line) => supervisor::serve(&Stud(&line), &|_| Ok(())),
     }
 }

@@ -7,6 +7,7 @@ pub mod native;
 pub mod pkcs11;
 mod process;
 pub mod text;
+pub mod watch;
 
 pub use algorithms::{Cipher, Group, Version};
 pub use listener::*;

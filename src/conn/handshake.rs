@@ -5,25 +5,27 @@ use std::time::Instant;
 
 use rustls::ServerConfig;
 
-use super::frontend::{Frontend, Service, ServiceTls, Target};
-use super::offload::Offload;
 use super::preamble::{interrupted, receive};
-use super::{Connection, close};
 use crate::config::{Group, Version};
+use crate::http::Status;
 use crate::http::request::Request;
-use crate::http::{Status, reply};
-use crate::net::socket::Socket;
-use crate::net::stream::Stream;
-use crate::net::workers::Failed;
-use crate::net::{buffers, ring};
-use crate::route::coalescing::BROWSER_PROTOCOLS;
-use crate::route::proxy::incoming;
+use crate::proxy_protocol::incoming;
+use crate::runtime::socket::Socket;
+use crate::runtime::workers::Failed;
+use crate::runtime::{buffers, ring};
+use crate::service::close;
+use crate::service::coalescing::BROWSER_PROTOCOLS;
+use crate::service::connection::Connection;
+use crate::service::files::reply;
+use crate::service::frontend::{Frontend, Service, ServiceTls, Target};
+use crate::service::offload::Offload;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::TicketResult;
+use crate::tls::context::Notes;
 use crate::tls::hello::{ClientHello, HANDSHAKE_RECORD, HelloReader};
-use crate::tls::notes::Notes;
 use crate::tls::session::{MOST_UNFINISHED, Output, Session};
 use crate::tls::{TlsError, groups};
+use crate::transport::stream::Stream;
 
 const DECODE_ERROR_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 50];
 const UNRECOGNIZED_NAME_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];

@@ -1,26 +1,17 @@
 //! One connection, from accept to close.
 
-pub mod admission;
-mod close;
-mod connect;
-mod connection;
-mod files;
-pub mod frontend;
-mod gate;
 mod handshake;
-pub mod local;
-mod offload;
-mod preamble;
-mod relay;
+pub mod limiter;
+pub mod preamble;
 
 use std::sync::Arc;
 
-pub use connection::Connection;
-use frontend::{Frontend, Site, Target};
-
-use crate::net::socket::Socket;
-use crate::net::stream::Stream;
+use crate::runtime::socket::Socket;
+use crate::service::connection::{self, Connection};
+use crate::service::frontend::{Frontend, Site, Target};
+use crate::service::{close, connect, files, relay};
 use crate::telemetry::outcome::{Outcome, Reason};
+use crate::transport::stream::Stream;
 
 pub async fn run(mut connection: Connection, socket: Socket, frontend: Arc<Frontend>) {
     let outcome = connection::contain_panic(|| serve(&mut connection, socket, frontend)).await;

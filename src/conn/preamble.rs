@@ -5,13 +5,15 @@ use std::task::{Poll, ready};
 
 use rustix::io::Errno;
 
-use super::Connection;
-use super::frontend::Frontend;
-use crate::net::buffers::{self, SMALL_BATCH};
-use crate::net::deadline::Interrupt;
-use crate::net::socket::Socket;
-use crate::route::proxy::Ends;
-use crate::route::proxy::incoming::{self, Header};
+use crate::proxy_protocol::Ends;
+use crate::proxy_protocol::incoming;
+use crate::proxy_protocol::incoming::Header;
+use crate::runtime::buffers;
+use crate::runtime::buffers::SMALL_BATCH;
+use crate::runtime::deadline::Interrupt;
+use crate::runtime::socket::Socket;
+use crate::service::connection::Connection;
+use crate::service::frontend::Frontend;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 
 #[derive(Default)]

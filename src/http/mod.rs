@@ -1,14 +1,7 @@
 //! HTTP/1.x for static files, without sockets: a request and a file in, a reply's head out.
 
-mod confine;
-pub mod file_version;
-pub mod lookup;
 pub mod path;
-pub mod reply;
 pub mod request;
-pub mod secrets;
-#[cfg(test)]
-mod tests;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Status {

@@ -9,15 +9,16 @@ use rustls::ClientConfig;
 use rustls::client::Resumption;
 
 use crate::config::{BackendTls, Sessions, Tls};
-use crate::http::lookup::Found;
 use crate::http::path::Target;
-use crate::http::{reply, request};
-use crate::route::choice::Routes;
-use crate::route::proxy::incoming;
+use crate::http::request;
+use crate::pki::certs::{Certificate, Chooser};
+use crate::proxy_protocol::incoming;
+use crate::service::files::lookup::Found;
+use crate::service::files::reply;
+use crate::service::routes::Routes;
 use crate::tls::cache::Caches;
-use crate::tls::certs::{Certificate, Chooser};
 
-use crate::tls::notes::Notes;
+use crate::tls::context::Notes;
 use crate::tls::resumption::SessionStore;
 use crate::tls::session::{Output, Session};
 use crate::tls::{client, server};

@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
 
-use super::executor;
-use crate::conn::frontend::Frontend;
-use crate::conn::local::Local;
-use crate::conn::{self, Connection};
-use crate::net::deadline;
-use crate::net::ring::{self, Op};
-use crate::net::socket::Socket;
+use crate::conn;
+use crate::runtime::deadline;
+use crate::runtime::executor;
+use crate::runtime::ring;
+use crate::runtime::ring::Op;
+use crate::runtime::socket::Socket;
+use crate::service::connection::Connection;
+use crate::service::context::Local;
+use crate::service::frontend::Frontend;
 use crate::sys;
 use crate::telemetry::outcome::Reason;
 

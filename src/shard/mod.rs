@@ -1,7 +1,6 @@
 //! One core: a pinned thread with its executor, its ring and its share of the connections.
 
 mod accept;
-mod executor;
 
 use std::io;
 use std::rc::Rc;
@@ -15,10 +14,10 @@ use rustix::process::Pid;
 use rustix::thread::CpuSet;
 
 use self::accept::Doors;
-use self::executor::Executor;
-use crate::conn::local::{Local, Shared};
-use crate::net::inbox::{Doorbell, Inbox};
-use crate::net::{deadline, ring};
+use crate::runtime::executor::Executor;
+use crate::runtime::inbox::{Doorbell, Inbox};
+use crate::runtime::{deadline, ring};
+use crate::service::context::{Local, Shared};
 
 pub enum Command {
     /// Accept from just these. The sender is dropped once every other socket has been let go.
@@ -103,7 +102,7 @@ async fn drive(local: Rc<Local>, inbox: Inbox, commands: Receiver<Command>) -> i
         if !receipts.is_empty() && !doors.is_closing_any() {
             receipts.clear();
         }
-        executor::run_woken_tasks().await;
+        crate::runtime::executor::run_woken_tasks().await;
 
         let now = deadline::read_clock();
         busy = now - began;

@@ -3,6 +3,8 @@
 
 pub mod backoff;
 pub mod channel;
+pub mod clock;
+pub mod daemon;
 pub mod disk;
 pub mod ktls;
 pub mod process;

@@ -10,10 +10,10 @@ use rustls::server::ParsedCertificate;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
-use super::certs::x509::ALGORITHMS;
 use super::provider;
-use super::trust::{Purpose, Trust, blame_key};
 use crate::config::{BackendTls, Group};
+use crate::pki::certs::x509::ALGORITHMS;
+use crate::pki::trust::{Purpose, Trust, blame_key};
 
 /// With no `trust`, any certificate is accepted. Sessions are kept in the config, and so reused by every shard.
 pub fn config(

@@ -13,8 +13,8 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::{CertificateError, Error};
 
 use self::verifier::Verifier;
-use super::certs::x509::{Facts, date};
-use super::trust::{Refusal, Trust, system_time};
+use crate::pki::certs::x509::{Facts, date};
+use crate::pki::trust::{Refusal, Trust, system_time};
 
 pub struct ClientPolicy {
     pub verifier: Arc<dyn ClientCertVerifier>,

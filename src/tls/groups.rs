@@ -8,8 +8,8 @@ use rustls::crypto::{ActiveKeyExchange, CompletedKeyExchange, SupportedKxGroup};
 use rustls::ffdhe_groups::FfdheGroup;
 use rustls::{Error, NamedGroup, ProtocolVersion};
 
+use super::context;
 use super::hello::ClientHello;
-use super::notes;
 use crate::config::Group;
 
 /// Returns the group for TLS 1.2 and the one for TLS 1.3, since rustls has yet to choose the version.
@@ -46,7 +46,7 @@ struct IfChosen(Group);
 
 impl SupportedKxGroup for IfChosen {
     fn usable_for_version(&self, version: ProtocolVersion) -> bool {
-        let chosen = notes::with(|notes| notes.groups[usize::from(version == ProtocolVersion::TLSv1_3)]);
+        let chosen = context::with(|notes| notes.groups[usize::from(version == ProtocolVersion::TLSv1_3)]);
         chosen.is_none_or(|chosen| chosen == self.0) && implementation(self.0).usable_for_version(version)
     }
 

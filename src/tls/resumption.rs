@@ -14,9 +14,10 @@ use zeroize::Zeroizing;
 
 use super::cache::Caches;
 use super::client_auth::ClientPolicy;
+use super::context;
 use super::tickets::KeySet;
-use super::{notes, unix_seconds};
 use crate::config::Sessions;
+use crate::sys::clock::unix_seconds;
 use crate::telemetry::shard::TicketResult;
 
 /// What outlives a reload.
@@ -56,7 +57,7 @@ impl Resumption {
     }
 
     fn enclose(&self, session: &[u8], now: u64) -> Zeroizing<Vec<u8>> {
-        let validity = notes::with(|notes| {
+        let validity = context::with(|notes| {
             let not_after = notes.client_certificate_expiry.map_or(u64::MAX, |expiry| expiry.min(self.policy_expiry));
             notes.resumed.unwrap_or(Validity { authenticated: now, not_after })
         });
@@ -71,7 +72,7 @@ impl Resumption {
         if now > validity.not_after || now.saturating_sub(validity.authenticated) > self.lifetime {
             return None;
         }
-        notes::with(|notes| notes.resumed = Some(validity));
+        context::with(|notes| notes.resumed = Some(validity));
         Some(session.to_vec())
     }
 
@@ -82,7 +83,7 @@ impl Resumption {
 
     fn look_up(&self, id: &[u8], remove: bool) -> Option<Vec<u8>> {
         let session = self.store.caches.get(id, &self.policy, remove).and_then(|found| self.disclose(&found, now()));
-        notes::with(|notes| notes.cache_hit = Some(session.is_some()));
+        context::with(|notes| notes.cache_hit = Some(session.is_some()));
         session
     }
 }
@@ -105,14 +106,14 @@ impl ProducesTickets for Resumption {
         if session.len() > 32 << 10 {
             return None;
         }
-        notes::with(|notes| notes.ticket_issued = true);
+        context::with(|notes| notes.ticket_issued = true);
         self.store.keys.load().seal(&self.enclose(session, now()), &self.policy)
     }
 
     fn decrypt(&self, ticket: &[u8]) -> Option<Vec<u8>> {
         // For TLS 1.2, rustls asks even when tickets are switched off.
         let opened = if self.tickets { self.open(ticket, now()) } else { Err(TicketResult::UnknownKey) };
-        notes::with(|notes| {
+        context::with(|notes| {
             notes.ticket_offered = Some(opened.as_ref().err().copied().unwrap_or(TicketResult::Accepted))
         });
         opened.ok()
@@ -146,7 +147,7 @@ impl fmt::Debug for Resumption {
 
 #[cfg(test)]
 mod tests {
-    use super::super::notes::Notes;
+    use super::super::context::Notes;
     use super::super::tickets::Rotator;
     use super::*;
 

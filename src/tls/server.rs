@@ -11,11 +11,12 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 
-use super::certs::Chooser;
 use super::client_auth::{self, ClientPolicy};
 use super::resumption::{Resumption, SessionStore};
-use super::{groups, notes, provider, unix_seconds};
+use super::{context, groups, provider};
 use crate::config::{Sessions, Tls};
+use crate::pki::certs::Chooser;
+use crate::sys::clock::unix_seconds;
 
 pub struct Parts<'a> {
     pub tls: &'a Tls,
@@ -78,7 +79,7 @@ impl ClientCertVerifier for NotingExpiry {
     ) -> Result<ClientCertVerified, Error> {
         let verified = self.0.verify_client_cert(leaf, intermediates, now)?;
         let expiry = client_auth::chain_expiry(leaf, intermediates).map_or(0, unix_seconds);
-        notes::with(|notes| notes.client_certificate_expiry = Some(expiry));
+        context::with(|notes| notes.client_certificate_expiry = Some(expiry));
         Ok(verified)
     }
 

@@ -8,8 +8,8 @@ use rustls::pki_types::SubjectPublicKeyInfoDer;
 use rustls::sign::{Signer, SigningKey};
 use rustls::{Error, SignatureAlgorithm, SignatureScheme};
 
-use super::certs::{KeyKind, Signing};
-use super::notes;
+use super::context;
+use crate::pki::certs::{KeyKind, Signing};
 use crate::telemetry::catalog::SIGNING_DURATION;
 
 pub fn wrap(key: Arc<dyn SigningKey>, kind: KeyKind, signing: Signing) -> Arc<dyn SigningKey> {
@@ -51,7 +51,7 @@ impl SigningKey for Watched<Arc<dyn SigningKey>> {
 
 impl Signer for Watched<Box<dyn Signer>> {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, Error> {
-        let put_off = notes::with(|notes| {
+        let put_off = context::with(|notes| {
             // A signature means a full handshake, whatever session was offered.
             notes.resumed = None;
             notes.slow_lane = self.lane.filter(|_| notes.must_not_block);
@@ -63,7 +63,7 @@ impl Signer for Watched<Box<dyn Signer>> {
         let started = Instant::now();
         let signature = self.inner.sign(message);
         self.duration.record(started.elapsed());
-        signature.inspect_err(|error| notes::with(|notes| notes.signing_error = Some(error.to_string())))
+        signature.inspect_err(|error| context::with(|notes| notes.signing_error = Some(error.to_string())))
     }
 
     fn scheme(&self) -> SignatureScheme {

@@ -16,7 +16,7 @@ use rustls::{
 
 use super::timing::timed;
 use crate::config::{Cipher, Group};
-use crate::tls::certs::{Certificate, Key};
+use crate::pki::certs::{Certificate, Key};
 use crate::tls::provider;
 
 pub struct HandshakeBench {

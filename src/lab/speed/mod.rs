@@ -15,7 +15,7 @@ use serde::Serialize;
 use self::cipher::Sealer;
 use self::handshake::HandshakeBench;
 use self::timing::timed;
-use crate::tls::certs::{Key, KeyKind, Signing};
+use crate::pki::certs::{Key, KeyKind, Signing};
 
 const USUAL_KINDS: [KeyKind; 6] =
     [KeyKind::Rsa(2048), KeyKind::Rsa(3072), KeyKind::Rsa(4096), KeyKind::P256, KeyKind::P384, KeyKind::Ed25519];

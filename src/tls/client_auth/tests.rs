@@ -3,7 +3,7 @@ use rcgen::{CertificateParams, CertificateRevocationListParams, KeyIdMethod, Rev
 use rustls::pki_types::{CertificateRevocationListDer, UnixTime};
 
 use super::*;
-use crate::tls::certs::samples::Sample;
+use crate::pki::certs::samples::Sample;
 
 fn crl(ca: &Sample, revoked: &[&Sample], last_year: i32) -> CertificateRevocationListDer<'static> {
     let entry = |sample: &&Sample| RevokedCertParams {

@@ -1,0 +1,142 @@
+//! What this host can do, and the command that fixes each lack.
+
+use std::io;
+
+use rustix::process::{Resource, getrlimit};
+use serde::Serialize;
+
+use crate::config::Version;
+use crate::runtime::ring;
+use crate::sys::ktls::Aead;
+use crate::tls::wide_gcm;
+use crate::transport::ktls::probe::Abilities;
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub check: String,
+    pub status: Verdict,
+    pub found: String,
+    pub fix: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    Warn,
+    /// Ringbolt cannot serve here.
+    Fail,
+}
+
+fn finding(check: &str, is_good: bool, found: impl ToString, fix: &str) -> Finding {
+    let status = if is_good { Verdict::Ok } else { Verdict::Warn };
+    Finding { check: check.into(), status, found: found.to_string(), fix: (!is_good).then(|| fix.into()) }
+}
+
+pub fn examine() -> Vec<Finding> {
+    let kernel = format!("Linux {}", rustix::system::uname().release().to_string_lossy());
+    let mut findings = vec![match ring::probe() {
+        Ok(()) => finding("io_uring", true, kernel, ""),
+        Err(error) => Finding { status: Verdict::Fail, ..finding("io_uring", false, kernel, &io_uring_mend(&error)) },
+    }];
+    findings.extend(kernel_tls());
+    findings.extend(limits());
+    findings.extend(sysctls());
+    findings.push(finding("cpus", true, std::thread::available_parallelism().map_or(1, usize::from), ""));
+    let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let has = |flag: &&str| cpu.split_whitespace().any(|word| word == *flag);
+    let features: Vec<&str> =
+        ["aes", "pclmulqdq", "pmull", "vaes", "avx2", "avx512f", "sha_ni", "sha2"].into_iter().filter(has).collect();
+    let fix = "give the machine a CPU with AES instructions (QEMU: -cpu host), or put ChaCha20 first in ciphers";
+    findings.push(finding("cpu_features", features.contains(&"aes"), features.join(" "), fix));
+    findings.push(finding("aes_gcm", true, if wide_gcm::is_faster() { "from ring" } else { "from AWS-LC" }, ""));
+    findings
+}
+
+pub fn io_uring_mend(error: &io::Error) -> String {
+    let mend = match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES) if sysctl("kernel.io_uring_disabled").is_some_and(|value| value[0] != 0) => {
+            "run `sysctl -w kernel.io_uring_disabled=0`"
+        }
+        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
+            "a seccomp filter blocks it, or the kernel lacks it; under Docker add `--security-opt seccomp=deploy/seccomp.json`"
+        }
+        Some(libc::ENOMEM) => "raise the limit on locked memory: `ulimit -l 8192`, or LimitMEMLOCK=8M",
+        Some(libc::EMFILE) => "raise the descriptor limit: `ulimit -n 1048576`, or LimitNOFILE=1048576",
+        _ => "Ringbolt needs Linux 6.1 or later",
+    };
+    format!("io_uring cannot be used: {error}; {mend}")
+}
+
+fn kernel_tls() -> Vec<Finding> {
+    let kernel = Abilities::probe();
+    if let Some(lack) = &kernel.lack {
+        return vec![finding("ktls", false, lack, "modprobe tls && echo tls > /etc/modules-load.d/tls.conf")];
+    }
+    let mut findings = vec![finding("ktls", true, "available", "")];
+    for aead in Aead::ALL {
+        let versions: Vec<_> = Version::ALL
+            .into_iter()
+            .filter(|&version| kernel.ciphers.contains(&(version, aead)))
+            .map(Version::name)
+            .collect();
+        let fix = if aead == Aead::ChaCha20Poly1305 { "modprobe chacha20poly1305" } else { "modprobe gcm" };
+        let found = if versions.is_empty() { "missing".into() } else { versions.join(" ") };
+        findings.push(finding(
+            &format!("ktls_{}", aead.name().to_lowercase().replace('-', "_")),
+            versions.len() == 2,
+            found,
+            fix,
+        ));
+    }
+    let found = if kernel.rekey { "available" } else { "missing, so ktls = \"auto\" keeps TLS 1.3 in user space" };
+    findings.push(finding("ktls_rekey", kernel.rekey, found, "install Linux 6.14 or later"));
+    findings
+}
+
+fn limits() -> [Finding; 2] {
+    let limit = |check, resource, least: u64, fix| {
+        let hard = getrlimit(resource).maximum;
+        finding(
+            check,
+            hard.is_none_or(|hard| hard >= least),
+            hard.map_or("unlimited".into(), |hard| hard.to_string()),
+            fix,
+        )
+    };
+    [
+        limit(
+            "descriptors",
+            Resource::Nofile,
+            100_000,
+            "ulimit -Hn 1048576, as root; or LimitNOFILE=1048576 in the unit",
+        ),
+        limit("locked_memory", Resource::Memlock, 8 << 20, "ulimit -Hl 8192, as root; or LimitMEMLOCK=8M in the unit"),
+    ]
+}
+
+fn sysctls() -> impl Iterator<Item = Finding> {
+    type IsGood = fn(&[u64]) -> bool;
+    let wanted: [(&str, IsGood, &str); 5] = [
+        ("net.core.somaxconn", |value| value[0] >= 4096, "65535"),
+        ("net.ipv4.tcp_max_syn_backlog", |value| value[0] >= 4096, "65535"),
+        ("net.ipv4.ip_local_port_range", |value| value[value.len() - 1] - value[0] >= 40_000, "'10240 65535'"),
+        ("net.netfilter.nf_conntrack_max", |value| value[0] >= 262_144, "1048576"),
+        // Moves queued clients to a sibling socket when one is closed.
+        ("net.ipv4.tcp_migrate_req", |value| value[0] == 1, "1"),
+    ];
+    wanted.into_iter().filter_map(|(name, is_good, better)| {
+        let value = sysctl(name)?;
+        let found: Vec<String> = value.iter().map(u64::to_string).collect();
+        Some(finding(name, is_good(&value), found.join(" "), &format!("sysctl -w {name}={better}")))
+    })
+}
+
+/// Never empty.
+fn sysctl(name: &str) -> Option<Vec<u64>> {
+    let text = std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?;
+    text.split_whitespace()
+        .map(|word| word.parse().ok())
+        .collect::<Option<Vec<u64>>>()
+        .filter(|value| !value.is_empty())
+}

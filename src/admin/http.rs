@@ -1,0 +1,109 @@
+//! The admin address: `/metrics`, `/healthz` and `/readyz`. Each request has a thread, so none waits for another.
+
+use std::collections::VecDeque;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock, Weak};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use socket2::{SockRef, Socket};
+
+use super::scrape::Status as State;
+use crate::http::Status;
+use crate::http::request;
+use crate::http::request::Request;
+use crate::service::files::reply;
+use crate::sys::timed::Timed;
+
+const MOST_CLIENTS: usize = 16;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Each request holds a clone.
+static ANSWERING: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+
+/// For the process's last moment: a probe that was accepted just before an upgrade still gets its answer.
+pub fn let_requests_finish() {
+    let deadline = Instant::now() + Duration::from_millis(500);
+    while Arc::strong_count(&ANSWERING) > 1 && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Accepts until it is dropped.
+pub struct Admin {
+    pub socket: Arc<OwnedFd>,
+    _running: PipeWriter,
+}
+
+impl Admin {
+    pub fn start(socket: Arc<OwnedFd>, state: Arc<State>) -> io::Result<Self> {
+        SockRef::from(&socket).set_nonblocking(true)?;
+        let ((stop, running), listener) = (io::pipe()?, socket.clone());
+        std::thread::Builder::new().name("admin".into()).spawn(move || accept(&listener, &stop, &state))?;
+        Ok(Self { socket, _running: running })
+    }
+}
+
+fn accept(listener: &OwnedFd, stop: &PipeReader, state: &Arc<State>) {
+    let answering = ANSWERING.clone();
+    let mut clients: VecDeque<Weak<Socket>> = VecDeque::new();
+    loop {
+        let mut events = [PollFd::new(listener, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
+        if poll(&mut events, None).is_ok() && !events[1].revents().is_empty() {
+            return;
+        }
+        let socket = match SockRef::from(listener).accept() {
+            Ok((socket, _)) => Arc::new(socket),
+            Err(error) => {
+                if Errno::from_io_error(&error) != Some(Errno::AGAIN) {
+                    std::thread::sleep(Duration::from_millis(100));
+                }
+                continue;
+            }
+        };
+        clients.retain(|client| client.strong_count() > 0);
+        if clients.len() == MOST_CLIENTS
+            && let Some(oldest) = clients.pop_front().and_then(|oldest| oldest.upgrade())
+        {
+            let _ = oldest.shutdown(Shutdown::Both);
+        }
+        clients.push_back(Arc::downgrade(&socket));
+        let (state, answering) = (state.clone(), answering.clone());
+        let _ = std::thread::Builder::new().name("admin-request".into()).spawn(move || {
+            let _until_answered = answering;
+            converse(Timed { socket: socket.try_clone()?, deadline: Instant::now() + PATIENCE }, &state)
+        });
+    }
+}
+
+fn converse(mut client: Timed, state: &State) -> io::Result<()> {
+    let (mut received, mut answer, mut buffer) = (Vec::new(), Vec::new(), [0; 4096]);
+    while answer.is_empty() {
+        match client.read(&mut buffer)? {
+            0 => return Ok(()),
+            count => received.extend_from_slice(&buffer[..count]),
+        }
+        match request::parse(&received) {
+            Ok(None) => {}
+            Ok(Some(request)) => respond(&Request { keep_alive: false, ..request }, state, &mut answer),
+            Err(status) => drop(reply::refuse(&Request::default(), status, &mut answer)),
+        }
+    }
+    client.write_all(&answer)
+}
+
+fn respond(request: &Request<'_>, state: &State, out: &mut Vec<u8>) {
+    let mut text = |status, kind, text: &str| reply::with_text(request, status, "", kind, text, out);
+    match request.target.split('?').next() {
+        _ if !request.is_read() => drop(reply::refuse(request, Status::METHOD_NOT_ALLOWED, out)),
+        Some("/metrics") => text(Status::OK, "text/plain; version=0.0.4; charset=utf-8", &state.render()),
+        Some("/healthz") => text(Status::OK, "text/plain", "alive\n"),
+        Some("/readyz") if state.is_ready.load(Ordering::Relaxed) => text(Status::OK, "text/plain", "ready\n"),
+        Some("/readyz") => text(Status::UNAVAILABLE, "text/plain", "draining\n"),
+        _ => text(Status::NOT_FOUND, "text/plain", "try /metrics, /healthz or /readyz\n"),
+    }
+}

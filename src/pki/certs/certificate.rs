@@ -1,0 +1,168 @@
+//! One certificate that is ready to serve: its chain, its key and its current OCSP staple.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::Context;
+use arc_swap::ArcSwapOption;
+use rustls::SignatureScheme;
+use rustls::pki_types::CertificateDer;
+use rustls::sign::CertifiedKey;
+use zeroize::Zeroizing;
+
+use super::Key;
+use super::x509::Facts;
+use crate::pki::ocsp::Staple;
+
+pub struct Certificate {
+    pub origin: PathBuf,
+    /// The files among its sources that hold a private key.
+    pub key_files: Vec<PathBuf>,
+    /// In lower case: the DNS names, or else the common name.
+    pub names: Vec<String>,
+    pub not_before: SystemTime,
+    pub not_after: SystemTime,
+    pub key_kind: KeyKind,
+    pub signing: Signing,
+    pub responder: Option<String>,
+    /// OCSP needs it. It need not be part of the chain.
+    pub issuer: Option<CertificateDer<'static>>,
+    plain: Arc<CertifiedKey>,
+    stapled: ArcSwapOption<Stapled>,
+}
+
+struct Stapled {
+    key: Arc<CertifiedKey>,
+    issued: SystemTime,
+    expires: SystemTime,
+    from_file: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum KeyKind {
+    Rsa(u32),
+    P256,
+    P384,
+    P521,
+    Ed25519,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Signing {
+    Fast,
+    /// RSA above 2048 bits, in software.
+    Slow,
+    /// The number is the same for all keys on one token, across reloads.
+    Token(u64),
+}
+
+impl Certificate {
+    /// Makes up a P-256 certificate for a year. The names may be IP addresses.
+    pub fn self_signed(names: &[&str]) -> anyhow::Result<Self> {
+        const DAY: Duration = Duration::from_secs(24 * 3600);
+        let mut params = rcgen::CertificateParams::new(names.iter().map(|&name| name.to_owned()).collect::<Vec<_>>())?;
+        params.distinguished_name.push(rcgen::DnType::CommonName, *names.first().unwrap_or(&"Ringbolt"));
+        let now = rcgen::date_time_ymd(1970, 1, 1) + SystemTime::now().duration_since(UNIX_EPOCH)?;
+        (params.not_before, params.not_after) = (now - DAY, now + 365 * DAY);
+        let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        let leaf = Facts::parse(params.self_signed(&pair)?.der()).context("cannot make a self-signed certificate")?;
+        let key = Key::from_der(&Zeroizing::new(pair.serialize_der()))?;
+        Ok(Self::new("(self-signed)".into(), &[&leaf], None, key))
+    }
+
+    /// `chain` starts with the key's own certificate.
+    pub(super) fn new(origin: PathBuf, chain: &[&Facts], issuer: Option<&Facts>, key: Key) -> Self {
+        let leaf = chain[0];
+        Self {
+            origin,
+            key_files: Vec::new(),
+            names: leaf.names(),
+            not_before: leaf.not_before,
+            not_after: leaf.not_after,
+            key_kind: key.kind,
+            signing: key.signing,
+            responder: leaf.responder.clone(),
+            issuer: issuer.map(|issuer| issuer.der.clone()),
+            plain: Arc::new(CertifiedKey::new(chain.iter().map(|link| link.der.clone()).collect(), key.signer)),
+            stapled: ArcSwapOption::empty(),
+        }
+    }
+
+    /// Takes no lock and allocates nothing. Carries the staple only while that is valid at `now`.
+    pub fn certified_key(&self, now: SystemTime) -> Arc<CertifiedKey> {
+        match &*self.stapled.load() {
+            Some(stapled) if now < stapled.expires => stapled.key.clone(),
+            _ => self.plain.clone(),
+        }
+    }
+
+    pub fn staple_expiry(&self) -> Option<SystemTime> {
+        self.stapled.load().as_ref().map(|stapled| stapled.expires)
+    }
+
+    pub fn is_valid_at(&self, now: SystemTime) -> bool {
+        (self.not_before..=self.not_after).contains(&now)
+    }
+
+    pub fn chain(&self) -> &[CertificateDer<'static>] {
+        &self.plain.cert
+    }
+
+    /// A later answer stays while it lasts, so that a stale cache cannot turn "revoked" back into "good".
+    pub fn staple(&self, staple: Staple, from_file: bool, now: SystemTime) {
+        let key = Arc::new(CertifiedKey { ocsp: Some(staple.der), ..CertifiedKey::clone(&self.plain) });
+        let new = Arc::new(Stapled { key, issued: staple.issued, expires: staple.expires, from_file });
+        self.stapled.rcu(|old| match old {
+            Some(old) if old.issued > new.issued && now < old.expires => Some(old.clone()),
+            _ => Some(new.clone()),
+        });
+    }
+
+    pub(super) fn forget_staple_file(&self) {
+        self.stapled.rcu(|old| old.clone().filter(|old| !old.from_file));
+    }
+}
+
+impl fmt::Debug for Certificate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}, {:?})", self.origin.display(), self.key_kind, self.names)
+    }
+}
+
+impl KeyKind {
+    /// How such a key signs in TLS 1.3, the cheapest way first.
+    pub fn schemes(self) -> &'static [SignatureScheme] {
+        use SignatureScheme::*;
+        match self {
+            Self::Rsa(_) => &[RSA_PSS_SHA256, RSA_PSS_SHA384, RSA_PSS_SHA512],
+            Self::P256 => &[ECDSA_NISTP256_SHA256],
+            Self::P384 => &[ECDSA_NISTP384_SHA384],
+            Self::P521 => &[ECDSA_NISTP521_SHA512],
+            Self::Ed25519 => &[ED25519],
+        }
+    }
+
+    /// The further ways that only TLS 1.2 allows.
+    pub fn legacy_schemes(self) -> &'static [SignatureScheme] {
+        use SignatureScheme::*;
+        if self.is_rsa() { &[RSA_PKCS1_SHA256, RSA_PKCS1_SHA384, RSA_PKCS1_SHA512] } else { &[] }
+    }
+
+    pub fn is_rsa(self) -> bool {
+        matches!(self, Self::Rsa(_))
+    }
+}
+
+impl fmt::Display for KeyKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rsa(bits) => f.pad(&format!("RSA-{bits}")),
+            Self::P256 => f.pad("P-256"),
+            Self::P384 => f.pad("P-384"),
+            Self::P521 => f.pad("P-521"),
+            Self::Ed25519 => f.pad("Ed25519"),
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Loads one certificate file with all that belongs to it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use ahash::HashMap;
+use anyhow::{anyhow, ensure};
+
+use crate::config::{CertSource, KeySource};
+use crate::pki::certs::assemble::{Assembled, Keys, Part, Parts, Wrap};
+use crate::pki::certs::key::read;
+use crate::pki::certs::layout::Place;
+use crate::pki::certs::x509::Facts;
+use crate::pki::ocsp::Staple;
+use crate::sys::disk::{Contents, Disk};
+
+pub type Passphrases<'a> = HashMap<&'a Path, anyhow::Result<Contents>>;
+
+/// Each is read once, since it may be a pipe that many files share.
+pub fn read_passphrases<'a>(sources: &'a [CertSource], disk: &dyn Disk) -> Passphrases<'a> {
+    let mut passphrases = Passphrases::default();
+    for path in sources.iter().filter_map(passphrase_file) {
+        passphrases.entry(path).or_insert_with(|| read(path, disk));
+    }
+    passphrases
+}
+
+fn passphrase_file(source: &CertSource) -> Option<&Path> {
+    match &source.key {
+        Some(KeySource::Token { pin_file: Some(path), .. }) => Some(path),
+        _ => source.passphrase_file.as_deref(),
+    }
+}
+
+pub struct Job<'a> {
+    pub source: &'a CertSource,
+    pub place: &'a Place,
+    pub last_good: Option<&'a Arc<Good>>,
+    pub passphrases: &'a Passphrases<'a>,
+    pub wrap: Wrap,
+    pub disk: &'a dyn Disk,
+}
+
+pub struct Good {
+    digest: Vec<u8>,
+    pub assembled: Assembled,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub good: Option<Arc<Good>>,
+    pub problem: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Job<'_> {
+    pub fn run(&self) -> Outcome {
+        let mut outcome = Outcome::default();
+        outcome.good = self.load(&mut outcome.warnings).unwrap_or_else(|error| {
+            outcome.problem = Some(format!("{error:#}"));
+            self.last_good.cloned()
+        });
+        if let Some(good) = &outcome.good {
+            outcome.warnings.extend_from_slice(&good.assembled.warnings);
+            outcome.warnings.extend(self.staple(good).err().map(|error| format!("{error:#}")));
+        }
+        outcome
+    }
+
+    /// Gives `None` for a file in a folder that is not meant to be served.
+    fn load(&self, warnings: &mut Vec<String>) -> anyhow::Result<Option<Arc<Good>>> {
+        let main = self.part(self.place.path.clone())?;
+        if self.place.is_in_folder() && self.last_good.is_none() && self.is_bystander(&main, warnings) {
+            return Ok(None);
+        }
+        let (file, material) = (main.path.display(), &main.material);
+        if !material.has_certificates() {
+            ensure!(material.secrets.is_empty(), "{file}: it holds a key but no certificate: add the certificate");
+            return Err(anyhow!("{file}: it holds no certificate: give a PEM, DER or PKCS#12 file that has one"));
+        }
+        let passphrase = passphrase_file(self.source).map(|path| self.passphrases[path].as_ref());
+        let parts = Parts {
+            keys: self.keys(&main)?,
+            issuers: self.parts(self.place.issuers(self.disk))?,
+            passphrase: passphrase.transpose().map_err(|error| anyhow!("{error}"))?,
+            main,
+        };
+        let digest = parts.digest();
+        Ok(Some(match self.last_good {
+            Some(good) if good.digest == digest => good.clone(),
+            _ => Arc::new(Good { digest, assembled: parts.assemble(self.wrap)? }),
+        }))
+    }
+
+    /// Keys, CAs, DH parameters and notes lie in such folders too.
+    fn is_bystander(&self, main: &Part, warnings: &mut Vec<String>) -> bool {
+        let material = &main.material;
+        if !material.has_certificates() {
+            let holds_something =
+                material.has_other_blocks || !material.secrets.is_empty() || !material.crls.is_empty();
+            return holds_something || !self.place.is_named_like_a_certificate();
+        }
+        let is_authority = material.secrets.is_empty() && material.certificates.iter().all(Facts::is_only_an_authority);
+        if is_authority && !self.place.own_keys(self.disk).is_empty() {
+            let file = main.path.display();
+            warnings.push(format!("{file}: it looks like a CA and is not served: to serve it, list the file itself"));
+        }
+        is_authority
+    }
+
+    fn keys(&self, main: &Part) -> anyhow::Result<Keys<'_>> {
+        let paths = match &self.source.key {
+            Some(KeySource::Token { uri, .. }) => return Ok(Keys::Token(uri)),
+            Some(KeySource::File(path)) if *path != main.path => vec![path.clone()],
+            _ if !main.material.secrets.is_empty() => return Ok(Keys::Inside),
+            _ => self.place.own_keys(self.disk),
+        };
+        if !paths.is_empty() {
+            return self.parts(paths).map(Keys::Files);
+        }
+        // These are guesses, so one that cannot be read is not this certificate's fault.
+        let others: Vec<Part> = self.place.other_keys().iter().flat_map(|path| self.part(path.clone())).collect();
+        ensure!(
+            !others.is_empty(),
+            "{}: it holds no private key: append the key, save it as {}, or name it with `key` or --key",
+            main.path.display(),
+            main.path.with_added_extension("key").display()
+        );
+        Ok(Keys::Files(others))
+    }
+
+    fn parts(&self, paths: Vec<PathBuf>) -> anyhow::Result<Vec<Part>> {
+        paths.into_iter().map(|path| self.part(path)).collect()
+    }
+
+    fn part(&self, path: PathBuf) -> anyhow::Result<Part> {
+        let bytes = read(&path, self.disk)?;
+        Part::new(path, &bytes)
+    }
+
+    /// After a failure the previous staple stays, until it expires.
+    fn staple(&self, good: &Good) -> anyhow::Result<()> {
+        let certificates = &good.assembled.certificates;
+        let Some(path) = self.source.ocsp_file.clone().or_else(|| self.place.staple(self.disk)) else {
+            certificates.iter().for_each(|certificate| certificate.forget_staple_file());
+            return Ok(());
+        };
+        let (bytes, now) = (read(&path, self.disk)?, SystemTime::now());
+        let mut failure = anyhow!("there is no certificate");
+        for certificate in certificates {
+            match Staple::check(&bytes, certificate, now) {
+                Ok(staple) => {
+                    let revocation = staple.revocation(certificate);
+                    certificate.staple(staple, true, now);
+                    return revocation.map_or(Ok(()), |warning| Err(anyhow!(warning)));
+                }
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure.context(format!("{}: not stapled to {}", path.display(), self.place.path.display())))
+    }
+}

@@ -1,0 +1,290 @@
+//! A connected socket. Small messages go through the ring, in one batch with every other connection's; large ones
+//! go by direct system calls, from the shard's scratch buffers.
+
+use std::future::poll_fn;
+use std::io::IoSlice;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, sockopt};
+use socket2::SockAddr;
+
+use super::buffers;
+use super::buffers::{LARGEST_BATCH, SMALL_BATCH};
+use super::ring;
+use super::ring::{Op, Ring, Slot};
+use crate::sys;
+
+/// A small batch as a record, with room to spare.
+const LARGEST_STAGED: usize = SMALL_BATCH + 512;
+const SMALLEST_BATCH: usize = 2048;
+
+/// Dropping it closes the socket, and discards what is not flushed.
+pub struct Socket {
+    key: usize,
+}
+
+impl Socket {
+    pub fn accepted(descriptor: OwnedFd) -> Self {
+        let socket = Self::new(descriptor);
+        // The client speaks first, and on a busy shard it already has.
+        socket.with(|slot| slot.readable = true);
+        socket
+    }
+
+    pub fn new(descriptor: OwnedFd) -> Self {
+        Self { key: ring::with(|ring| ring.adopt(Arc::new(descriptor))) }
+    }
+
+    pub async fn connect(&self, address: &SockAddr) -> Result<(), Errno> {
+        ring::with(|ring| ring.connect(self.key, address));
+        poll_fn(|context| {
+            self.with(|slot| match slot.is_doing(Op::Connect) {
+                true => wait_for_output(slot, context),
+                false => Poll::Ready(output_state(slot)),
+            })
+        })
+        .await
+    }
+
+    pub fn with<T>(&self, work: impl FnOnce(&mut Slot) -> T) -> T {
+        ring::with(|ring| work(&mut ring.slots[self.key]))
+    }
+
+    pub fn with_descriptor<T>(&self, work: impl FnOnce(BorrowedFd<'_>) -> T) -> T {
+        self.with(|slot| work(slot.descriptor.as_fd()))
+    }
+
+    /// Ready when a read may find bytes, or the end.
+    pub fn poll_readable(&self, context: &Context<'_>) -> Poll<()> {
+        ring::with(|ring| {
+            let slot = &mut ring.slots[self.key];
+            if slot.has_input() || slot.input_ended || slot.may_read_directly() {
+                return Poll::Ready(());
+            }
+            slot.wants_input = true;
+            slot.remember(context);
+            let op = if slot.watched { Op::Watch } else { Op::Receive };
+            ring.start(self.key, op);
+            Poll::Pending
+        })
+    }
+
+    /// Gives zero at a clean end, and `AGAIN` when there is nothing yet. Bytes come before any error.
+    pub fn read(&self, buffer: &mut [u8]) -> Result<usize, Errno> {
+        ring::with(|ring| {
+            let mut count = ring.take_input(self.key, buffer);
+            let slot = &mut ring.slots[self.key];
+            let room = buffer.len() - count;
+            if room > 0 && slot.may_read_directly() {
+                match rustix::net::recv(&slot.descriptor, &mut buffer[count..], RecvFlags::DONTWAIT) {
+                    Ok((0, _)) => slot.input_ended = true,
+                    Ok((more, _)) => {
+                        count += more;
+                        // A FIN that is waiting behind these bytes gives a watch no further edge.
+                        slot.readable = more == room || slot.watched;
+                    }
+                    Err(Errno::AGAIN) => slot.readable = false,
+                    Err(Errno::INTR) => {}
+                    Err(error) => slot.input_failed(error),
+                }
+            }
+            if count > 0 {
+                slot.held_until = None;
+            }
+            match (count, slot.input_ended) {
+                (0, true) => slot.error.map_or(Ok(0), Err),
+                (0, false) => Err(Errno::AGAIN),
+                _ => Ok(count),
+            }
+        })
+    }
+
+    /// From here on the ring only reports input and takes none, as kernel TLS and splice need. Returns whether
+    /// every byte that it did take has been read.
+    pub fn stop_receiving(&self) -> bool {
+        ring::with(|ring| {
+            if !std::mem::replace(&mut ring.slots[self.key].watched, true) {
+                ring.slots[self.key].readable = true;
+                ring.cancel(self.key, Op::Receive);
+            }
+            !ring.slots[self.key].is_doing(Op::Receive) && !ring.slots[self.key].has_input()
+        })
+    }
+
+    /// How much to write next. For `bulk` that is what the kernel will take, so that a stalled peer leaves nothing
+    /// with us; asking costs a system call, which small messages do without.
+    pub fn poll_space(&self, context: &Context<'_>, bulk: bool) -> Poll<Result<usize, Errno>> {
+        ring::with(|ring| {
+            let slot = &mut ring.slots[self.key];
+            output_state(slot)?;
+            if slot.awaits_room() || slot.is_doing(Op::Send) || slot.staged.len() >= SMALL_BATCH {
+                return wait_for_output(slot, context);
+            }
+            if !bulk {
+                return Poll::Ready(Ok(SMALL_BATCH));
+            }
+            let buffer = sys::socket::send_buffer(slot.descriptor.as_fd())?;
+            let free = buffer.size.saturating_sub(buffer.used);
+            // The kernel's own rule for calling a socket writable.
+            if free < buffer.used / 2 {
+                return self.poll_room(ring, context);
+            }
+            // The other half is for the kernel's overhead, which is large when the peer's window is small.
+            let batch = (free / 2).saturating_sub(slot.staged.len()).min(slot.batch as usize);
+            Poll::Ready(Ok(if batch > SMALL_BATCH { batch - batch % SMALL_BATCH } else { batch.max(SMALLEST_BATCH) }))
+        })
+    }
+
+    /// For after a system call of the caller's own has met `AGAIN`.
+    pub fn wait_for_room<T>(&self, context: &Context<'_>) -> Poll<T> {
+        ring::with(|ring| self.poll_room(ring, context))
+    }
+
+    fn poll_room<T>(&self, ring: &mut Ring, context: &Context<'_>) -> Poll<T> {
+        ring.await_room(self.key);
+        wait_for_output(&mut ring.slots[self.key], context)
+    }
+
+    /// Takes all of `bytes`; [`Self::poll_space`] says how many that should be. A failure shows at the next poll.
+    pub fn write(&self, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
+        ring::with(|ring| {
+            let slot = &mut ring.slots[self.key];
+            slot.stage_held();
+            let sent = if bytes.len() > LARGEST_STAGED { send_directly(slot, bytes, SendFlags::empty()) } else { 0 };
+            if !slot.output_failed && sent < bytes.len() {
+                buffers::append(&mut slot.staged, &bytes[sent..]);
+                ring.send_soon(self.key);
+            }
+        });
+    }
+
+    /// Holds `bytes` back until the next write. With `timeout`, they also leave if the peer sends nothing for a second.
+    ///
+    /// This is for session tickets: a client that closes with unread input sends a reset, and loses its unsent tail.
+    pub fn write_with_next(&self, bytes: &[u8], timeout: bool) {
+        ring::with(|ring| ring.hold(self.key, bytes, timeout));
+    }
+
+    pub fn has_held_output(&self) -> bool {
+        self.with(|slot| !slot.held.is_empty())
+    }
+
+    /// Does not wait for the turn's batch, and returns whether the kernel now has everything. With `more` it may
+    /// hold a last short segment back for what follows at once.
+    pub fn flush_now(&self, more: bool) -> bool {
+        self.with(|slot| {
+            if !slot.staged.is_empty() {
+                send_directly(slot, &[], if more { SendFlags::MORE } else { SendFlags::empty() });
+            }
+            slot.is_flushed()
+        })
+    }
+
+    pub fn poll_flush(&self, context: &Context<'_>, more: bool) -> Poll<Result<(), Errno>> {
+        if self.flush_now(more) {
+            return Poll::Ready(self.output_state());
+        }
+        ring::with(|ring| {
+            ring.send_soon(self.key);
+            wait_for_output(&mut ring.slots[self.key], context)
+        })
+    }
+
+    pub fn staged(&self) -> usize {
+        self.with(|slot| slot.staged.len())
+    }
+
+    pub fn output_state(&self) -> Result<(), Errno> {
+        self.with(|slot| output_state(slot))
+    }
+
+    pub fn shut_down(&self) {
+        let _ = self.with_descriptor(|socket| rustix::net::shutdown(socket, Shutdown::Write));
+    }
+
+    /// The peer will see a reset when this socket is closed, also if that is because the process was killed.
+    pub fn reset(&self) {
+        self.set_reset_on_close(true);
+    }
+
+    pub fn set_reset_on_close(&self, resets: bool) {
+        self.with(|slot| {
+            if std::mem::replace(&mut slot.resets_on_close, resets) != resets {
+                let _ = sockopt::set_socket_linger(&slot.descriptor, resets.then_some(Duration::ZERO));
+            }
+        });
+    }
+
+    /// A slow reader can keep the kernel sending for long after our last write.
+    pub fn since_data_sent(&self) -> Option<Duration> {
+        Some(self.with_descriptor(sys::socket::tcp_activity).ok()?.since_data_sent)
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.reset();
+        }
+        ring::with(|ring| ring.abandon(self.key));
+    }
+}
+
+fn output_state(slot: &Slot) -> Result<(), Errno> {
+    if slot.output_failed { Err(slot.error.unwrap_or(Errno::PIPE)) } else { Ok(()) }
+}
+
+fn wait_for_output<T>(slot: &mut Slot, context: &Context<'_>) -> Poll<T> {
+    slot.wants_output = true;
+    slot.remember(context);
+    Poll::Pending
+}
+
+/// Sends what is staged and then `bytes`, and returns how many of the latter have gone.
+fn send_directly(slot: &mut Slot, bytes: &[u8], flags: SendFlags) -> usize {
+    if slot.output_failed || slot.awaits_room() || slot.is_doing(Op::Send) {
+        return 0;
+    }
+    let (parts, staged) = ([IoSlice::new(&slot.staged), IoSlice::new(bytes)], slot.staged.len());
+    let flags = flags | SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    let sent = rustix::net::sendmsg(&slot.descriptor, &parts, &mut SendAncillaryBuffer::default(), flags);
+    let sent = wrote(slot, sent, staged + bytes.len());
+    if !slot.output_failed {
+        buffers::consume(&mut slot.staged, sent.min(staged));
+    }
+    sent.saturating_sub(staged)
+}
+
+/// A splice, or a write under kernel TLS, that meets a reset halfway returns its count and drops the error. The
+/// socket would then read as if it had been closed cleanly.
+fn has_lost_its_error(slot: &Slot) -> bool {
+    let mut socket = [PollFd::new(&slot.descriptor, PollFlags::empty())];
+    poll(&mut socket, Some(&Timespec::default())).is_ok() && socket[0].revents() == PollFlags::HUP
+}
+
+/// Takes note of a direct write of `offered` bytes, and returns how many have gone.
+pub fn wrote(slot: &mut Slot, result: Result<usize, Errno>, offered: usize) -> usize {
+    let sent = result.unwrap_or_else(|error| {
+        if !matches!(error, Errno::AGAIN | Errno::INTR) {
+            slot.fail_output(error);
+        }
+        0
+    });
+    if sent > 0 {
+        slot.fruitless_polls = 0;
+    }
+    if (1..offered).contains(&sent) && has_lost_its_error(slot) {
+        slot.fail_output(Errno::CONNRESET);
+    }
+    let batch = if sent == offered { slot.batch as usize + SMALL_BATCH } else { slot.batch as usize / 2 };
+    slot.batch = batch.clamp(SMALL_BATCH, LARGEST_BATCH) as u32;
+    sent
+}

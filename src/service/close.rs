@@ -1,0 +1,83 @@
+//! Endings that must not cost the peer bytes. A reset drops all that is not yet acknowledged, and closing a socket
+//! with unread input is a reset too.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use super::connection::Connection;
+use crate::runtime::linger::Linger;
+use crate::transport::stream::{End, Stream};
+
+/// For an alert to reach a peer that has no claim on our time.
+const SHORT_WAIT: Duration = Duration::from_secs(1);
+
+/// close_notify and FIN, whether or not the client has finished.
+pub async fn gracefully(connection: &Connection, client: &mut Stream) {
+    let mut farewell = Farewell::default();
+    patiently(connection, client, |context, client| farewell.poll(context, client)).await;
+}
+
+pub async fn after_refusal(connection: &Connection, client: &mut Stream) {
+    let mut farewell = Farewell::default();
+    briefly(connection, |context| farewell.poll(context, client)).await;
+}
+
+/// Delivers all that was written, and then resets, so that the peer does not take it for the whole.
+pub async fn break_off(connection: &Connection, stream: &mut Stream) {
+    let mut linger = None;
+    stream.socket.reset();
+    patiently(connection, stream, |context, stream| poll_delivered(context, stream, &mut linger)).await;
+}
+
+pub async fn cut_off(connection: &Connection, stream: &mut Stream) {
+    let mut linger = None;
+    stream.socket.reset();
+    briefly(connection, |context| poll_delivered(context, stream, &mut linger)).await;
+}
+
+async fn patiently(
+    connection: &Connection,
+    stream: &mut Stream,
+    mut poll: impl FnMut(&Context<'_>, &mut Stream) -> Poll<()>,
+) {
+    connection.deadline.set(connection.settings.timeouts.idle);
+    poll_fn(|context| match connection.poll_idle(context, &[&stream.socket]) {
+        Poll::Ready(_) => Poll::Ready(()),
+        Poll::Pending => poll(context, stream),
+    })
+    .await;
+}
+
+async fn briefly(connection: &Connection, mut poll: impl FnMut(&Context<'_>) -> Poll<()>) {
+    connection.deadline.set(SHORT_WAIT);
+    let _ = connection.deadline.race(poll_fn(|context| poll(context))).await;
+}
+
+fn poll_delivered(context: &Context<'_>, stream: &mut Stream, linger: &mut Option<Linger>) -> Poll<()> {
+    let _ = stream.poll_discard(context);
+    if ready!(stream.poll_flush(context)).is_err() || (linger.is_none() && stream.is_delivered()) {
+        return Poll::Ready(());
+    }
+    linger.get_or_insert_with(Linger::new).poll(context, &stream.socket)
+}
+
+#[derive(Default)]
+struct Farewell {
+    /// Starts once our side is closed.
+    linger: Option<Linger>,
+}
+
+impl Farewell {
+    fn poll(&mut self, context: &Context<'_>, stream: &mut Stream) -> Poll<()> {
+        let peer_has_finished = stream.poll_discard(context).is_ready();
+        if self.linger.is_none() && ready!(stream.poll_close(context, End::Clean, peer_has_finished)).is_err() {
+            return Poll::Ready(());
+        }
+        if peer_has_finished {
+            Poll::Ready(())
+        } else {
+            self.linger.get_or_insert_with(Linger::new).poll(context, &stream.socket)
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Moves bytes both ways, and tells each side truthfully how the other ended.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::connection::Connection;
+use super::connection::client_failed;
+use super::{close, offload};
+use crate::runtime::buffers;
+use crate::runtime::buffers::SMALL_BATCH;
+use crate::telemetry::outcome::{Outcome, Reason, Stage};
+use crate::telemetry::shard::{Path, Way};
+use crate::transport::stream::{End, Failure, Received, Stream};
+
+/// How long a backend may pause in taking the last bytes of a client that has gone.
+const GRACE: Duration = Duration::from_secs(5);
+
+pub async fn run(connection: &mut Connection, client: &mut Stream, backend: &mut Stream) -> Result<(), Outcome> {
+    connection.stage = Stage::Relay;
+    connection.deadline.set(connection.settings.timeouts.idle);
+    let (mut upload, mut download) = (Flow::new(Way::In), Flow::new(Way::Out));
+    let ending = poll_fn(|context| {
+        if matches!(download.state, State::SinkFailed(_)) && connection.deadline.poll(context).is_ready() {
+            return Poll::Ready(Ending::Interrupted(Reason::ClientReset));
+        }
+        if let Poll::Ready(reason) = connection.poll_idle(context, &[&client.socket, &backend.socket]) {
+            return Poll::Ready(Ending::Interrupted(reason));
+        }
+        // Discarded input is not decrypted, so the keys are out of step with it.
+        if !matches!(upload.state, State::SinkFailed(_)) {
+            offload::attempt(connection, client, 0);
+        }
+        upload.poll(context, connection, client, backend, download.is_finished());
+        download.poll(context, connection, backend, client, upload.is_finished());
+        match (&upload.state, &download.state) {
+            (State::Finished, State::Finished) => Poll::Ready(Ending::Completed),
+            (State::SourceFailed(failure), _) => Poll::Ready(Ending::Client(failure.clone())),
+            (_, State::SourceFailed(failure)) => Poll::Ready(Ending::Backend(failure.clone())),
+            // What came from a broken socket before it broke is still passed on.
+            (State::Open | State::Closing(_), State::SinkFailed(Failure::Socket(_))) => {
+                connection.deadline.set(GRACE);
+                Poll::Pending
+            }
+            (_, State::SinkFailed(failure)) => Poll::Ready(Ending::Client(failure.clone())),
+            (State::SinkFailed(failure), State::Finished) => Poll::Ready(Ending::Backend(failure.clone())),
+            // A client may not read the backend's last words until it has got rid of its own.
+            (State::SinkFailed(_), _) => {
+                let _ = client.poll_discard(context);
+                Poll::Pending
+            }
+            _ => Poll::Pending,
+        }
+    })
+    .await;
+    match ending {
+        Ending::Completed => Ok(()),
+        ending => Err(Box::pin(abort(connection, client, backend, ending)).await),
+    }
+}
+
+enum Ending {
+    Completed,
+    Client(Failure),
+    Backend(Failure),
+    Interrupted(Reason),
+}
+
+async fn abort(connection: &Connection, client: &mut Stream, backend: &mut Stream, ending: Ending) -> Outcome {
+    client.socket.reset();
+    backend.socket.reset();
+    match ending {
+        Ending::Completed => Reason::Completed.into(),
+        Ending::Interrupted(reason) => reason.into(),
+        Ending::Client(failure) => {
+            close::cut_off(connection, client).await;
+            close::break_off(connection, backend).await;
+            client_failed(failure)
+        }
+        Ending::Backend(failure) => {
+            close::break_off(connection, client).await;
+            let reason =
+                if matches!(failure, Failure::Tls(_)) { Reason::BackendProtocol } else { Reason::BackendReset };
+            let backend = connection.backend.as_ref().map_or("", |lease| &lease.0.label);
+            Outcome::because(reason, format!("{backend}: {failure}"))
+        }
+    }
+}
+
+/// One direction. It reads only what its sink has room for, so it never holds more than one small batch.
+struct Flow {
+    way: Way,
+    state: State,
+    is_bulk: bool,
+}
+
+enum State {
+    Open,
+    Closing(End),
+    Finished,
+    SourceFailed(Failure),
+    SinkFailed(Failure),
+}
+
+impl Flow {
+    fn new(way: Way) -> Self {
+        Self { way, state: State::Open, is_bulk: false }
+    }
+
+    fn is_finished(&self) -> bool {
+        matches!(self.state, State::Finished)
+    }
+
+    fn poll(
+        &mut self,
+        context: &Context<'_>,
+        connection: &mut Connection,
+        source: &mut Stream,
+        sink: &mut Stream,
+        is_last: bool,
+    ) {
+        // A second look after a small batch lets a reply leave together with its end.
+        for look in 0.. {
+            if !matches!(self.state, State::Open) || source.poll_readable(context).is_pending() {
+                break;
+            }
+            if look == 2 || (look == 1 && self.is_bulk) {
+                let _: Poll<()> = source.read_again(context);
+                break;
+            }
+            self.state = match sink.poll_space(context, self.is_bulk) {
+                Poll::Pending => break,
+                Poll::Ready(Ok(limit)) => self.move_batch(connection, source, sink, limit),
+                Poll::Ready(Err(failure)) => State::SinkFailed(failure),
+            };
+        }
+        if let State::Closing(end) = self.state {
+            match sink.poll_close(context, end, is_last) {
+                Poll::Pending => {}
+                // A peer that has finished need not wait to hear that we have too.
+                Poll::Ready(Err(failure)) if !is_last => self.state = State::SinkFailed(failure),
+                Poll::Ready(_) => self.state = State::Finished,
+            }
+        }
+    }
+
+    fn move_batch(
+        &mut self,
+        connection: &mut Connection,
+        source: &mut Stream,
+        sink: &mut Stream,
+        limit: usize,
+    ) -> State {
+        let mut moved = |path, count: usize| {
+            connection.moved(self.way, path, count);
+            count >= limit.min(SMALL_BATCH / 2)
+        };
+        if self.is_bulk
+            && let count @ 1.. = source.splice_to(sink, limit)
+        {
+            self.is_bulk = moved(Path::Splice, count);
+            return State::Open;
+        }
+        buffers::with_plaintext(|buffer| match source.read(buffer, limit) {
+            Ok(Received::Data(count)) => {
+                self.is_bulk = moved(Path::UserSpace, count);
+                sink.write(&buffer[..count]).map_or_else(State::SinkFailed, |()| State::Open)
+            }
+            Ok(Received::Nothing) => State::Open,
+            Ok(Received::End(end)) => State::Closing(end),
+            Err(failure) => State::SourceFailed(failure),
+        })
+    }
+}

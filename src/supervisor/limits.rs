@@ -1,0 +1,40 @@
+//! The limits in force: those that are set, and for the rest what the descriptor limit allows.
+
+use crate::config::{Config, Target};
+use crate::service::frontend::Limits;
+
+/// Downloads of this many different files need not take a connection's place.
+const SPARE_FILES: usize = 16;
+
+/// With a warning if the descriptors cannot hold what is set.
+pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Option<String>) {
+    let descriptors = descriptors.min(1 << 30) as usize;
+    let targets = || config.listeners.iter().flat_map(|listener| listener.services()).map(|service| &service.target);
+    let serves_files = targets().any(|target| matches!(target, Target::Files(_)));
+    let each = if targets().any(|target| matches!(target, Target::Backends(_))) { 2 } else { 1 };
+    let cached_files = config.limits.cached_files.unwrap_or((descriptors / 32).min(8192));
+    let lookups_per_shard = ((descriptors / 256).min(4096) / shards).max(4);
+    let has_siblings = targets().any(|target| matches!(target, Target::Files(files) if files.precompressed));
+    let per_lookup = if has_siblings { 4 } else { usize::from(serves_files) };
+    let looked_up = (cached_files + shards * lookups_per_shard) * per_lookup;
+    // Rings, listeners, logs, scrapes, health checks, and files being reloaded.
+    let own = 80 + SPARE_FILES + shards * (12 + config.listeners.len()) + looked_up;
+    let room = (descriptors - own.min(descriptors / 2)) / each;
+    let connections = config.limits.connections.unwrap_or(room);
+    let budget = connections.max(room).saturating_mul(each).saturating_add(SPARE_FILES);
+    // Each of a client's connections could download a different file.
+    let usable = connections.min(budget / 2);
+    let limits = Limits {
+        connections,
+        descriptors: budget,
+        connections_per_client: config.limits.connections_per_client.unwrap_or(usable - usable / 4),
+        limits_loopback: config.limits.connections_per_client.is_some(),
+        handshakes_per_shard: config.limits.handshakes.unwrap_or(connections.div_ceil(2)).div_ceil(shards),
+        cached_files_per_shard: cached_files.div_ceil(shards),
+        lookups_per_shard,
+    };
+    let warning = (connections > room).then(|| {
+        format!("limits.connections is {connections}, but {descriptors} descriptors hold only {room}: raise `ulimit -Hn` or LimitNOFILE")
+    });
+    (limits, warning)
+}

@@ -1,0 +1,161 @@
+//! The listening sockets. They outlive reloads and upgrades, because closing one resets the clients in its queue.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use socket2::SockRef;
+
+use crate::config::{Config, Listener};
+use crate::privsep;
+use crate::privsep::{Binding, Host, Request};
+use crate::sys::process;
+
+#[derive(Clone)]
+pub struct Port {
+    /// As configured.
+    pub address: SocketAddr,
+    pub sockets: Vec<Arc<OwnedFd>>,
+    /// From the service manager: one socket, which no other can join.
+    pub is_activated: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Ports {
+    /// In the order of the configuration.
+    pub listeners: Vec<Port>,
+    pub admin: Option<Port>,
+    /// Handed to us and not in use.
+    pub spare: Vec<Port>,
+}
+
+impl Ports {
+    pub fn activated() -> Result<Self> {
+        let mut spare = Vec::new();
+        // As in sd_listen_fds(3).
+        let variable = |name| std::env::var(name).ok()?.parse::<u32>().ok();
+        let count = variable("LISTEN_FDS").filter(|_| variable("LISTEN_PID") == Some(std::process::id()));
+        for number in (3..).take(count.unwrap_or(0) as usize) {
+            let socket = process::take_inherited(number).context("LISTEN_FDS")?;
+            let port = Port { address: ([0; 4], 0).into(), sockets: vec![socket.into()], is_activated: true };
+            ensure!(
+                SockRef::from(&port.sockets[0]).is_listener().unwrap_or(false),
+                "activated socket {number} does not listen: use ListenStream and Accept=no"
+            );
+            spare.push(Port {
+                address: port
+                    .bound()
+                    .context("an activated socket is not TCP: give ListenStream an address and port")?,
+                ..port
+            });
+        }
+        Ok(Self { spare, ..Self::default() })
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Port> {
+        self.listeners.iter().chain(&self.admin).chain(&self.spare)
+    }
+
+    /// What `config` needs, with every socket of ours that still serves. Nothing of ours changes.
+    pub fn for_config(&self, config: &Config, shards: usize, host: &Host) -> Result<Self> {
+        let mut unused: Vec<Port> = self.all().cloned().collect();
+        let mut ports = Self::default();
+        // Where several have port zero, only their order tells them apart, and the admin address is the last.
+        if let Some(address) = config.admin {
+            unused.reverse();
+            let is_moved = |old: &Port| old.address != address && old.address.port() == address.port();
+            let mut port = claim(&mut unused, address).filled(1, Binding::default(), host).context(
+                match self.admin.iter().chain(&self.spare).any(is_moved) {
+                    true => "admin.listen can move to another address with the same port only by a restart",
+                    false => "admin.listen",
+                },
+            )?;
+            port.sockets.truncate(1);
+            ports.admin = Some(port);
+            unused.reverse();
+        }
+        for listener in &config.listeners {
+            let is_ours = self.all().any(|port| port.address.port() == listener.address.port());
+            let binding = Binding {
+                ipv6_only: is_ipv6_only(listener, config),
+                reuse_port: true,
+                must_be_free: !is_ours,
+                ..Binding::default()
+            };
+            ports.listeners.push(claim(&mut unused, listener.address).filled(shards, binding, host)?);
+        }
+        ports.spare = unused.into_iter().filter(|port| port.is_activated).collect();
+        Ok(ports)
+    }
+
+    pub fn tune(&self, config: &Config) {
+        for (port, listener) in self.listeners.iter().zip(&config.listeners) {
+            let tuned = port.sockets.iter().map(|socket| privsep::tune(SockRef::from(socket), &listener.socket));
+            if let Some(error) = tuned.filter_map(Result::err).collect::<Vec<_>>().first() {
+                log::warn!("cannot set the socket options of {}: {error}", port.address);
+            }
+        }
+        for port in &self.spare {
+            log::warn!("the service manager passed a socket for {}, but no listener has that address", port.address);
+        }
+    }
+}
+
+impl Port {
+    /// With the real port where zero was configured.
+    pub fn bound(&self) -> Option<SocketAddr> {
+        SockRef::from(self.sockets.first()?).local_addr().ok()?.as_socket()
+    }
+
+    fn filled(mut self, count: usize, mut binding: Binding, host: &Host) -> Result<Self> {
+        binding.waits = !self.sockets.is_empty();
+        while self.sockets.len() < count && !self.is_activated {
+            let address = self.bound().unwrap_or(self.address);
+            if let Some(first) = self.sockets.first() {
+                (binding.must_be_free, binding.ipv6_only) = (false, SockRef::from(first).only_v6().unwrap_or(false));
+            }
+            self.sockets.push(
+                host.descriptor(Request::Bind(address, binding)).map_err(|error| explain(address, &error))?.into(),
+            );
+        }
+        Ok(self)
+    }
+
+    /// Shard `index`'s sockets, and whether it shares them. After an upgrade to fewer shards it has several.
+    pub fn share_of(&self, index: usize, shards: usize) -> impl Iterator<Item = (Arc<OwnedFd>, bool)> {
+        let is_shared = self.sockets.len() < shards;
+        let own = self.sockets.iter().enumerate().filter(move |(number, _)| is_shared || number % shards == index);
+        own.map(move |(_, socket)| (socket.clone(), is_shared))
+    }
+}
+
+/// Takes the port with this address, or else gives one with no sockets yet.
+fn claim(unused: &mut Vec<Port>, address: SocketAddr) -> Port {
+    // systemd's `ListenStream=443` is `[::]:443`, and serves IPv4 too.
+    let is_any = |port: &Port| {
+        let both_wildcards = port.address.ip().is_unspecified() && address.ip().is_unspecified();
+        port.is_activated && port.address.port() == address.port() && both_wildcards
+    };
+    let index = unused.iter().position(|port| port.address == address).or_else(|| unused.iter().position(is_any));
+    index.map_or(Port { address, sockets: Vec::new(), is_activated: false }, |index| unused.remove(index))
+}
+
+pub fn is_ipv6_only(listener: &Listener, config: &Config) -> bool {
+    let is_twin = |other: &Listener| other.address.is_ipv4() && other.address.port() == listener.address.port();
+    listener.socket.ipv6_only || config.listeners.iter().any(is_twin)
+}
+
+fn explain(address: SocketAddr, error: &io::Error) -> anyhow::Error {
+    let mend = match error.kind() {
+        io::ErrorKind::AddrInUse => format!(
+            "; stop the program that has it (`ss -ltnp sport = :{}` names it), or choose another port",
+            address.port()
+        ),
+        io::ErrorKind::PermissionDenied => "; a port under 1024 needs root or CAP_NET_BIND_SERVICE".into(),
+        io::ErrorKind::AddrNotAvailable => "; no interface of this machine has that address".into(),
+        _ => String::new(),
+    };
+    anyhow!("cannot listen on {address}: {error}{mend}")
+}

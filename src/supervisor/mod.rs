@@ -1,0 +1,70 @@
+//! The process around the shards: start, signals, reload, upgrade, health and the admin address.
+//!
+//! Whatever waits for a disk, DNS or another process happens here, and shards are sent the immutable result.
+
+mod limits;
+mod listeners;
+mod logs;
+pub mod plan;
+mod reload;
+pub mod reload_status;
+mod server;
+mod start;
+pub mod upgrade;
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::Result;
+
+pub use self::plan::guards::way_round;
+use self::plan::review;
+use self::plan::review::CrlStatus;
+use crate::config::{KtlsMode, Loaded, LogLevel, Source};
+use crate::pki::certs::Certificate;
+use crate::sys::disk::LocalDisk;
+use crate::transport::ktls::probe::Abilities;
+
+/// Returns once the server has drained. `on_ready` is given the listeners' addresses, ports filled in.
+pub fn serve(source: &dyn Source, on_ready: &dyn Fn(&[SocketAddr]) -> Result<()>) -> Result<()> {
+    let served = start::start(source, on_ready).and_then(|server| server.run(source));
+    crate::telemetry::access::flush();
+    log::logger().flush();
+    served
+}
+
+pub struct Checked {
+    /// What cannot work, though `serve` would start and serve the rest.
+    pub faults: Vec<String>,
+    pub crls: Vec<CrlStatus>,
+    pub warnings: Vec<String>,
+    pub certificates: Vec<Arc<Certificate>>,
+}
+
+/// Loads all that `serve` would, and binds nothing.
+pub fn check(source: &dyn Source) -> Result<Checked> {
+    crate::telemetry::log::init();
+    crate::telemetry::log::set_level(LogLevel::Warn);
+    let disk = crate::config::watch::Recorder::new(&LocalDisk, crate::config::watch::Pipes::default());
+    let Loaded { config, mut warnings } = source.load(&disk)?;
+    crate::privsep::identity::Identity::look_up(&config)?;
+    logs::check(&config.log)?;
+    let plan = plan::Planner::new(1).plan(&config, &disk, plan::Occasion::Check)?;
+    warnings.extend(plan.warnings);
+    warnings.extend(plan.review.warnings);
+    let mut faults = plan.review.faults;
+    faults.extend(review::out_of_date(&plan.certificates, SystemTime::now()));
+    // Only warnings, since a configuration is often checked on another host, or before its service has started.
+    if config.ktls.mode == KtlsMode::Always {
+        let refusal = start::kernel_tls_policy(&config.ktls, &Abilities::probe()).err();
+        warnings.extend(refusal.map(|refusal| format!("it would not start on this host: {refusal}")));
+    }
+    if let Some(pidfile) =
+        config.pidfile.filter(|path| path.parent().is_some_and(|folder| !Path::new(".").join(folder).exists()))
+    {
+        warnings.push(format!("the folder of the pidfile {} does not exist yet", pidfile.display()));
+    }
+    Ok(Checked { faults, crls: plan.review.crls, warnings, certificates: plan.certificates })
+}

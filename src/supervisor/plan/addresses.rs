@@ -1,0 +1,124 @@
+//! Compares the addresses in a configuration with each other, without DNS and without binding any.
+
+use std::collections::HashSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use crate::config::{BackendAddress, Config, Listener, Service, Target};
+use crate::supervisor::listeners::is_ipv6_only;
+
+/// A backend's address, in the one form that all its spellings share.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Destination {
+    Ip(SocketAddr),
+    Unix(PathBuf),
+    Name(String, u16),
+}
+
+pub fn destinations(address: &BackendAddress) -> Vec<Destination> {
+    match address {
+        BackendAddress::Ip(address) => {
+            // Linux takes a connection to the unspecified address to loopback.
+            let ip = match address.ip().to_canonical() {
+                IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+                IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+                ip => ip,
+            };
+            vec![Destination::Ip((ip, address.port()).into())]
+        }
+        BackendAddress::Unix(path) => vec![Destination::Unix(resolved(path))],
+        BackendAddress::Name { host, port } => {
+            let host = host.trim_end_matches('.').to_ascii_lowercase();
+            if host != "localhost" {
+                return vec![Destination::Name(host, *port)];
+            }
+            let loopback: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+            loopback.map(|ip| Destination::Ip((ip, *port).into())).into()
+        }
+    }
+}
+
+/// Follows links if it can. After a chroot or the drop to `user`, the path as it is written has to do.
+pub fn resolved(path: &Path) -> PathBuf {
+    path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.into())
+}
+
+/// Refuses an admin address that a listener takes, and a listener that relays to itself.
+pub fn check(config: &Config) -> Result<()> {
+    for listener in &config.listeners {
+        if let Some(address) = config.admin
+            && (Bound { address, ipv6_only: false }).overlaps(Bound::of(listener, config))
+        {
+            bail!("the admin address {address} is on the port of listener {}: give it another port", listener.address);
+        }
+        if relays_to_itself(listener, config) {
+            bail!(
+                "listener {} is its own backend, directly or through other listeners: give it the address at which \
+                 the application listens",
+                listener.address
+            );
+        }
+    }
+    Ok(())
+}
+
+/// A reload can add such a listener, but a start cannot bind both.
+pub fn overlapping_listeners(config: &Config) -> Option<String> {
+    let bound: Vec<Bound> = config.listeners.iter().map(|listener| Bound::of(listener, config)).collect();
+    bound.iter().enumerate().find_map(|(index, one)| {
+        let other = bound[..index].iter().find(|other| other.overlaps(*one))?;
+        Some(format!("listeners {} and {} overlap: keep one, or give each its own port", other.address, one.address))
+    })
+}
+
+/// A TLS connection to a listener with routes may take another route, so only certain loops count.
+fn relays_to_itself(start: &Listener, config: &Config) -> bool {
+    let mut pending: Vec<&Service> = start.services().collect();
+    let mut seen = HashSet::new();
+    while let Some(service) = pending.pop() {
+        let Target::Backends(backends) = &service.target else { continue };
+        for destination in backends.members.iter().flat_map(|member| destinations(&member.address)) {
+            let Destination::Ip(address) = destination else { continue };
+            let on_port = config.listeners.iter().filter(|next| next.address.port() == address.port());
+            for next in on_port.filter(|next| Bound::of(next, config).receives(address.ip())) {
+                if std::ptr::eq(next, start) && (start.routes.is_empty() || backends.tls.is_none()) {
+                    return true;
+                }
+                if next.routes.is_empty() && seen.insert(next.address) {
+                    pending.push(&next.service);
+                }
+            }
+        }
+    }
+    false
+}
+
+#[derive(Clone, Copy)]
+struct Bound {
+    address: SocketAddr,
+    ipv6_only: bool,
+}
+
+impl Bound {
+    fn of(listener: &Listener, config: &Config) -> Self {
+        Self { address: listener.address, ipv6_only: is_ipv6_only(listener, config) }
+    }
+
+    fn covers(self, ip: IpAddr) -> bool {
+        let own = self.address.ip();
+        let takes_family = own.is_ipv4() == ip.is_ipv4() || (own.is_ipv6() && !self.ipv6_only);
+        own == ip || (own.is_unspecified() && takes_family)
+    }
+
+    fn overlaps(self, other: Self) -> bool {
+        let is_same_port = self.address.port() != 0 && self.address.port() == other.address.port();
+        is_same_port && (self.covers(other.address.ip()) || other.covers(self.address.ip()))
+    }
+
+    /// Only a loopback address is this host's wherever the configuration is checked.
+    fn receives(self, ip: IpAddr) -> bool {
+        self.address.ip() == ip || (ip.is_loopback() && self.covers(ip))
+    }
+}

@@ -1,0 +1,128 @@
+//! Finds a way round a required client certificate.
+//!
+//! A client chooses its listener and route, and a relay does not read what it sends. So a certificate guards a
+//! backend or a root only if every way to it asks for one, or tells the backend whether there was one.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use super::addresses;
+use super::addresses::Destination;
+use super::root_from_outside;
+use crate::config::{ClientAuth, Config, Listener, ProxyField, Route, SendProxy, Service, Target};
+use crate::http::path::is_hidden;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Resource {
+    Backend(Destination),
+    Root(PathBuf),
+}
+
+/// A listener's own service, or one of its routes.
+#[derive(Clone, Copy)]
+struct Entry<'a> {
+    listener: &'a Listener,
+    route: Option<&'a Route>,
+    service: &'a Service,
+}
+
+/// Describes the first way round, with the fix.
+pub fn way_round(config: &Config) -> Option<String> {
+    let entries = || config.listeners.iter().flat_map(Entry::all_of);
+    entries().find_map(Entry::guard)?;
+    let mut ways: HashMap<Resource, Vec<Entry<'_>>> = HashMap::new();
+    for entry in entries() {
+        for resource in entry.resources(config) {
+            let known = ways.entry(resource).or_default();
+            // Thousands of routes may share a backend, and one of each kind is enough.
+            if !known.iter().any(|other| other.is_like(entry)) {
+                known.push(entry);
+            }
+        }
+    }
+    entries().filter(|entry| entry.guard().is_some()).find_map(|guarded| {
+        let resources = guarded.resources(config);
+        let mut others = resources.iter().flat_map(Resource::with_enclosing).filter_map(|it| ways.get(&it)).flatten();
+        let open = others.find(|other| other.gets_round(guarded))?;
+        let fix = match guarded.service.target {
+            Target::Backends(_) => {
+                "give it backends of its own, require the same certificate on both, or tell the backend the \
+                 certificate's state on both with send_proxy = \"v2\" and \"tls\" in proxy_fields"
+            }
+            _ => "give it a root outside the other's, or require the same certificate on both",
+        };
+        Some(format!(
+            "{} requires a client certificate, but {} reaches the same backends or files without that one: {fix}",
+            guarded.name(),
+            open.name()
+        ))
+    })
+}
+
+impl<'a> Entry<'a> {
+    fn all_of(listener: &'a Listener) -> impl Iterator<Item = Self> {
+        let routes = listener.routes.iter().map(move |it| Self { listener, route: Some(it), service: &it.service });
+        std::iter::once(Self { listener, route: None, service: &listener.service }).chain(routes)
+    }
+
+    fn guard(self) -> Option<&'a ClientAuth> {
+        self.service.client_auth.as_ref().filter(|auth| auth.required)
+    }
+
+    fn tells_backend(self) -> bool {
+        let Target::Backends(backends) = &self.service.target else { return false };
+        let has_state = |field: &ProxyField| match field {
+            ProxyField::Tls | ProxyField::ClientCn | ProxyField::ClientCert => true,
+            ProxyField::Alpn | ProxyField::Sni => false,
+        };
+        backends.send_proxy == Some(SendProxy::V2) && backends.proxy_fields.iter().any(has_state)
+    }
+
+    fn is_like(self, other: Self) -> bool {
+        std::ptr::eq(self.listener, other.listener)
+            && self.guard() == other.guard()
+            && self.tells_backend() == other.tells_backend()
+    }
+
+    /// Two listeners may each admit their own CA's clients to one backend. Within a listener, the same would make a
+    /// route look stricter than it is.
+    fn gets_round(self, guarded: Self) -> bool {
+        let is_weaker = self.guard().is_none()
+            || (std::ptr::eq(self.listener, guarded.listener) && self.guard() != guarded.guard());
+        is_weaker && !(self.tells_backend() && guarded.tells_backend())
+    }
+
+    fn resources(self, config: &Config) -> Vec<Resource> {
+        match &self.service.target {
+            Target::Backends(backends) => {
+                let members = backends.members.iter();
+                members.flat_map(|member| addresses::destinations(&member.address)).map(Resource::Backend).collect()
+            }
+            Target::Files(files) => vec![Resource::Root(addresses::resolved(&root_from_outside(config, &files.root)))],
+            Target::Welcome | Target::Refuse => Vec::new(),
+        }
+    }
+
+    fn name(self) -> String {
+        let listener = format!("listener {}", self.listener.address);
+        let Some(route) = self.route else { return listener };
+        let certificate = || route.service.certs.first().map(|source| source.cert.display().to_string());
+        let label = route.names.first().or(route.protocols.first()).cloned().or_else(certificate);
+        format!("the route for {} on {listener}", label.unwrap_or_default())
+    }
+}
+
+impl Resource {
+    /// A root is also served by each root above it, unless a hidden folder lies between them.
+    fn with_enclosing(&self) -> Vec<Self> {
+        let Self::Root(root) = self else { return vec![self.clone()] };
+        let mut roots = Vec::new();
+        for folder in root.ancestors() {
+            roots.push(Self::Root(folder.into()));
+            if folder.file_name().is_some_and(|name| is_hidden(name.as_encoded_bytes())) {
+                break;
+            }
+        }
+        roots
+    }
+}

@@ -1,0 +1,183 @@
+//! Looks for what loads but cannot work: expired credentials, and ciphers or names that fit no certificate.
+//!
+//! A fault fails `check`. A server only logs it, because one expired certificate must not stop the other sites at a
+//! restart or hold up a reload.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, ensure};
+
+use super::credentials::{Loader, TrustFiles};
+use super::{Occasion, addresses};
+use crate::config::{CertSource, Cipher, Config, Listener, Target, Tls, Version};
+use crate::pki::certs::Certificate;
+use crate::pki::certs::x509::date;
+use crate::pki::trust::{CrlExpiry, Trust};
+
+#[derive(Default)]
+pub struct Review {
+    pub faults: Vec<String>,
+    pub warnings: Vec<String>,
+    pub crls: Vec<CrlStatus>,
+    /// When the next CA or CRL expires.
+    pub trust_deadline: Option<SystemTime>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CrlStatus {
+    pub expiry: CrlExpiry,
+    pub file: PathBuf,
+}
+
+impl Review {
+    /// Fails if a listener could complete no handshake at all. `loader` has loaded all that `config` names.
+    pub(super) fn of(config: &Config, loader: &mut Loader<'_>, now: SystemTime) -> Result<Self> {
+        let mut review = Self::default();
+        review.faults.extend(addresses::overlapping_listeners(config));
+        for listener in &config.listeners {
+            review.listener(listener, loader)?;
+        }
+        for (files, trust) in &loader.trusts {
+            review.trust(files, trust, now);
+        }
+        review.tidy();
+        Ok(review)
+    }
+
+    fn listener(&mut self, listener: &Listener, loader: &mut Loader<'_>) -> Result<()> {
+        let place = format!("listener {}", listener.address);
+        for service in listener.services() {
+            if let Target::Backends(backends) = &service.target
+                && let Some(tls) = &backends.tls
+            {
+                self.tls13(&format!("backend_tls of {place}"), &tls.versions, &tls.ciphers);
+            }
+        }
+        let Some(tls) = &listener.tls else { return Ok(()) };
+        self.tls13(&place, &tls.versions, &tls.ciphers);
+
+        let mut names: HashMap<&[CertSource], HashSet<String>> = HashMap::new();
+        let mut can_serve = false;
+        for service in listener.services() {
+            if !names.contains_key(&service.certs[..]) {
+                let certificates = loader.certificates(&service.certs)?;
+                can_serve |= self.ciphers(&place, tls, &certificates);
+                names.insert(&service.certs, certificates.iter().flat_map(|it| it.names.clone()).collect());
+            }
+        }
+        ensure!(can_serve || loader.occasion == Occasion::FileChanged, "{}", no_cipher(&place, "its certificates"));
+        for route in &listener.routes {
+            for name in route.names.iter().filter(|name| !is_covered(name, &names[&route.service.certs[..]])) {
+                self.warnings.push(format!(
+                    "{place}: no certificate has the route name {name}, so its clients will not trust the one that \
+                     they get: add one to certs, or correct the name"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn tls13(&mut self, place: &str, versions: &[Version], ciphers: &[Cipher]) {
+        if versions.contains(&Version::Tls13) && !ciphers.iter().any(|cipher| cipher.version == Version::Tls13) {
+            self.warnings.push(format!(
+                "{place}: ciphers has no TLS 1.3 suite, which switches TLS 1.3 off: add TLS_AES_128_GCM_SHA256, or \
+                 set versions = [\"1.2\"] if that is meant"
+            ));
+        }
+    }
+
+    /// Says whether any of the certificates can be served.
+    fn ciphers(&mut self, place: &str, tls: &Tls, certificates: &[Arc<Certificate>]) -> bool {
+        let spoken = || tls.ciphers.iter().filter(|cipher| tls.versions.contains(&cipher.version));
+        let fits = |cipher: &Cipher, certificate: &Certificate| cipher.works_with(certificate.key_kind.is_rsa());
+        let (usable, unusable): (Vec<_>, Vec<_>) =
+            certificates.iter().partition(|certificate| spoken().any(|cipher| fits(cipher, certificate)));
+        let served: HashSet<&String> = usable.iter().flat_map(|certificate| &certificate.names).collect();
+        for certificate in unusable.iter().filter(|it| !it.names.iter().all(|name| served.contains(name))) {
+            let what = format!("the {} key of {}", certificate.key_kind, certificate.origin.display());
+            self.faults.push(no_cipher(place, &what));
+        }
+        let tls12: Vec<_> = spoken().filter(|cipher| cipher.version == Version::Tls12).collect();
+        let has_tls12 = usable.iter().any(|certificate| tls12.iter().any(|cipher| fits(cipher, certificate)));
+        if !usable.is_empty() && !tls12.is_empty() && !has_tls12 {
+            self.faults.push(no_cipher(&format!("{place}, in TLS 1.2"), "its certificates"));
+        }
+        !usable.is_empty()
+    }
+
+    fn trust(&mut self, files: &TrustFiles, trust: &Trust, now: SystemTime) {
+        // Verification counts whole seconds, so it accepts a peer throughout the last one.
+        let deadlines = trust.deadlines().map(|deadline| deadline + Duration::from_secs(1));
+        let deadlines = deadlines.filter(|&deadline| deadline >= now);
+        self.trust_deadline = deadlines.chain(self.trust_deadline).min();
+        // The system's roots often include an expired one, which is not the operator's to remove.
+        if let Some(file) = &files.ca {
+            let has_valid = trust.cas().iter().any(|ca| ca.is_valid_at(now));
+            for ca in trust.cas().iter().filter(|ca| !ca.is_valid_at(now)) {
+                let list = if has_valid { &mut self.warnings } else { &mut self.faults };
+                list.push(format!(
+                    "{}: the CA {} is valid only from {} to {}, so its certificates are refused: replace it",
+                    file.display(),
+                    ca.subject,
+                    date(ca.not_before),
+                    date(ca.not_after)
+                ));
+            }
+        }
+        let Some(file) = &files.crl else { return };
+        for expiry in trust.crl_expiries() {
+            if expiry.time < now {
+                self.faults.push(format!(
+                    "{}: the CRL of {} expired at {}, so that CA's certificates are refused: renew it",
+                    file.display(),
+                    expiry.issuer,
+                    date(expiry.time)
+                ));
+            }
+            self.crls.push(CrlStatus { expiry, file: file.clone() });
+        }
+    }
+
+    /// Removes repeats, and puts the CRL that expires first at the front.
+    fn tidy(&mut self) {
+        for lines in [&mut self.faults, &mut self.warnings] {
+            lines.sort();
+            lines.dedup();
+        }
+        self.crls.sort();
+        self.crls.dedup();
+    }
+}
+
+/// Describes the certificates that are out of date. One that waits to follow a valid one is not.
+pub fn out_of_date(certificates: &[Arc<Certificate>], now: SystemTime) -> Vec<String> {
+    let valid = certificates.iter().filter(|certificate| certificate.is_valid_at(now));
+    let served: HashSet<&String> = valid.flat_map(|certificate| &certificate.names).collect();
+    let describe = |certificate: &Arc<Certificate>| {
+        let file = certificate.origin.display();
+        if certificate.not_after < now {
+            return Some(format!("{file}: the certificate has expired: renew or remove it"));
+        }
+        let is_needed = !certificate.names.iter().all(|name| served.contains(name));
+        (now < certificate.not_before && is_needed)
+            .then(|| format!("{file}: the certificate is not valid yet: check the clock"))
+    };
+    certificates.iter().filter_map(describe).collect()
+}
+
+fn no_cipher(place: &str, what: &str) -> String {
+    format!(
+        "{place}: no cipher in ciphers works with {what}: an RSA key needs an ECDHE-RSA suite, and any other key an \
+         ECDHE-ECDSA suite"
+    )
+}
+
+/// A wildcard route is of use if a certificate has any name under it.
+fn is_covered(name: &str, names: &HashSet<String>) -> bool {
+    let Some((label, parent)) = name.split_once('.') else { return names.contains(name) };
+    let is_sibling = |other: &String| other.split_once('.').is_some_and(|(_, above)| above == parent);
+    names.contains(name) || names.contains(&format!("*.{parent}")) || (label == "*" && names.iter().any(is_sibling))
+}

@@ -1,0 +1,225 @@
+//! What is in force, and how it is replaced: prepare everything, which may fail, then commit, which cannot.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use rustix::process::{Resource, getrlimit};
+
+use super::listeners::{Port, Ports, is_ipv6_only};
+use super::logs::Logs;
+use super::plan::{Occasion, Plan, Planner};
+use super::reload_status::Standing;
+use super::{limits, start};
+use crate::admin::http::Admin;
+use crate::admin::scrape::{InForce, Status};
+use crate::config::watch::{Pipes, Recorder, Watch};
+use crate::config::{Config, Listener, Loaded, Source};
+use crate::pki::ocsp::Stapler;
+use crate::privsep::{Host, Notice, Request};
+use crate::service::context::Shared;
+use crate::service::frontend::{Frontend, Settings};
+use crate::shard::{Command, Entrance, Shard};
+use crate::sys::clock::unix_seconds;
+use crate::telemetry::catalog::*;
+use crate::tls::tickets::Rotator;
+use crate::upstream::registry::Monitors;
+
+pub struct Serving {
+    pub config: Config,
+    pub host: Host,
+    pub planner: Planner,
+    pub shared: Arc<Shared>,
+    pub shards: Vec<Shard>,
+    pub status: Arc<Status>,
+    pub rotator: Rotator,
+    pub stapler: Stapler,
+    pub pipes: Pipes,
+    pub watch: Watch,
+    pub logs: Logs,
+    pub ports: Ports,
+    pub admin: Option<Admin>,
+    pub monitors: Monitors,
+    pub standing: Standing,
+    /// When the next CA or CRL expires.
+    pub trust_deadline: Option<SystemTime>,
+}
+
+pub struct Change {
+    pub config: Config,
+    pub plan: Plan,
+    pub ports: Ports,
+}
+
+impl Serving {
+    pub fn reload(&mut self, source: &dyn Source) {
+        let _ = self.host.tell(Request::Notify(Notice::Reloading));
+        let result = self.try_reload(source);
+        self.standing.report_reload(result);
+        let _ = self.host.tell(Request::Notify(Notice::Ready));
+    }
+
+    fn try_reload(&mut self, source: &dyn Source) -> Result<()> {
+        self.host.tell(Request::Reconsider)?;
+        let disk = Recorder::for_reload(&self.host, &self.pipes);
+        let Loaded { mut config, warnings } = source.load(&disk)?;
+        disk.take_watch();
+        let fixed = keep_fixed(&self.config, &mut config);
+        let policy = start::kernel_tls_policy(&config.ktls, &self.shared.kernel)?;
+        let plan = self.planner.plan(&config, &disk, Occasion::Load)?;
+        let logs = Logs::open(&config.log, &self.host)?;
+        let ports = self.ports.for_config(&config, self.shards.len(), &self.host)?;
+
+        (self.watch, self.logs) = (disk.take_watch(), logs);
+        self.logs.install();
+        warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        if !fixed.is_empty() {
+            log::warn!("a reload cannot change {}: upgrade (USR2) or restart for that", fixed.join(", "));
+        }
+        if config.ktls != self.config.ktls {
+            log::info!("{policy}");
+        }
+        self.commit(Change { config, plan, ports });
+        Ok(())
+    }
+
+    /// The configuration file is not read again: an edit of that waits for the operator's signal.
+    pub fn follow_files(&mut self) {
+        let changed = self.watch.scan(&self.host);
+        // A new plan logs the expiry, and drops the sessions with backends, which are not verified again.
+        let has_expired = self.trust_deadline.take_if(|deadline| *deadline < SystemTime::now()).is_some();
+        let is_retry = changed.is_none() && !has_expired;
+        if is_retry && !self.standing.take_retry(Instant::now()) {
+            return;
+        }
+        let disk = Recorder::for_reload(&self.host, &self.pipes);
+        let planned = self.planner.plan(&self.config, &disk, Occasion::FileChanged);
+        let watch = disk.take_watch();
+        if is_retry && !planned.as_ref().is_ok_and(|plan| self.standing.is_bettered_by(plan.bad_files.len())) {
+            return;
+        }
+        let result = planned.map(|plan| {
+            self.watch = watch;
+            self.commit(Change { config: self.config.clone(), plan, ports: self.ports.clone() });
+        });
+        let cause = match changed {
+            Some(path) => format!("{} changed", path.display()),
+            None if has_expired => "a CA or a CRL has expired".into(),
+            None => "they can be loaded now".into(),
+        };
+        self.standing.report_files(result, &cause);
+    }
+
+    pub fn commit(&mut self, Change { config, plan, ports }: Change) {
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let (limits, too_many) = limits::derive(&config, self.shards.len(), descriptors);
+        for warning in plan.warnings.iter().chain(&plan.review.faults).chain(&plan.review.warnings).chain(&too_many) {
+            log::warn!("{warning}");
+        }
+        self.trust_deadline = plan.review.trust_deadline;
+        CONNECTIONS_LIMIT.gauge(&[]).set(limits.connections as f64);
+        HANDSHAKES_LIMIT.gauge(&[]).set((limits.handshakes_per_shard * self.shards.len()) as f64);
+        self.standing.note_bad_files(plan.bad_files.len());
+
+        let now = unix_seconds(SystemTime::now());
+        self.rotator.use_file(plan.ticket_keys);
+        self.planner.store.keys.store(self.rotator.keys(&config.sessions, now).into());
+        self.planner.store.caches.tend(config.sessions.cache_size, now);
+        self.planner.sweep(&plan.groups);
+        self.stapler.watch(config.ocsp, plan.certificates.clone());
+        self.monitors = Monitors::start(&plan.groups, &self.planner.directory);
+        self.status.in_force.store(Arc::new(InForce {
+            certificates: plan.certificates,
+            crls: plan.review.crls,
+            groups: plan.groups,
+        }));
+
+        ports.tune(&config);
+        let frontend = |((listener, port), (routes, coalescing, services)): ((&Listener, &Port), _)| {
+            let access_log = config.log.access.as_ref().map(|_| config.log.access_format);
+            let settings = Settings {
+                listener: port.bound().unwrap_or(port.address),
+                timeouts: config.timeouts,
+                ktls: config.ktls,
+                limits,
+                access_log,
+            };
+            Arc::new(Frontend {
+                settings: settings.into(),
+                accept_proxy: listener.accept_proxy,
+                trusted_proxies: listener.trusted_proxies.clone(),
+                routes,
+                coalescing,
+                services,
+            })
+        };
+        let frontends: Vec<_> =
+            config.listeners.iter().zip(&ports.listeners).zip(plan.listeners).map(frontend).collect();
+        (self.config, self.ports) = (config, ports);
+        self.listen(&frontends);
+        self.serve_admin();
+    }
+
+    /// Returns once the shards accept from `self.ports` and from nothing else.
+    pub fn listen(&self, frontends: &[Arc<Frontend>]) {
+        let (receipt, all_done) = mpsc::channel();
+        for (index, shard) in self.shards.iter().enumerate() {
+            let entrances = self.ports.listeners.iter().zip(frontends).flat_map(|(port, frontend)| {
+                port.share_of(index, self.shards.len()).map(|(socket, is_shared)| Entrance {
+                    socket,
+                    is_shared,
+                    frontend: frontend.clone(),
+                })
+            });
+            shard.tell(Command::Listen(entrances.collect(), receipt.clone()));
+        }
+        drop(receipt);
+        let _ = all_done.recv_timeout(Duration::from_secs(30));
+    }
+
+    fn serve_admin(&mut self) {
+        let socket = self.ports.admin.as_ref().map(|port| &port.sockets[0]);
+        if socket.map(Arc::as_ptr) != self.admin.as_ref().map(|admin| Arc::as_ptr(&admin.socket)) {
+            let started = socket.map(|socket| Admin::start(socket.clone(), self.status.clone())).transpose();
+            self.admin =
+                started.inspect_err(|error| log::error!("cannot serve the admin address: {error}")).unwrap_or(None);
+            if let Some(address) = self.ports.admin.as_ref().and_then(|port| port.bound()) {
+                log::info!("metrics are at http://{address}/metrics");
+            }
+        }
+    }
+
+    /// What is due every second.
+    pub fn tend(&mut self) {
+        let (now, store) = (unix_seconds(SystemTime::now()), &self.planner.store);
+        if self.rotator.is_due(&store.keys.load(), &self.config.sessions, now) {
+            store.keys.store(self.rotator.keys(&self.config.sessions, now).into());
+        }
+        store.caches.tend(self.config.sessions.cache_size, now);
+        self.monitors.forget_stale_checks();
+        self.logs.follow_rotation(&self.host);
+        crate::telemetry::registry::upkeep();
+    }
+}
+
+/// Puts back what only a new process can change, and names it.
+fn keep_fixed(old: &Config, new: &mut Config) -> Vec<&'static str> {
+    let mut fixed = Vec::new();
+    macro_rules! keep {
+        ($($key:ident),*) => {$(
+            if std::mem::replace(&mut new.$key, old.$key.clone()) != old.$key {
+                fixed.push(stringify!($key));
+            }
+        )*};
+    }
+    keep!(shards, pidfile, user, group, chroot, daemon);
+    let changes_family = |listener: &Listener| {
+        let earlier = old.listeners.iter().find(|earlier| earlier.address == listener.address);
+        listener.address.is_ipv6()
+            && earlier.is_some_and(|earlier| is_ipv6_only(earlier, old) != is_ipv6_only(listener, new))
+    };
+    if new.listeners.iter().any(changes_family) {
+        fixed.push("whether an IPv6 listener takes IPv4 too (restart only)");
+    }
+    fixed
+}

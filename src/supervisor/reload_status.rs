@@ -1,0 +1,86 @@
+//! How the last reloads went: for the log, for the metrics, and to know when to try again.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+
+use crate::sys::clock::unix_seconds;
+use crate::telemetry::catalog::{CERTIFICATE_FILES_SKIPPED, LAST_RELOAD_SUCCESSFUL, LAST_RELOAD_TIME, RELOADS};
+
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Standing {
+    /// Kept apart, so that a renewed certificate does not hide a refused configuration.
+    config_failed: bool,
+    files_failed: bool,
+    bad_files: usize,
+    /// When, and after what pause.
+    retry: Option<(Instant, Duration)>,
+}
+
+impl Standing {
+    pub fn report_reload(&mut self, result: Result<()>) {
+        self.config_failed = result.is_err();
+        self.files_failed &= result.is_err();
+        self.report(result, "the configuration");
+    }
+
+    pub fn report_files(&mut self, result: Result<()>, cause: &str) {
+        (self.files_failed, self.retry) = (result.is_err(), None);
+        self.report(result, &format!("certificates and keys, since {cause}"));
+    }
+
+    fn report(&self, result: Result<()>, what: &str) {
+        RELOADS.counter(&[("result", if result.is_ok() { "ok" } else { "failed" })]).increment(1);
+        self.publish();
+        match result {
+            Ok(()) => log::info!("reloaded {what}"),
+            Err(error) => log::error!("cannot reload {what}, so nothing has changed: {error:#}"),
+        }
+    }
+
+    pub fn publish(&self) {
+        ["ok", "failed"].into_iter().for_each(|result| RELOADS.counter(&[("result", result)]).increment(0));
+        LAST_RELOAD_SUCCESSFUL.gauge(&[]).set(u8::from(!self.config_failed && !self.files_failed));
+        LAST_RELOAD_TIME.gauge(&[]).set(unix_seconds(SystemTime::now()) as f64);
+    }
+
+    pub fn note_bad_files(&mut self, count: usize) {
+        self.bad_files = count;
+        CERTIFICATE_FILES_SKIPPED.gauge(&[]).set(count as f64);
+    }
+
+    /// A file can fail for a reason that passes without its changing, such as a lack of descriptors or an absent token.
+    pub fn take_retry(&mut self, now: Instant) -> bool {
+        let is_due = self.retry.is_some_and(|(at, _)| now >= at);
+        if !self.files_failed && self.bad_files == 0 {
+            self.retry = None;
+        } else if is_due || self.retry.is_none() {
+            let pause = self.retry.map_or(FIRST_PAUSE, |(_, pause)| (2 * pause).min(LONGEST_PAUSE));
+            self.retry = Some((now + pause, pause));
+        }
+        is_due && self.retry.is_some()
+    }
+
+    pub fn is_bettered_by(&self, bad_files: usize) -> bool {
+        self.files_failed || bad_files < self.bad_files
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retries_back_off_and_end_with_the_trouble() {
+        let (mut standing, start) = (Standing { bad_files: 1, ..Standing::default() }, Instant::now());
+        let mut retries = |bad_files, seconds: std::ops::Range<u64>| {
+            standing.bad_files = bad_files;
+            seconds.filter(|&second| standing.take_retry(start + Duration::from_secs(second))).collect::<Vec<_>>()
+        };
+        assert_eq!(retries(1, 0..200), [2, 6, 14, 30, 62, 122, 182]);
+        assert!(retries(0, 300..400).is_empty());
+    }
+}

@@ -1,0 +1,241 @@
+//! The control thread's loop: signals in; reload, upgrade or drain out.
+
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
+
+use super::listeners::Ports;
+use super::reload::Serving;
+use super::upgrade::Estate;
+use crate::config::Source;
+use crate::privsep::{Notice, Request};
+use crate::shard::Command;
+use crate::telemetry::catalog::UPGRADE_FAILURES;
+
+const TICK: Duration = Duration::from_secs(1);
+const DRAIN_TICK: Duration = Duration::from_millis(10);
+
+pub enum Event {
+    Reload,
+    Upgrade,
+    Stop,
+    /// With the successor's process id.
+    Upgraded(Result<u32>),
+    ShardDied(usize),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Serving,
+    /// Not ready, and accepting until then.
+    Leaving(Instant),
+    /// Until then, if there is a deadline.
+    Draining(Option<Instant>),
+}
+
+pub struct Server {
+    serving: Serving,
+    events: Sender<Event>,
+    inbox: Receiver<Event>,
+    phase: Phase,
+    is_stopping: bool,
+    is_upgrading: bool,
+    has_successor: bool,
+    /// Signals that come in a burst, or during an upgrade, become one reload after it.
+    owes_reload: bool,
+}
+
+impl Server {
+    pub fn new(serving: Serving, events: Sender<Event>, inbox: Receiver<Event>) -> Self {
+        serving.standing.publish();
+        UPGRADE_FAILURES.counter(&[]).increment(0);
+        Self {
+            serving,
+            events,
+            inbox,
+            phase: Phase::Serving,
+            is_stopping: false,
+            is_upgrading: false,
+            has_successor: false,
+            owes_reload: false,
+        }
+    }
+
+    pub fn run(mut self, source: &dyn Source) -> Result<()> {
+        let served = self.serve(source);
+        self.abort();
+        self.serving.admin = None;
+        crate::admin::http::let_requests_finish();
+        let _ = self.serving.host.tell(Request::Withdraw);
+        served
+    }
+
+    fn serve(&mut self, source: &dyn Source) -> Result<()> {
+        let mut next_tick = Instant::now() + TICK;
+        loop {
+            let wait = if self.phase == Phase::Serving {
+                next_tick.saturating_duration_since(Instant::now())
+            } else {
+                DRAIN_TICK
+            };
+            let events: Vec<Event> = self.inbox.recv_timeout(wait).into_iter().chain(self.inbox.try_iter()).collect();
+            events.into_iter().try_for_each(|event| self.handle(event))?;
+            let is_settled = self.phase == Phase::Serving && !self.is_upgrading;
+            if is_settled && std::mem::take(&mut self.owes_reload) {
+                self.serving.reload(source);
+            }
+            let now = Instant::now();
+            if now >= next_tick {
+                self.serving.tend();
+                if is_settled {
+                    self.serving.follow_files();
+                }
+                next_tick = Instant::now() + TICK;
+            }
+            match self.phase {
+                Phase::Leaving(until) if now >= until => self.drain(Some(self.serving.config.timeouts.drain)),
+                Phase::Draining(_) if self.open() == 0 => return Ok(()),
+                Phase::Draining(Some(deadline)) if now >= deadline => return Ok(()),
+                _ => {}
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Reload | Event::Upgrade if self.phase != Phase::Serving => {
+                log::warn!(
+                    "process {} is draining and ignores this signal; the pidfile names the one that serves",
+                    std::process::id()
+                );
+            }
+            Event::Reload => self.owes_reload = true,
+            Event::Upgrade if self.is_upgrading => log::warn!("an upgrade is under way already"),
+            Event::Upgrade => self.start_upgrade().or_else(|error| self.handle(Event::Upgraded(Err(error))))?,
+            Event::Upgraded(result) => self.end_upgrade(result),
+            Event::Stop if self.is_stopping => self.drain(Some(Duration::ZERO)),
+            Event::Stop => self.stop(),
+            Event::ShardDied(index) => bail!("shard {index} has died; please report the message above"),
+        }
+        Ok(())
+    }
+
+    fn start_upgrade(&mut self) -> Result<()> {
+        ensure!(std::process::id() != 1, "a container ends with its first process; replace the container instead");
+        let Serving { host, ports, rotator, pipes, status, .. } = &self.serving;
+        let channel =
+            UnixStream::from(host.descriptor(Request::StartSuccessor).context("cannot start the new process")?);
+        let certificates = &status.in_force.load().certificates;
+        let estate = Estate {
+            ports: ports.clone(),
+            ticket_keys: rotator.export_keys(),
+            pipes: pipes.clone(),
+            certificate_files: certificates.iter().map(|served| served.origin.display().to_string()).collect(),
+        };
+        let events = self.events.clone();
+        std::thread::Builder::new()
+            .name("upgrade".into())
+            .spawn(move || drop(events.send(Event::Upgraded(estate.hand_over(&channel)))))?;
+        self.is_upgrading = true;
+        Ok(())
+    }
+
+    fn end_upgrade(&mut self, result: Result<u32>) {
+        self.is_upgrading = false;
+        let host = &self.serving.host;
+        match result {
+            Ok(pid) => {
+                log::info!("process {pid} has taken over");
+                if self.owes_reload {
+                    let _ = host.tell(Request::SignalSuccessor(SIGHUP));
+                }
+                (self.has_successor, self.serving.admin) = (true, None);
+                if !self.is_stopping {
+                    self.drain(self.serving.config.timeouts.upgrade_drain);
+                }
+            }
+            Err(error) => {
+                let _ = host.tell(Request::DismissSuccessor);
+                if !self.is_stopping {
+                    // It may have got as far as the pidfile.
+                    let _ = host.tell(Request::Announce);
+                }
+                log::error!("the upgrade failed, so this process carries on: {error:#}");
+                UPGRADE_FAILURES.counter(&[]).increment(1);
+            }
+        }
+    }
+
+    fn stop(&mut self) {
+        self.is_stopping = true;
+        self.serving.status.is_ready.store(false, Ordering::Relaxed);
+        let (host, timeouts) = (&self.serving.host, self.serving.config.timeouts);
+        if self.has_successor {
+            return self.drain(Some(timeouts.drain));
+        }
+        if self.is_upgrading {
+            let _ = host.tell(Request::SignalSuccessor(SIGTERM));
+        }
+        let _ = host.tell(Request::Notify(Notice::Stopping));
+        self.phase = Phase::Leaving(Instant::now() + timeouts.drain_delay);
+    }
+
+    fn drain(&mut self, patience: Option<Duration>) {
+        if !matches!(self.phase, Phase::Draining(_)) {
+            self.serving.ports = Ports::default();
+            self.serving.listen(&[]);
+            self.serving.shards.iter().for_each(|shard| shard.tell(Command::Drain));
+            log::info!(
+                "process {} has stopped accepting, and waits for {} connections",
+                std::process::id(),
+                self.open()
+            );
+        }
+        self.phase = Phase::Draining(patience.and_then(|patience| Instant::now().checked_add(patience)));
+    }
+
+    /// Resets what is left, so that no peer takes a cut-off stream for a whole one.
+    fn abort(&self) {
+        if self.open() > 0 {
+            log::warn!("resetting the {} connections that are still open", self.open());
+        }
+        let deadline = Instant::now() + Duration::from_millis(500);
+        while self.open() > 0 && Instant::now() < deadline {
+            self.serving.shards.iter().for_each(|shard| shard.tell(Command::Abort));
+            std::thread::sleep(DRAIN_TICK);
+        }
+    }
+
+    fn open(&self) -> usize {
+        self.serving.shared.admission.open()
+    }
+}
+
+pub fn forward_signals(events: Sender<Event>) -> Result<()> {
+    let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGUSR2, SIGTERM, SIGINT])?;
+    let forward = move || {
+        let mut stops = 0;
+        for signal in signals.forever() {
+            let _ = events.send(match signal {
+                SIGHUP => Event::Reload,
+                SIGUSR2 => Event::Upgrade,
+                _ => Event::Stop,
+            });
+            stops += usize::from(matches!(signal, SIGTERM | SIGINT));
+            if stops == 2 {
+                // The control thread normally exits first, but it may be waiting for a disk, DNS or a token.
+                std::thread::sleep(Duration::from_secs(1));
+                std::process::exit(0);
+            }
+        }
+    };
+    std::thread::Builder::new()
+        .name("signals".into())
+        .spawn(forward)
+        .map(drop)
+        .map_err(|error| anyhow!("cannot start a thread: {error}"))
+}

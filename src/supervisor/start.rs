@@ -1,0 +1,176 @@
+//! From nothing to serving. The order matters: forks come before threads and keys, and all that needs root before
+//! the drop.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+
+use anyhow::{Context, Result, anyhow};
+use rustix::process::Resource;
+use signal_hook::consts::{SIGHUP, SIGUSR2, SIGXFSZ};
+
+use super::listeners::Ports;
+use super::logs::Logs;
+use super::plan::{Occasion, Planner};
+use super::reload::{Change, Serving};
+use super::server::{Event, Server};
+use super::upgrade::{Estate, Predecessor};
+use crate::admin::doctor;
+use crate::admin::scrape::Status;
+use crate::config::watch::{Pipes, Recorder};
+use crate::config::{Config, Ktls, KtlsMode, Loaded, Source};
+use crate::pki::ocsp::Stapler;
+use crate::privsep::identity::Identity;
+use crate::privsep::{Host, Request};
+use crate::runtime::ring;
+use crate::runtime::workers::{Size, Workers};
+use crate::service::context::Shared;
+use crate::shard::Shard;
+use crate::sys::daemon::Daemon;
+use crate::sys::disk::LocalDisk;
+use crate::sys::process;
+use crate::telemetry::catalog::KTLS_AVAILABLE;
+use crate::telemetry::log as logging;
+use crate::tls::tickets::Rotator;
+use crate::transport::ktls::probe::Abilities;
+
+type OnReady<'a> = &'a dyn Fn(&[SocketAddr]) -> Result<()>;
+
+pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Server> {
+    // SIGXFSZ would end the process when a log reaches the limit on file size.
+    process::ignore_signals(&[SIGHUP, SIGUSR2, SIGXFSZ]);
+    logging::init();
+    process::forbid_core_dumps().context("cannot switch core dumps off")?;
+    process::raise_limit(Resource::Memlock);
+    process::raise_limit(Resource::Nofile);
+    let Some(predecessor) = Predecessor::find()? else {
+        return start_with(Estate { ports: Ports::activated()?, ..Estate::default() }, None, source, on_ready);
+    };
+    let started = predecessor.estate().and_then(|(estate, pipes)| start_with(estate, Some(pipes), source, on_ready));
+    predecessor.report(started.as_ref().map(drop));
+    started
+}
+
+/// Only a successor has `config_pipes`.
+fn start_with(
+    estate: Estate,
+    config_pipes: Option<Pipes>,
+    source: &dyn Source,
+    on_ready: OnReady<'_>,
+) -> Result<Server> {
+    let is_first = config_pipes.is_none();
+    let disk = Recorder::new(&LocalDisk, config_pipes.unwrap_or_default());
+    let Loaded { config, warnings } = source.load(&disk)?;
+    disk.take_watch();
+    let identity = Identity::look_up(&config)?;
+    let daemon = (config.daemon && is_first).then(Daemon::detach).transpose().context("cannot detach")?;
+    let host = match identity.is_a_drop() {
+        true => Host::with_helper(&config, source, &disk.pipes(), daemon.as_ref())?,
+        false => Host::direct(&config, &disk.pipes()),
+    };
+    disk.adopt(estate.pipes);
+    let logs = Logs::open(&config.log, &host)?;
+    logs.install();
+    logging::start_writer()?;
+    warnings.iter().for_each(|warning| log::warn!("{warning}"));
+    ring::probe().map_err(|error| anyhow!("{}", doctor::io_uring_mend(&error)))?;
+
+    let (events, inbox) = mpsc::channel();
+    let count = config.shards.map_or_else(|| std::thread::available_parallelism().map(usize::from), Ok)?;
+    let mut planner = Planner::new(count);
+    let plan = planner.plan(&config, &disk, Occasion::Load)?;
+    plan.must_still_serve(&estate.certificate_files, &config)?;
+    let shared = shared(&config, count)?;
+    let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
+    let status = Arc::new(Status::new(planner.store.clone(), shards.iter().map(|shard| shard.thread).collect()));
+    super::server::forward_signals(events.clone())?;
+    let ports = estate.ports.for_config(&config, count, &host)?;
+    drop(estate.ports);
+    let addresses: Vec<SocketAddr> = ports.listeners.iter().filter_map(|port| port.bound()).collect();
+    on_ready(&addresses)?;
+    identity.assume()?;
+    host.tell(Request::Announce)?;
+
+    let mut serving = Serving {
+        config: config.clone(),
+        host,
+        planner,
+        shared,
+        shards,
+        status,
+        rotator: Rotator::inherit(estate.ticket_keys),
+        stapler: Stapler::start()?,
+        pipes: disk.pipes(),
+        watch: disk.take_watch(),
+        logs,
+        ports: Ports::default(),
+        admin: None,
+        monitors: Default::default(),
+        standing: Default::default(),
+        trust_deadline: None,
+    };
+    serving.commit(Change { config, plan, ports });
+    let addresses: Vec<String> = addresses.iter().map(SocketAddr::to_string).collect();
+    log::info!(
+        "ringbolt {} serves {} (pid {}, shards: {count})",
+        env!("CARGO_PKG_VERSION"),
+        addresses.join(", "),
+        std::process::id()
+    );
+    daemon.map_or(Ok(()), Daemon::report_ready).context("cannot detach")?;
+    Ok(Server::new(serving, events, inbox))
+}
+
+fn shared(config: &Config, shards: usize) -> Result<Arc<Shared>> {
+    let kernel = match config.ktls.mode {
+        KtlsMode::Off => Abilities {
+            lack: Some("it was off at start; upgrade or restart to switch it on".into()),
+            ..Abilities::default()
+        },
+        _ => Abilities::probe(),
+    };
+    log::info!("{}", kernel_tls_policy(&config.ktls, &kernel)?);
+    KTLS_AVAILABLE.gauge(&[]).set(u8::from(kernel.lack.is_none()));
+    let lanes = (2 * shards).clamp(2, 32);
+    // Two threads are left when a root hangs in both of its lanes.
+    let disk =
+        Workers::start("disk", Size { threads: 2 * lanes + 2, threads_per_lane: lanes, waiting_per_lane: 1 << 20 })?;
+    let signing =
+        Workers::start("signing", Size { threads: 2 * lanes, threads_per_lane: lanes, waiting_per_lane: 1024 })?;
+    Ok(Arc::new(Shared { admission: Arc::default(), kernel, disk, signing }))
+}
+
+/// Says what applies, or why `always` cannot.
+pub fn kernel_tls_policy(settings: &Ktls, kernel: &Abilities) -> Result<String> {
+    const NO_REKEY: &str = "this kernel cannot change keys (Linux 6.14 can)";
+    let when = match (settings.mode, &kernel.lack) {
+        (KtlsMode::Off, _) => return Ok("kernel TLS is off".into()),
+        (KtlsMode::Always, Some(lack)) => {
+            return Err(anyhow!("ktls is \"always\", but {lack}; or use ktls = \"auto\""));
+        }
+        (KtlsMode::Auto, Some(lack)) => return Ok(format!("TLS stays in user space: {lack}")),
+        (KtlsMode::Always, None) => "kernel TLS takes every connection after its handshake".to_owned(),
+        (KtlsMode::Auto, None) => format!("kernel TLS takes connections that move {} bytes", settings.threshold),
+    };
+    Ok(match (kernel.rekey, settings.mode == KtlsMode::Always || settings.without_rekey) {
+        (true, _) => when,
+        (false, true) => format!("{when}; {NO_REKEY}, so a TLS 1.3 KeyUpdate ends its connection"),
+        (false, false) => format!("{when}, but only with TLS 1.2: {NO_REKEY}, and ktls_without_rekey is not set"),
+    })
+}
+
+fn start_shards(count: usize, is_automatic: bool, shared: &Arc<Shared>, events: &Sender<Event>) -> Result<Vec<Shard>> {
+    let mut cpus = process::allowed_cpus()?;
+    // Under a CPU quota, every container on a node would otherwise pin itself to the same first few.
+    if is_automatic && count < cpus.len() {
+        let present = cpus.iter().position(|&cpu| cpu == rustix::thread::sched_getcpu());
+        cpus.rotate_left(present.unwrap_or(0));
+    }
+    let start = |index: usize| {
+        let events = events.clone();
+        Shard::start(index, cpus[index % cpus.len()], shared.clone(), move || {
+            drop(events.send(Event::ShardDied(index)))
+        })
+    };
+    (0..count).map(start).collect()
+}

@@ -1,0 +1,188 @@
+//! The hand-shake between a running process and its successor.
+//!
+//! Whoever starts the new one sends it a [`Greeting`]. Then the old one sends an [`Offer`] with every listening socket,
+//! and the new one answers once it serves. Fields may be added to a version, since unknown ones are ignored; every
+//! later release must go on reading version 1.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::listeners::{Port, Ports};
+use crate::config::watch::Pipes;
+use crate::sys::{channel, process};
+use crate::tls::tickets::RandomKey;
+
+/// Holds the number of the successor's end of the channel.
+pub const CHANNEL_VARIABLE: &str = "RINGBOLT_UPGRADE_FD";
+const VERSION: u32 = 1;
+/// Long enough for many thousands of certificates.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A successor may start as root, so what decides its configuration comes from the privileged helper. The offer comes
+/// from a process that has faced clients.
+#[derive(Serialize, Deserialize)]
+struct Greeting {
+    config_pipes: Pipes,
+}
+
+pub fn greet(successor: &UnixStream, config_pipes: &Pipes) -> std::io::Result<()> {
+    successor.set_write_timeout(Some(Duration::from_secs(10)))?;
+    channel::send(successor, &Greeting { config_pipes: config_pipes.clone() }, &[])
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Offer {
+    version: u32,
+    /// Each takes that many of the descriptors, in order.
+    ports: Vec<OfferedPort>,
+    ticket_keys: Vec<RandomKey>,
+    pipes: Pipes,
+    certificate_files: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct OfferedPort {
+    address: SocketAddr,
+    sockets: usize,
+    activated: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Reply {
+    Serving { pid: u32 },
+    Failed { cause: String },
+}
+
+#[derive(Default)]
+pub struct Estate {
+    pub ports: Ports,
+    pub ticket_keys: Vec<RandomKey>,
+    pub pipes: Pipes,
+    pub certificate_files: Vec<String>,
+}
+
+impl Estate {
+    /// Returns the successor's process id once it serves.
+    pub fn hand_over(self, successor: &UnixStream) -> Result<u32> {
+        let describe = |port: &Port| OfferedPort {
+            address: port.address,
+            sockets: port.sockets.len(),
+            activated: port.is_activated,
+        };
+        let offer = Offer {
+            version: VERSION,
+            ports: self.ports.all().map(describe).collect(),
+            ticket_keys: self.ticket_keys,
+            pipes: self.pipes,
+            certificate_files: self.certificate_files,
+        };
+        successor.set_read_timeout(Some(PATIENCE))?;
+        successor.set_write_timeout(Some(PATIENCE))?;
+        let sent = channel::send(
+            successor,
+            &offer,
+            &self.ports.all().flat_map(|port| &port.sockets).map(AsFd::as_fd).collect::<Vec<_>>(),
+        );
+        drop(self.ports);
+        match sent.and_then(|()| channel::receive(successor)) {
+            Ok((Reply::Serving { pid }, _)) => Ok(pid),
+            Ok((Reply::Failed { cause }, _)) => Err(anyhow!(cause)),
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
+                Err(anyhow!("it did not serve within {PATIENCE:?}"))
+            }
+            Err(error) => Err(anyhow!("it ended without serving ({error})")),
+        }
+    }
+}
+
+impl Offer {
+    pub fn accept(self, descriptors: Vec<OwnedFd>) -> Result<Estate> {
+        ensure!(
+            self.version == VERSION,
+            "the running process speaks upgrade version {}, and this one {VERSION}: restart instead",
+            self.version
+        );
+        let (mut descriptors, mut ports) = (descriptors.into_iter(), Ports::default());
+        for OfferedPort { address, sockets: count, activated } in self.ports {
+            let sockets: Vec<_> = descriptors.by_ref().take(count).map(Arc::new).collect();
+            ensure!(count > 0 && sockets.len() == count, "the sockets of {address} did not arrive");
+            ports.spare.push(Port { address, sockets, is_activated: activated });
+        }
+        Ok(Estate {
+            ports,
+            ticket_keys: self.ticket_keys,
+            pipes: self.pipes,
+            certificate_files: self.certificate_files,
+        })
+    }
+}
+
+pub struct Predecessor(UnixStream);
+
+impl Predecessor {
+    pub fn find() -> Result<Option<Self>> {
+        let Ok(number) = std::env::var(CHANNEL_VARIABLE) else { return Ok(None) };
+        let channel = number.parse().map_err(std::io::Error::other).and_then(process::take_inherited);
+        Ok(Some(Self(channel.with_context(|| format!("{CHANNEL_VARIABLE} is only for upgrades: unset it"))?.into())))
+    }
+
+    /// With the pipes that the configuration may be read from.
+    pub fn estate(&self) -> Result<(Estate, Pipes)> {
+        const FAILURE: &str = "cannot take over from the running process";
+        let (greeting, _) = channel::receive::<Greeting>(&self.0).context(FAILURE)?;
+        let (offer, descriptors) = channel::receive::<Offer>(&self.0).context(FAILURE)?;
+        Ok((offer.accept(descriptors)?, greeting.config_pipes))
+    }
+
+    pub fn report(self, started: Result<(), &anyhow::Error>) {
+        let reply = started.map_or_else(
+            |error| Reply::Failed { cause: format!("{error:#}") },
+            |()| Reply::Serving { pid: std::process::id() },
+        );
+        // If it has gone meanwhile, we are all the more needed.
+        let _ = channel::send(&self.0, &reply, &[]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As the first release sends them. These texts must never be edited.
+    const VERSION_1: &str = r#"{"version":1,"ports":[{"address":"[::]:443","sockets":2,"activated":false}],
+        "ticket_keys":[{"secret":[1,2,3,4,5,6,7,8,9,0,1,2,3,4,5,6,7,8,9,0,1,2,3,4,5,6,7,8,9,0,1,2],"created":5,"retired":null}],
+        "pipes":{"/dev/fd/63":[{"kind":"Stream","identity":[1,2],"size":0,"changed":[3,4]},[80,69,77]]},
+        "certificate_files":["/etc/site.pem"]}"#;
+    const VERSION_1_GREETING: &str = r#"{"config_pipes":{}}"#;
+
+    fn accept(text: &[u8]) -> Result<Estate> {
+        let (first, second) = UnixStream::pair().unwrap();
+        serde_json::from_slice::<Offer>(text)?.accept(vec![first.into(), second.into()])
+    }
+
+    #[test]
+    fn version_1_is_read_and_a_later_one_refused() {
+        let estate = accept(VERSION_1.as_bytes()).unwrap();
+        assert_eq!((estate.ports.spare[0].sockets.len(), estate.ticket_keys.len()), (2, 1));
+        serde_json::from_str::<Greeting>(VERSION_1_GREETING).unwrap();
+        let later = VERSION_1.replace("\"version\":1", "\"version\":2");
+        assert!(accept(later.as_bytes()).err().unwrap().to_string().contains("restart instead"));
+    }
+
+    #[test]
+    fn a_damaged_offer_never_gives_a_port_without_sockets() {
+        let mut random = fastrand::Rng::with_seed(8);
+        for _ in 0..3000 {
+            let mut text = VERSION_1.as_bytes().to_vec();
+            text[random.usize(..VERSION_1.len())] = random.choice(*b"0129\"[],:x").unwrap();
+            assert!(accept(&text).iter().flat_map(|estate| estate.ports.all()).all(|port| !port.sockets.is_empty()));
+        }
+    }
+}
