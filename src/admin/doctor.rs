@@ -9,7 +9,7 @@ use crate::config::Version;
 use crate::runtime::ring;
 use crate::sys::ktls::Aead;
 use crate::tls::wide_gcm;
-use crate::transport::ktls::probe::Abilities;
+use crate::transport::ktls::probe::KtlsSupport;
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -37,7 +37,7 @@ pub fn examine() -> Vec<Finding> {
     let kernel = format!("Linux {}", rustix::system::uname().release().to_string_lossy());
     let mut findings = vec![match ring::probe() {
         Ok(()) => finding("io_uring", true, kernel, ""),
-        Err(error) => Finding { status: Verdict::Fail, ..finding("io_uring", false, kernel, &io_uring_mend(&error)) },
+        Err(error) => Finding { status: Verdict::Fail, ..finding("io_uring", false, kernel, &io_uring_hint(&error)) },
     }];
     findings.extend(kernel_tls());
     findings.extend(limits());
@@ -53,7 +53,7 @@ pub fn examine() -> Vec<Finding> {
     findings
 }
 
-pub fn io_uring_mend(error: &io::Error) -> String {
+pub fn io_uring_hint(error: &io::Error) -> String {
     let mend = match error.raw_os_error() {
         Some(libc::EPERM | libc::EACCES) if sysctl("kernel.io_uring_disabled").is_some_and(|value| value[0] != 0) => {
             "run `sysctl -w kernel.io_uring_disabled=0`"
@@ -69,7 +69,7 @@ pub fn io_uring_mend(error: &io::Error) -> String {
 }
 
 fn kernel_tls() -> Vec<Finding> {
-    let kernel = Abilities::probe();
+    let kernel = KtlsSupport::probe();
     if let Some(lack) = &kernel.lack {
         return vec![finding("ktls", false, lack, "modprobe tls && echo tls > /etc/modules-load.d/tls.conf")];
     }

@@ -19,7 +19,7 @@ use crate::http::request::Request;
 use crate::service::files::reply;
 use crate::sys::timed::Timed;
 
-const MOST_CLIENTS: usize = 16;
+const MAX_CLIENTS: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Each request holds a clone.
@@ -66,7 +66,7 @@ fn accept(listener: &OwnedFd, stop: &PipeReader, state: &Arc<State>) {
             }
         };
         clients.retain(|client| client.strong_count() > 0);
-        if clients.len() == MOST_CLIENTS
+        if clients.len() == MAX_CLIENTS
             && let Some(oldest) = clients.pop_front().and_then(|oldest| oldest.upgrade())
         {
             let _ = oldest.shutdown(Shutdown::Both);

@@ -40,7 +40,7 @@ pub struct Ktls {
 
 impl Ktls {
     /// AES-GCM's confidentiality limit (RFC 8446, section 5.5), rounded down.
-    pub const MOST_RECORDS_PER_KEY: u64 = 1 << 24;
+    pub const MAX_RECORDS_PER_KEY: u64 = 1 << 24;
 }
 
 impl Default for Ktls {
@@ -49,7 +49,7 @@ impl Default for Ktls {
             mode: KtlsMode::Auto,
             threshold: 256 << 10,
             without_rekey: false,
-            records_per_key: Self::MOST_RECORDS_PER_KEY,
+            records_per_key: Self::MAX_RECORDS_PER_KEY,
         }
     }
 }

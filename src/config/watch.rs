@@ -13,7 +13,7 @@ use crate::sys::disk::{Contents, Disk, Kind, Stamp};
 use crate::sys::secret_buffer::SecretBuffer;
 
 /// One file that never stops changing must not hold up the others.
-const MOST_UNSETTLED_SCANS: u8 = 5;
+const MAX_UNSETTLED_SCANS: u8 = 5;
 
 /// `None` for a file that was looked for and not found.
 type Stamps = BTreeMap<PathBuf, Option<Stamp>>;
@@ -98,7 +98,7 @@ impl Disk for Recorder<'_> {
         stamp
     }
 
-    fn glance(&self, path: &Path) -> io::Result<Stamp> {
+    fn stat_unwatched(&self, path: &Path) -> io::Result<Stamp> {
         self.disk.stamp(path)
     }
 }
@@ -127,7 +127,7 @@ impl Watch {
         let before = self.unsettled.take();
         let changed = present.iter().find(|(path, stamp)| self.applied[*path] != **stamp)?.0.clone();
         let scans = before.as_ref().map_or(0, |(_, scans)| *scans);
-        if before.is_none_or(|(before, _)| before != present) && scans < MOST_UNSETTLED_SCANS {
+        if before.is_none_or(|(before, _)| before != present) && scans < MAX_UNSETTLED_SCANS {
             self.unsettled = Some((present, scans + 1));
             return None;
         }

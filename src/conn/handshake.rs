@@ -21,9 +21,9 @@ use crate::service::frontend::{Frontend, Service, ServiceTls, Target};
 use crate::service::offload::Offload;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::TicketResult;
-use crate::tls::context::Notes;
+use crate::tls::context::HandshakeContext;
 use crate::tls::hello::{ClientHello, HANDSHAKE_RECORD, HelloReader};
-use crate::tls::session::{MOST_UNFINISHED, Output, Session};
+use crate::tls::session::{MAX_UNFINISHED, Output, Session};
 use crate::tls::{TlsError, groups};
 use crate::transport::stream::Stream;
 
@@ -90,9 +90,9 @@ async fn negotiate<'a>(
     loop {
         progress = step(connection, progress, &received, tls.slow_lane, &mut hello).await?;
         buffers::release(&mut received);
-        let agreement = progress.session.agreement().filter(|_| !progress.session.is_handshaking());
+        let negotiated = progress.session.negotiated().filter(|_| !progress.session.is_handshaking());
         // What follows a TLS 1.3 client's Finished is our tickets.
-        if agreement.is_some_and(|agreed| agreed.cipher.version == Version::Tls13) && progress.error.is_none() {
+        if negotiated.is_some_and(|agreed| agreed.cipher.version == Version::Tls13) && progress.error.is_none() {
             let is_silent = progress.early.is_empty() && progress.session.unfinished().is_empty();
             socket.write_with_next(&progress.reply, is_silent);
         } else {
@@ -102,8 +102,8 @@ async fn negotiate<'a>(
         if let Some(error) = progress.error.take() {
             return Err(explain(&error, progress.notes, &offer));
         }
-        if let Some(agreement) = agreement {
-            connection.agreement = Some(agreement);
+        if let Some(negotiated) = negotiated {
+            connection.negotiated = Some(negotiated);
             count(connection, &progress.notes);
             return Ok((progress, service));
         }
@@ -130,7 +130,7 @@ fn turn_away(socket: &Socket, received: &[u8]) -> Outcome {
 async fn read_hello(connection: &Connection, socket: &Socket, received: &mut Vec<u8>) -> Result<HelloReader, Outcome> {
     let mut reader = HelloReader::default();
     while !reader.feed(received).map_err(|_| malformed_hello(socket))? {
-        if received.len() > MOST_UNFINISHED {
+        if received.len() > MAX_UNFINISHED {
             return Err(Reason::Flood.into());
         }
         if !receive(connection, socket, received).await? {
@@ -183,23 +183,23 @@ async fn step(
     slow_lane: Option<u64>,
     hello: &mut Option<Vec<u8>>,
 ) -> Result<Progress, Outcome> {
-    let (local, deadline) = (&connection.local, &connection.deadline);
+    let (shard, deadline) = (&connection.shard, &connection.deadline);
     progress.received += received.len();
     // The longest hello twice, and the longest chain of certificates.
-    if progress.received > 3 * MOST_UNFINISHED {
+    if progress.received > 3 * MAX_UNFINISHED {
         return Err(Reason::Flood.into());
     }
     let (lane, input) = match slow_lane {
         // After a HelloRetryRequest there is no starting again, so this step cannot be tried on the shard first.
         Some(lane) if progress.session.awaits_second_hello() => (lane, received.to_vec()),
         _ => {
-            if progress.session.agreement().is_none() || progress.session.awaits_second_hello() {
-                deadline.race(local.gate.turn()).await.map_err(interrupted)?;
+            if progress.session.negotiated().is_none() || progress.session.awaits_second_hello() {
+                deadline.race(shard.limiter.turn()).await.map_err(interrupted)?;
             }
             let started = Instant::now();
             progress.notes.must_not_block = true;
             progress.advance(received);
-            local.gate.charge(started.elapsed());
+            shard.limiter.charge(started.elapsed());
             hello.iter_mut().for_each(|hello| hello.extend_from_slice(received));
             let answered = hello.take_if(|_| !progress.reply.is_empty() || progress.error.is_some());
             let (Some(lane), Some(hello)) = (progress.notes.slow_lane, answered) else {
@@ -213,7 +213,7 @@ async fn step(
         }
     };
     progress.notes.must_not_block = false;
-    let job = local.shared.signing.run(lane, move || {
+    let job = shard.process.signing.run(lane, move || {
         progress.advance(&input);
         progress
     });
@@ -231,7 +231,7 @@ async fn step(
 struct Progress {
     config: Arc<ServerConfig>,
     session: Box<Session>,
-    notes: Notes,
+    notes: HandshakeContext,
     received: usize,
     reply: Vec<u8>,
     /// Plaintext that came with the handshake's last message.
@@ -242,7 +242,7 @@ struct Progress {
 impl Progress {
     fn new(config: Arc<ServerConfig>, groups: [Option<Group>; 2]) -> Result<Self, Outcome> {
         let session = Box::new(Session::server(config.clone()).map_err(|error| error.outcome())?);
-        let notes = Notes { groups, ..Notes::default() };
+        let notes = HandshakeContext { groups, ..HandshakeContext::default() };
         Ok(Self { config, session, notes, received: 0, reply: Vec::new(), early: Vec::new(), error: None })
     }
 
@@ -255,12 +255,12 @@ impl Progress {
             wire[start..].copy_from_slice(received);
             let mut plaintext = |data: &[u8]| buffers::append(&mut self.early, data);
             let mut output = Output { plaintext: &mut plaintext, reply: &mut self.reply };
-            self.notes.lend(|| self.session.absorb(wire, &mut output)).err()
+            self.notes.lend(|| self.session.read_records(wire, &mut output)).err()
         });
     }
 }
 
-fn explain(error: &TlsError, notes: Notes, hello: &ClientHello<'_>) -> Outcome {
+fn explain(error: &TlsError, notes: HandshakeContext, hello: &ClientHello<'_>) -> Outcome {
     if let Some(cause) = notes.signing_error {
         return Outcome::because(Reason::Signing, cause);
     }
@@ -274,9 +274,9 @@ fn explain(error: &TlsError, notes: Notes, hello: &ClientHello<'_>) -> Outcome {
     Outcome::because(outcome.reason, format!("it offered {offered}"))
 }
 
-fn count(connection: &Connection, notes: &Notes) {
-    let metrics = &connection.local.metrics;
-    connection.agreement.into_iter().for_each(|agreement| metrics.handshake(agreement));
+fn count(connection: &Connection, notes: &HandshakeContext) {
+    let metrics = &connection.shard.metrics;
+    connection.negotiated.into_iter().for_each(|negotiated| metrics.handshake(negotiated));
     metrics.handshake_duration.record(connection.started.elapsed());
     notes.ticket_offered.into_iter().for_each(|result| metrics.ticket(result));
     notes.cache_hit.into_iter().for_each(|hit| metrics.cache_lookup(hit));

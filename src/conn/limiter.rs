@@ -12,12 +12,12 @@ use crate::runtime::deadline;
 use crate::runtime::deadline::{Interrupt, Remote};
 
 /// Handshakes get this much of each turn, or as much as everything else took if that is more.
-const LEAST_BUDGET: Duration = Duration::from_millis(1);
+const MIN_BUDGET: Duration = Duration::from_millis(1);
 /// Past this wait the newest go first: the oldest are the likeliest to have left.
 const BACKLOG: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub struct Gate {
+pub struct HandshakeLimiter {
     in_progress: RefCell<BTreeMap<u64, Remote>>,
     next_number: Cell<u64>,
     waiting: RefCell<VecDeque<(Instant, Weak<Waiter>)>>,
@@ -29,7 +29,7 @@ pub struct Gate {
 /// Its waker is taken when its turn has come.
 type Waiter = Cell<Option<Waker>>;
 
-impl Gate {
+impl HandshakeLimiter {
     /// At the limit the oldest handshake makes room, so that silent clients cannot keep honest ones out.
     pub fn enter(&self, handshake: Remote, limit: usize) -> u64 {
         let mut in_progress = self.in_progress.borrow_mut();
@@ -77,7 +77,7 @@ impl Gate {
 
     /// Wakes as many waiters as the new turn has time for. The last turn was `busy` for that long.
     pub fn begin_turn(&self, busy: Duration) {
-        self.budget.set(LEAST_BUDGET.max(busy.saturating_sub(self.spent.take())));
+        self.budget.set(MIN_BUDGET.max(busy.saturating_sub(self.spent.take())));
         let (mut waiting, mut promised) = (self.waiting.borrow_mut(), Duration::ZERO);
         while let Some((since, oldest)) = waiting.front()
             && promised < self.budget.get()

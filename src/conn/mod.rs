@@ -39,7 +39,7 @@ async fn open(
     frontend: Arc<Frontend>,
 ) -> Result<(Stream, Answer), Outcome> {
     connection.admit().inspect_err(|_| socket.reset())?;
-    let pass = connection.local.clone().begin_handshake(connection);
+    let pass = connection.shard.clone().begin_handshake(connection);
     let (preamble, received) = preamble::read(connection, &socket, &frontend).await?;
     let (mut client, service) = handshake::run(connection, socket, received, &frontend).await?;
     drop(pass);
@@ -49,7 +49,7 @@ async fn open(
         Target::Refuse => Err(Reason::UnknownName.into()),
     };
     if answer.is_err() {
-        close::cut_off(connection, &mut client).await;
+        close::reset_after_flush(connection, &mut client).await;
     }
     Ok((client, answer?))
 }

@@ -42,7 +42,7 @@ pub async fn read(
         connection.client = ends.source;
     }
     let (client, limits) = (connection.client.ip(), &connection.settings.limits);
-    if connection.seat.as_mut().is_some_and(|seat| !seat.assign(client, limits)) {
+    if connection.permit.as_mut().is_some_and(|permit| !permit.assign(client, limits)) {
         socket.reset();
         return Err(Reason::ClientLimit.into());
     }

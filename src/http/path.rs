@@ -6,7 +6,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_e
 
 use super::Status;
 
-const LONGEST_PATH: usize = 4000;
+const MAX_PATH: usize = 4000;
 const IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const IN_QUERY: &AsciiSet = &IN_PATH.remove(b'%').remove(b'&').remove(b'=').remove(b'+').remove(b',').remove(b';');
 
@@ -21,7 +21,7 @@ impl<'a> Target<'a> {
         let (path, query) = target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query)));
         let path = if path.starts_with('/') { path } else { without_authority(path).ok_or(Status::BAD_REQUEST)? };
         let decoded: Cow<[u8]> = percent_decode_str(path).into();
-        if decoded.len() > LONGEST_PATH {
+        if decoded.len() > MAX_PATH {
             return Err(Status::URI_TOO_LONG);
         }
         let mut segments = decoded.split(|&byte| byte == b'/');

@@ -4,8 +4,8 @@ use std::mem::MaybeUninit;
 
 use super::Status;
 
-pub const LARGEST_HEAD: usize = 32 << 10;
-const MOST_HEADERS: usize = 128;
+pub const MAX_HEAD: usize = 32 << 10;
+const MAX_HEADERS: usize = 128;
 
 #[derive(Debug, Default)]
 pub struct Request<'a> {
@@ -28,11 +28,11 @@ pub struct Request<'a> {
 
 /// Gives `None` while the head is incomplete.
 pub fn parse(bytes: &[u8]) -> Result<Option<Request<'_>>, Status> {
-    let mut headers = [MaybeUninit::uninit(); MOST_HEADERS];
+    let mut headers = [MaybeUninit::uninit(); MAX_HEADERS];
     let mut head = httparse::Request::new(&mut []);
-    let length = match head.parse_with_uninit_headers(&bytes[..bytes.len().min(LARGEST_HEAD)], &mut headers) {
+    let length = match head.parse_with_uninit_headers(&bytes[..bytes.len().min(MAX_HEAD)], &mut headers) {
         Ok(httparse::Status::Complete(length)) => length,
-        Ok(httparse::Status::Partial) if bytes.len() < LARGEST_HEAD => return Ok(None),
+        Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD => return Ok(None),
         Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => return Err(Status::HEAD_TOO_LARGE),
         Err(_) => return Err(Status::BAD_REQUEST),
     };

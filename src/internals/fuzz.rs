@@ -15,9 +15,9 @@ use crate::http::path::Target;
 use crate::http::request;
 use crate::lab::load;
 use crate::pki::certs;
-use crate::pki::certs::Library;
+use crate::pki::certs::CertCache;
 use crate::pki::certs::x509;
-use crate::pki::certs::x509::Facts;
+use crate::pki::certs::x509::CertInfo;
 use crate::pki::ocsp::staple::{Staple, Subject};
 use crate::pki::token;
 use crate::proxy_protocol::incoming;
@@ -55,7 +55,7 @@ impl Disk for Only<'_> {
 }
 
 pub fn pem(bytes: &[u8]) {
-    let found = Library::default().load(&[CertSource::new(INPUT.into())], &Only(bytes));
+    let found = CertCache::default().load(&[CertSource::new(INPUT.into())], &Only(bytes));
     assert!(!found.certificates.is_empty() || found.problems.iter().any(|problem| problem.message.contains(INPUT)));
     let _ = (certs::parse_certificates(Path::new(INPUT), bytes), certs::parse_crls(Path::new(INPUT), bytes));
 }
@@ -167,7 +167,7 @@ pub fn upgrade(bytes: &[u8]) {
 /// The input is a certificate, its issuer's, and a response about it, all in DER.
 pub fn ocsp_staple(bytes: &[u8]) {
     let Some(&[leaf, issuer, response]) = x509::values(bytes).as_deref() else { return };
-    let Some((leaf, issuer)) = Facts::parse(leaf).zip(Facts::parse(issuer)) else { return };
+    let Some((leaf, issuer)) = CertInfo::parse(leaf).zip(CertInfo::parse(issuer)) else { return };
     let now = leaf.not_before + Duration::from_secs(3600);
     if let Ok(staple) = Staple::check_for(response, &Subject { leaf, issuer }, now) {
         assert!(staple.der == response && staple.expires >= now);

@@ -18,7 +18,7 @@ use crate::service::files::reply;
 use crate::service::routes::Routes;
 use crate::tls::cache::Caches;
 
-use crate::tls::context::Notes;
+use crate::tls::context::HandshakeContext;
 use crate::tls::resumption::SessionStore;
 use crate::tls::session::{Output, Session};
 use crate::tls::{client, server};
@@ -81,12 +81,12 @@ pub fn handshake(resumed: bool) -> impl FnMut() {
     move || {
         let (mut client, mut flight) = start(&client_config);
         let (mut server, mut notes) =
-            (Session::server(server_config.clone()).expect("a valid config"), Notes::default());
+            (Session::server(server_config.clone()).expect("a valid config"), HandshakeContext::default());
         while !flight.is_empty() {
             let answer = notes.lend(|| answer(&mut server, flight));
             flight = self::answer(&mut client, answer);
         }
-        assert_eq!(server.agreement().map(|agreed| agreed.resumed), Some(resumed && !std::mem::take(&mut is_first)));
+        assert_eq!(server.negotiated().map(|agreed| agreed.resumed), Some(resumed && !std::mem::take(&mut is_first)));
     }
 }
 
@@ -103,6 +103,6 @@ fn start(config: &Arc<ClientConfig>) -> (Session, Vec<u8>) {
 
 fn answer(side: &mut Session, mut flight: Vec<u8>) -> Vec<u8> {
     let mut reply = Vec::new();
-    side.absorb(&mut flight, &mut Output { plaintext: &mut |_| {}, reply: &mut reply }).expect("an honest peer");
+    side.read_records(&mut flight, &mut Output { plaintext: &mut |_| {}, reply: &mut reply }).expect("an honest peer");
     reply
 }

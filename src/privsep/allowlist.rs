@@ -12,7 +12,7 @@ use crate::sys::disk::Disk;
 
 /// It only grows: a reload can be refused, and then the earlier configuration is still in force.
 #[derive(Default)]
-pub struct Scope {
+pub struct Allowlist {
     files: HashSet<PathBuf>,
     /// Each is a folder, or a file whose key may lie beside it.
     certs: HashSet<PathBuf>,
@@ -20,8 +20,8 @@ pub struct Scope {
     addresses: HashSet<SocketAddr>,
 }
 
-impl Scope {
-    pub fn widen(&mut self, source: &dyn Source, disk: &dyn Disk, pipes: &Pipes) {
+impl Allowlist {
+    pub fn extend(&mut self, source: &dyn Source, disk: &dyn Disk, pipes: &Pipes) {
         let recorder = Recorder::for_reload(disk, pipes);
         let loaded = source.load(&recorder);
         // Even if it is wrong: the serving process must read it to say why.
@@ -88,7 +88,7 @@ mod tests {
     #[test]
     fn only_what_the_configuration_names_is_allowed() {
         let text = "log.file = '/var/log/r'\n[[listener]]\naddress = '0.0.0.0:443'\nroot = '/srv'\ncerts = ['site.crt', 'certs.d']";
-        let mut scope = Scope::default();
+        let mut scope = Allowlist::default();
         scope.add(&native::parse(text, Path::new("/etc/r.toml")).unwrap());
         let opens = |path: &str| scope.allows(&Request::Open(path.into()));
         assert!(["/etc/site.crt", "/etc/site.key", "/etc/certs.d/a/privkey.pem"].into_iter().all(opens));

@@ -44,19 +44,19 @@ impl Identity {
 
     /// The C library carries the change to every thread.
     pub fn assume(&self) -> Result<()> {
-        const MEND: &str = "start as root, or remove user, group and chroot";
+        const HINT: &str = "start as root, or remove user, group and chroot";
         if let Some(folder) = &self.chroot {
             let entered = std::os::unix::fs::chroot(folder).and_then(|()| std::env::set_current_dir("/"));
-            entered.with_context(|| format!("cannot change root to {} ({MEND})", folder.display()))?;
+            entered.with_context(|| format!("cannot change root to {} ({HINT})", folder.display()))?;
         }
         if let Some(&group) =
             self.groups.first().filter(|&&group| unistd::geteuid().is_root() || group != unistd::getegid())
         {
             let changed = unistd::setgroups(&self.groups).and_then(|()| unistd::setresgid(group, group, group));
-            changed.with_context(|| format!("cannot change to group {group} ({MEND})"))?;
+            changed.with_context(|| format!("cannot change to group {group} ({HINT})"))?;
         }
         if let Some(user) = self.user {
-            unistd::setresuid(user, user, user).with_context(|| format!("cannot change to user {user} ({MEND})"))?;
+            unistd::setresuid(user, user, user).with_context(|| format!("cannot change to user {user} ({HINT})"))?;
         }
         // A change of user resets this.
         Ok(process::forbid_core_dumps()?)

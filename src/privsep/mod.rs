@@ -24,8 +24,8 @@ pub use bind::{Binding, tune};
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use self::allowlist::Scope;
-use self::ops::Operator;
+use self::allowlist::Allowlist;
+use self::ops::PrivilegedOps;
 use crate::config::watch::Pipes;
 use crate::config::{Config, Source};
 use crate::sys::daemon::Daemon;
@@ -37,16 +37,16 @@ use crate::sys::{channel, process};
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// The configuration has been edited.
-    Reconsider,
+    RereadConfig,
     Open(OsString),
     List(OsString),
     Stamp(OsString),
     OpenLog(OsString),
     Bind(SocketAddr, Binding),
     /// We serve: the pidfile and the service manager are to name us.
-    Announce,
+    WritePidfile,
     Notify(Notice),
-    Withdraw,
+    RemovePidfile,
     /// Gives the channel to the new process.
     StartSuccessor,
     SignalSuccessor(i32),
@@ -70,16 +70,16 @@ enum Answer {
 /// The error number if there is one, and the text.
 type Refusal = (Option<i32>, String);
 
-pub struct Host(Mutex<Way>);
+pub struct PrivilegedClient(Mutex<Way>);
 
 enum Way {
-    Direct(Operator),
+    Direct(PrivilegedOps),
     Helper(UnixStream),
 }
 
-impl Host {
+impl PrivilegedClient {
     pub fn direct(config: &Config, pipes: &Pipes) -> Self {
-        Self(Mutex::new(Way::Direct(Operator::new(config, pipes))))
+        Self(Mutex::new(Way::Direct(PrivilegedOps::new(config, pipes))))
     }
 
     /// Must come before any thread is started or key is loaded.
@@ -89,7 +89,7 @@ impl Host {
         pipes: &Pipes,
         daemon: Option<&Daemon>,
     ) -> anyhow::Result<Self> {
-        let (operator, (ours, theirs)) = (Operator::new(config, pipes), UnixStream::pair()?);
+        let (operator, (ours, theirs)) = (PrivilegedOps::new(config, pipes), UnixStream::pair()?);
         if process::fork().context("cannot start the privileged helper")?.is_some() {
             return Ok(Self(Mutex::new(Way::Helper(ours))));
         }
@@ -126,7 +126,7 @@ impl Host {
     }
 }
 
-impl Disk for Host {
+impl Disk for PrivilegedClient {
     fn read(&self, path: &Path) -> io::Result<Contents> {
         disk::read_all(File::from(self.descriptor(Request::Open(path.into()))?))
     }
@@ -149,17 +149,17 @@ fn unexpected() -> io::Error {
 }
 
 /// Lasts until the serving process has gone.
-fn help(socket: &UnixStream, mut operator: Operator, source: &dyn Source, pipes: &Pipes) {
+fn help(socket: &UnixStream, mut operator: PrivilegedOps, source: &dyn Source, pipes: &Pipes) {
     let _ = rustix::thread::set_name(c"ringbolt-helper");
     // Ctrl-C reaches the whole process group. A handler, unlike ignoring, is not inherited by a successor.
     for signal in [SIGINT, SIGTERM] {
         let _ = signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false)));
     }
-    let mut scope = Scope::default();
-    scope.widen(source, &LocalDisk, pipes);
+    let mut scope = Allowlist::default();
+    scope.extend(source, &LocalDisk, pipes);
     while let Ok((request, _)) = channel::receive(socket) {
-        if matches!(request, Request::Reconsider) {
-            scope.widen(source, &LocalDisk, pipes);
+        if matches!(request, Request::RereadConfig) {
+            scope.extend(source, &LocalDisk, pipes);
         }
         let performed = match scope.allows(&request) {
             true => operator.perform(request),

@@ -22,7 +22,7 @@ use crate::supervisor::upgrade;
 use crate::sys::disk::{Disk, LocalDisk};
 use crate::sys::process;
 
-pub struct Operator {
+pub struct PrivilegedOps {
     server: u32,
     pidfile: Option<PathBuf>,
     /// As we were started, links not followed: an upgrade may have swapped one.
@@ -33,7 +33,7 @@ pub struct Operator {
     successor: Option<OwnedFd>,
 }
 
-impl Operator {
+impl PrivilegedOps {
     pub fn new(config: &Config, pipes: &Pipes) -> Self {
         let program = Path::new(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()));
         let program = std::path::absolute(program).unwrap_or_else(|_| program.into());
@@ -44,7 +44,7 @@ impl Operator {
     pub(super) fn perform(&mut self, request: Request) -> io::Result<(Answer, Option<OwnedFd>)> {
         let mut descriptor = None;
         match request {
-            Request::Reconsider => {}
+            Request::RereadConfig => {}
             Request::List(folder) => {
                 let paths = LocalDisk.list(folder.as_ref())?;
                 return Ok((Answer::Paths(paths.into_iter().map(Into::into).collect()), None));
@@ -53,7 +53,7 @@ impl Operator {
             Request::Open(path) => descriptor = Some(open(path.as_ref())?.into()),
             Request::OpenLog(path) => descriptor = Some(open_log(path.as_ref())?.into()),
             Request::Bind(address, binding) => descriptor = Some(bind::listen(address, binding)?.into()),
-            Request::Announce => {
+            Request::WritePidfile => {
                 self.pidfile.as_deref().map_or(Ok(()), |path| write_pidfile(path, self.server))?;
                 notify::send(&[NotifyState::MainPid(self.server), NotifyState::Ready]);
             }
@@ -62,7 +62,7 @@ impl Operator {
             Request::Notify(Notice::Reloading) => {
                 notify::send(&[NotifyState::Reloading, NotifyState::monotonic_usec_now()?])
             }
-            Request::Withdraw => {
+            Request::RemovePidfile => {
                 let is_ours =
                     |path: &&PathBuf| fs::read_to_string(path).is_ok_and(|text| text.trim().parse() == Ok(self.server));
                 self.pidfile.iter().filter(is_ours).try_for_each(fs::remove_file)?;
@@ -94,7 +94,7 @@ impl Operator {
             .arg0(arguments.next().unwrap_or_default())
             .args(arguments)
             .env(upgrade::CHANNEL_VARIABLE, theirs.as_raw_fd().to_string());
-        process::bequeath(&mut command, theirs.as_fd());
+        process::inherit_fd(&mut command, theirs.as_fd());
         // systemd notices a crash only in a process that is its own child.
         let started = process::spawn_orphan(command);
         self.successor =

@@ -14,7 +14,7 @@ use crate::tls::client_auth;
 /// In the range for custom types; hitch uses the same number.
 const CLIENT_CERTIFICATE: u8 = 0xe0;
 /// Keeps the whole header under its limit of 64 KiB.
-const LONGEST_VALUE: usize = 30_000;
+const MAX_VALUE: usize = 30_000;
 
 pub struct Session<'a> {
     pub name: Option<&'a str>,
@@ -97,7 +97,7 @@ fn describe(session: &Session<'_>, fields: &[ProxyField]) -> Vec<u8> {
 }
 
 fn append(bytes: &mut Vec<u8>, kind: impl Into<u8>, value: &[u8]) {
-    if value.len() <= LONGEST_VALUE {
+    if value.len() <= MAX_VALUE {
         bytes.push(kind.into());
         bytes.extend_from_slice(&(value.len() as u16).to_be_bytes());
         bytes.extend_from_slice(value);

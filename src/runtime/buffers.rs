@@ -2,15 +2,15 @@
 
 use std::cell::RefCell;
 
-use crate::tls::session::MOST_UNFINISHED;
+use crate::tls::session::MAX_UNFINISHED;
 
 /// One full TLS record. Up to this, bytes are moved without asking the socket how much room it has.
 pub const SMALL_BATCH: usize = 16 << 10;
 /// Large enough to make system calls rare, and small enough to stay in a core's own cache.
-pub const LARGEST_BATCH: usize = 256 << 10;
+pub const MAX_BATCH: usize = 256 << 10;
 
-const SCRATCH: usize = LARGEST_BATCH + MOST_UNFINISHED + 2 * SMALL_BATCH;
-const MOST_SPARES: usize = 256;
+const SCRATCH: usize = MAX_BATCH + MAX_UNFINISHED + 2 * SMALL_BATCH;
+const MAX_SPARES: usize = 256;
 
 thread_local! {
     static PLAINTEXT: RefCell<Box<[u8]>> = RefCell::new(vec![0; SCRATCH].into());
@@ -18,7 +18,7 @@ thread_local! {
     static SPARES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Room for whatever one read of up to [`LARGEST_BATCH`] gives.
+/// Room for whatever one read of up to [`MAX_BATCH`] gives.
 pub fn with_plaintext<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
     PLAINTEXT.with_borrow_mut(|scratch| work(scratch))
 }
@@ -45,7 +45,7 @@ pub fn release(vector: &mut Vec<u8>) {
     let mut vector = std::mem::take(vector);
     vector.clear();
     SPARES.with_borrow_mut(|spares| {
-        if (1..=2 * SMALL_BATCH).contains(&vector.capacity()) && spares.len() < MOST_SPARES {
+        if (1..=2 * SMALL_BATCH).contains(&vector.capacity()) && spares.len() < MAX_SPARES {
             spares.push(vector);
         }
     });

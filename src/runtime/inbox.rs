@@ -12,20 +12,20 @@ use slab::Slab;
 use super::ring;
 use super::ring::Op;
 
-type Parcel = Box<dyn Any + Send>;
-type Recipient = Box<dyn FnOnce(Parcel)>;
+type JobResult = Box<dyn Any + Send>;
+type Recipient = Box<dyn FnOnce(JobResult)>;
 
 thread_local! {
-    static OWN: RefCell<Option<Arc<Doorbell>>> = const { RefCell::new(None) };
+    static OWN: RefCell<Option<Arc<Notifier>>> = const { RefCell::new(None) };
     static RECIPIENTS: RefCell<Slab<Recipient>> = const { RefCell::new(Slab::new()) };
 }
 
-pub struct Doorbell {
+pub struct Notifier {
     event: Arc<OwnedFd>,
-    parcels: Mutex<Vec<(usize, Parcel)>>,
+    parcels: Mutex<Vec<(usize, JobResult)>>,
 }
 
-impl Doorbell {
+impl Notifier {
     pub fn new() -> io::Result<Arc<Self>> {
         let event = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok(Arc::new(Self { event: Arc::new(event), parcels: Mutex::default() }))
@@ -38,14 +38,14 @@ impl Doorbell {
 
 /// The shard's end.
 pub struct Inbox {
-    doorbell: Arc<Doorbell>,
+    notifier: Arc<Notifier>,
     key: usize,
 }
 
 impl Inbox {
-    pub fn install(doorbell: Arc<Doorbell>) -> Self {
-        OWN.set(Some(doorbell.clone()));
-        Self { key: ring::with(|ring| ring.adopt(doorbell.event.clone())), doorbell }
+    pub fn install(notifier: Arc<Notifier>) -> Self {
+        OWN.set(Some(notifier.clone()));
+        Self { key: ring::with(|ring| ring.adopt(notifier.event.clone())), notifier }
     }
 
     /// Delivers what has come, and says whether the bell has rung. Must be called before each turn of the ring.
@@ -55,8 +55,8 @@ impl Inbox {
             std::mem::take(&mut ring.slots[self.key].readable)
         });
         if has_rung {
-            let _ = rustix::io::read(&self.doorbell.event, &mut [0; 8]);
-            let parcels = std::mem::take(&mut *self.doorbell.parcels.lock().unwrap_or_else(PoisonError::into_inner));
+            let _ = rustix::io::read(&self.notifier.event, &mut [0; 8]);
+            let parcels = std::mem::take(&mut *self.notifier.parcels.lock().unwrap_or_else(PoisonError::into_inner));
             for (key, parcel) in parcels {
                 RECIPIENTS.with_borrow_mut(|recipients| recipients.remove(key))(parcel);
             }
@@ -69,9 +69,9 @@ impl Inbox {
 pub(super) fn return_address<T: Send + 'static>(recipient: impl FnOnce(T) + 'static) -> impl FnOnce(T) + Send {
     let unwrap: Recipient = Box::new(|parcel| recipient(*parcel.downcast().expect("the sender below boxes a T")));
     let key = RECIPIENTS.with_borrow_mut(|recipients| recipients.insert(unwrap));
-    let doorbell = OWN.with_borrow(|own| own.clone().expect("only shards have an inbox"));
+    let notifier = OWN.with_borrow(|own| own.clone().expect("only shards have an inbox"));
     move |value| {
-        doorbell.parcels.lock().unwrap_or_else(PoisonError::into_inner).push((key, Box::new(value)));
-        doorbell.ring();
+        notifier.parcels.lock().unwrap_or_else(PoisonError::into_inner).push((key, Box::new(value)));
+        notifier.ring();
     }
 }

@@ -9,7 +9,7 @@ use super::socket::Socket;
 use crate::sys;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
 /// Kernel TLS passes a waiting record on to TCP from a timer of one tick, which is at most 10 ms.
 const SECOND_LOOK: Duration = Duration::from_millis(25);
 
@@ -35,7 +35,7 @@ impl Linger {
             if std::mem::replace(&mut self.was_empty, is_empty) && is_empty {
                 return Poll::Ready(());
             }
-            self.pause = LONGEST_PAUSE.min(self.pause * 2);
+            self.pause = MAX_PAUSE.min(self.pause * 2);
             self.next_look.set(if is_empty { SECOND_LOOK } else { self.pause });
         }
     }

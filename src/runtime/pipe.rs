@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, SpliceFlags, splice};
 
 use super::buffers;
-use super::buffers::LARGEST_BATCH;
+use super::buffers::MAX_BATCH;
 use super::socket;
 use super::socket::Socket;
 
@@ -60,6 +60,6 @@ fn copy_out(pipe: &OwnedFd, count: usize, sink: &Socket) -> bool {
 
 fn open() -> Option<(OwnedFd, OwnedFd)> {
     let pipe = rustix::pipe::pipe_with(PipeFlags::NONBLOCK | PipeFlags::CLOEXEC).ok()?;
-    let _ = rustix::pipe::fcntl_setpipe_size(&pipe.1, LARGEST_BATCH);
+    let _ = rustix::pipe::fcntl_setpipe_size(&pipe.1, MAX_BATCH);
     Some(pipe)
 }

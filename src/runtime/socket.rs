@@ -14,14 +14,14 @@ use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, sockopt};
 use socket2::SockAddr;
 
 use super::buffers;
-use super::buffers::{LARGEST_BATCH, SMALL_BATCH};
+use super::buffers::{MAX_BATCH, SMALL_BATCH};
 use super::ring;
 use super::ring::{Op, Ring, Slot};
 use crate::sys;
 
 /// A small batch as a record, with room to spare.
-const LARGEST_STAGED: usize = SMALL_BATCH + 512;
-const SMALLEST_BATCH: usize = 2048;
+const MAX_STAGED: usize = SMALL_BATCH + 512;
+const MIN_BATCH: usize = 2048;
 
 /// Dropping it closes the socket, and discards what is not flushed.
 pub struct Socket {
@@ -136,7 +136,7 @@ impl Socket {
             }
             // The other half is for the kernel's overhead, which is large when the peer's window is small.
             let batch = (free / 2).saturating_sub(slot.staged.len()).min(slot.batch as usize);
-            Poll::Ready(Ok(if batch > SMALL_BATCH { batch - batch % SMALL_BATCH } else { batch.max(SMALLEST_BATCH) }))
+            Poll::Ready(Ok(if batch > SMALL_BATCH { batch - batch % SMALL_BATCH } else { batch.max(MIN_BATCH) }))
         })
     }
 
@@ -158,7 +158,7 @@ impl Socket {
         ring::with(|ring| {
             let slot = &mut ring.slots[self.key];
             slot.stage_held();
-            let sent = if bytes.len() > LARGEST_STAGED { send_directly(slot, bytes, SendFlags::empty()) } else { 0 };
+            let sent = if bytes.len() > MAX_STAGED { send_directly(slot, bytes, SendFlags::empty()) } else { 0 };
             if !slot.output_failed && sent < bytes.len() {
                 buffers::append(&mut slot.staged, &bytes[sent..]);
                 ring.send_soon(self.key);
@@ -285,6 +285,6 @@ pub fn wrote(slot: &mut Slot, result: Result<usize, Errno>, offered: usize) -> u
         slot.fail_output(Errno::CONNRESET);
     }
     let batch = if sent == offered { slot.batch as usize + SMALL_BATCH } else { slot.batch as usize / 2 };
-    slot.batch = batch.clamp(SMALL_BATCH, LARGEST_BATCH) as u32;
+    slot.batch = batch.clamp(SMALL_BATCH, MAX_BATCH) as u32;
     sent
 }

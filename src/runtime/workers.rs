@@ -137,14 +137,14 @@ fn queue_of(lanes: &mut VecDeque<Lane>, id: u64) -> &mut VecDeque<Job> {
 mod tests {
     use std::sync::mpsc;
 
-    use super::super::inbox::{Doorbell, Inbox};
+    use super::super::inbox::{Inbox, Notifier};
     use super::super::ring;
     use super::*;
 
     #[test]
     fn a_hung_lane_fills_up_alone() {
         ring::install().unwrap();
-        let inbox = Inbox::install(Doorbell::new().unwrap());
+        let inbox = Inbox::install(Notifier::new().unwrap());
         let workers = Workers::start("test", Size { threads: 2, threads_per_lane: 1, waiting_per_lane: 2 }).unwrap();
         let results = Rc::new(RefCell::new(Vec::new()));
         let submit = |lane: u64, job: Box<dyn FnOnce() + Send>| {

@@ -21,27 +21,27 @@ pub struct Admission {
 }
 
 /// One connection's place in the counts.
-pub struct Seat {
+pub struct ConnectionPermit {
     admission: Arc<Admission>,
     client: Option<IpAddr>,
 }
 
-pub struct FileSeat(Arc<Admission>);
+pub struct FilePermit(Arc<Admission>);
 
 impl Admission {
     pub fn open(&self) -> usize {
         self.open.load(Ordering::Acquire)
     }
 
-    pub fn seat(self: &Arc<Self>, limits: &Limits) -> Option<Seat> {
-        let seat = Seat { admission: self.clone(), client: None };
+    pub fn permit(self: &Arc<Self>, limits: &Limits) -> Option<ConnectionPermit> {
+        let permit = ConnectionPermit { admission: self.clone(), client: None };
         let room = limits.connections.min(limits.descriptors.saturating_sub(self.files.load(Ordering::Relaxed)));
-        (self.open.fetch_add(1, Ordering::AcqRel) < room).then_some(seat)
+        (self.open.fetch_add(1, Ordering::AcqRel) < room).then_some(permit)
     }
 
-    pub fn seat_file(self: &Arc<Self>, limits: &Limits) -> Option<FileSeat> {
-        let seat = FileSeat(self.clone());
-        (self.files.fetch_add(1, Ordering::Relaxed) + self.open() < limits.descriptors).then_some(seat)
+    pub fn file_permit(self: &Arc<Self>, limits: &Limits) -> Option<FilePermit> {
+        let permit = FilePermit(self.clone());
+        (self.files.fetch_add(1, Ordering::Relaxed) + self.open() < limits.descriptors).then_some(permit)
     }
 
     fn stripe(&self, client: IpAddr) -> MutexGuard<'_, Counts> {
@@ -50,7 +50,7 @@ impl Admission {
     }
 }
 
-impl Seat {
+impl ConnectionPermit {
     /// Returns whether the client is within its limit. An IPv6 client is a /64, since each has at least that.
     pub fn assign(&mut self, client: IpAddr, limits: &Limits) -> bool {
         if client.is_loopback() && !limits.limits_loopback {
@@ -66,7 +66,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         if let Some(client) = self.client
             && let Entry::Occupied(mut count) = self.admission.stripe(client).entry(client)
@@ -80,7 +80,7 @@ impl Drop for Seat {
     }
 }
 
-impl Drop for FileSeat {
+impl Drop for FilePermit {
     fn drop(&mut self) {
         self.0.files.fetch_sub(1, Ordering::Relaxed);
     }
@@ -102,12 +102,12 @@ mod tests {
             lookups_per_shard: 0,
         };
         let admission = Arc::new(Admission::default());
-        let mut seats: Vec<_> = (0..9).filter_map(|_| admission.seat(&limits)).collect();
+        let mut permits: Vec<_> = (0..9).filter_map(|_| admission.permit(&limits)).collect();
         let clients = ["2001:db8::1", "2001:db8::2", "2001:db8:1::1", "127.0.0.1", "127.0.0.1"];
         let admitted: Vec<_> =
-            seats.iter_mut().zip(clients).map(|(seat, ip)| seat.assign(ip.parse().unwrap(), &limits)).collect();
+            permits.iter_mut().zip(clients).map(|(permit, ip)| permit.assign(ip.parse().unwrap(), &limits)).collect();
         assert_eq!((admitted, admission.open()), (vec![true, false, true, true, true], 5));
-        seats.clear();
+        permits.clear();
         assert!(admission.open() == 0 && admission.clients.iter().all(|stripe| stripe.lock().unwrap().is_empty()));
     }
 }

@@ -14,29 +14,29 @@ const SHORT_WAIT: Duration = Duration::from_secs(1);
 
 /// close_notify and FIN, whether or not the client has finished.
 pub async fn gracefully(connection: &Connection, client: &mut Stream) {
-    let mut farewell = Farewell::default();
-    patiently(connection, client, |context, client| farewell.poll(context, client)).await;
+    let mut close = GracefulClose::default();
+    with_idle_timeout(connection, client, |context, client| close.poll(context, client)).await;
 }
 
 pub async fn after_refusal(connection: &Connection, client: &mut Stream) {
-    let mut farewell = Farewell::default();
-    briefly(connection, |context| farewell.poll(context, client)).await;
+    let mut close = GracefulClose::default();
+    briefly(connection, |context| close.poll(context, client)).await;
 }
 
 /// Delivers all that was written, and then resets, so that the peer does not take it for the whole.
-pub async fn break_off(connection: &Connection, stream: &mut Stream) {
+pub async fn reset_after_delivery(connection: &Connection, stream: &mut Stream) {
     let mut linger = None;
     stream.socket.reset();
-    patiently(connection, stream, |context, stream| poll_delivered(context, stream, &mut linger)).await;
+    with_idle_timeout(connection, stream, |context, stream| poll_delivered(context, stream, &mut linger)).await;
 }
 
-pub async fn cut_off(connection: &Connection, stream: &mut Stream) {
+pub async fn reset_after_flush(connection: &Connection, stream: &mut Stream) {
     let mut linger = None;
     stream.socket.reset();
     briefly(connection, |context| poll_delivered(context, stream, &mut linger)).await;
 }
 
-async fn patiently(
+async fn with_idle_timeout(
     connection: &Connection,
     stream: &mut Stream,
     mut poll: impl FnMut(&Context<'_>, &mut Stream) -> Poll<()>,
@@ -63,12 +63,12 @@ fn poll_delivered(context: &Context<'_>, stream: &mut Stream, linger: &mut Optio
 }
 
 #[derive(Default)]
-struct Farewell {
+struct GracefulClose {
     /// Starts once our side is closed.
     linger: Option<Linger>,
 }
 
-impl Farewell {
+impl GracefulClose {
     fn poll(&mut self, context: &Context<'_>, stream: &mut Stream) -> Poll<()> {
         let peer_has_finished = stream.poll_discard(context).is_ready();
         if self.linger.is_none() && ready!(stream.poll_close(context, End::Clean, peer_has_finished)).is_err() {

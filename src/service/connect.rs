@@ -42,7 +42,7 @@ pub async fn run(
                 if endpoint.connected() {
                     log::info!("backend {} is up again", endpoint.label);
                 }
-                connection.local.metrics.connect_duration.record(started.elapsed());
+                connection.shard.metrics.connect_duration.record(started.elapsed());
                 connection.backend = Some(pick.lease);
                 return Ok(backend);
             }
@@ -59,7 +59,7 @@ pub async fn run(
         };
         if reason != Reason::Descriptors
             && endpoint.failed(deadline::now())
-            && let Some(more) = connection.local.throttle(Reason::BackendUnreachable)
+            && let Some(more) = connection.shard.throttle(Reason::BackendUnreachable)
         {
             log::warn!("backend {} is down: {cause}{more}", endpoint.label);
         }
@@ -88,7 +88,7 @@ async fn attempt(pick: &Pick, upstream: &Upstream, header: &[u8], protocol: Opti
         None => {}
     }
     let (mut session, mut hello) = (Box::new(Session::client(Arc::new(config), peer.name.clone())?), Vec::new());
-    session.absorb(&mut [], &mut Output { plaintext: &mut |_| {}, reply: &mut hello })?;
+    session.read_records(&mut [], &mut Output { plaintext: &mut |_| {}, reply: &mut hello })?;
     socket.write(&hello);
     let mut backend = Stream::new(socket, Some(session), Vec::new());
     poll_fn(|context| backend.poll_handshake(context)).await?;
@@ -128,11 +128,11 @@ fn proxy_header(connection: &Connection, client: &Stream, upstream: &Upstream, p
         let own = own.ok().and_then(|own| own.as_socket()).unwrap_or(connection.settings.listener);
         Ends { source: connection.client, destination: SocketAddr::new(own.ip().to_canonical(), own.port()) }
     });
-    let session = client.session().zip(connection.agreement).map(|(session, agreement)| outgoing::Session {
+    let session = client.session().zip(connection.negotiated).map(|(session, negotiated)| outgoing::Session {
         name: connection.name.as_deref(),
         protocol: session.protocol(),
-        cipher: agreement.cipher,
-        resumed: agreement.resumed,
+        cipher: negotiated.cipher,
+        resumed: negotiated.resumed,
         certificate: session.peer_certificate(),
     });
     outgoing::header(kind, &upstream.proxy_fields, ends, session.as_ref())

@@ -12,8 +12,8 @@ use std::time::Instant;
 use log::Level;
 use serde_json::Value;
 
-use super::admission::Seat;
-use super::context::Local;
+use super::admission::ConnectionPermit;
+use super::context::ShardContext;
 use super::frontend::Settings;
 use super::offload::Offload;
 use crate::runtime::deadline;
@@ -21,41 +21,41 @@ use crate::runtime::deadline::{Deadline, Interrupt};
 use crate::runtime::socket::Socket;
 use crate::telemetry::access;
 use crate::telemetry::outcome::{Fault, Outcome, Reason, Stage};
-use crate::telemetry::shard::{Agreement, Path, Way};
+use crate::telemetry::shard::{Direction, Negotiated, TransferMethod};
 use crate::transport::stream::Failure;
 use crate::upstream::endpoint::Lease;
 
 pub struct Connection {
-    pub local: Rc<Local>,
+    pub shard: Rc<ShardContext>,
     pub settings: Arc<Settings>,
     pub deadline: Deadline,
     /// From the PROXY header, if one came.
     pub client: SocketAddr,
     pub started: Instant,
     pub stage: Stage,
-    pub seat: Option<Seat>,
+    pub permit: Option<ConnectionPermit>,
     pub name: Option<Box<str>>,
-    pub agreement: Option<Agreement>,
+    pub negotiated: Option<Negotiated>,
     pub backend: Option<Lease>,
     pub offload: Offload,
-    /// By [`Way`].
+    /// By [`Direction`].
     pub bytes: [u64; 2],
 }
 
 impl Connection {
-    pub fn new(local: Rc<Local>, settings: Arc<Settings>, client: SocketAddr) -> Self {
-        local.metrics.accepted.increment(1);
-        local.count_open(1);
+    pub fn new(shard: Rc<ShardContext>, settings: Arc<Settings>, client: SocketAddr) -> Self {
+        shard.metrics.accepted.increment(1);
+        shard.count_open(1);
         Self {
             deadline: Deadline::after(settings.timeouts.handshake),
-            local,
+            shard,
             settings,
             client,
             started: deadline::now(),
             stage: Stage::Accept,
-            seat: None,
+            permit: None,
             name: None,
-            agreement: None,
+            negotiated: None,
             backend: None,
             offload: Offload::Never,
             bytes: [0; 2],
@@ -63,19 +63,19 @@ impl Connection {
     }
 
     pub fn admit(&mut self) -> Result<(), Reason> {
-        self.seat = Some(self.local.shared.admission.seat(&self.settings.limits).ok_or(Reason::ConnectionLimit)?);
+        self.permit = Some(self.shard.process.admission.permit(&self.settings.limits).ok_or(Reason::ConnectionLimit)?);
         Ok(())
     }
 
     /// Counts the bytes, and puts the idle deadline off.
-    pub fn moved(&mut self, way: Way, path: Path, bytes: usize) {
-        self.count(way, path, bytes);
+    pub fn moved(&mut self, direction: Direction, path: TransferMethod, bytes: usize) {
+        self.count(direction, path, bytes);
         self.deadline.set(self.settings.timeouts.idle);
     }
 
-    pub fn count(&mut self, way: Way, path: Path, bytes: usize) {
-        self.bytes[way as usize] += bytes as u64;
-        self.local.metrics.moved(way, path, bytes);
+    pub fn count(&mut self, direction: Direction, path: TransferMethod, bytes: usize) {
+        self.bytes[direction as usize] += bytes as u64;
+        self.shard.metrics.moved(direction, path, bytes);
     }
 
     /// Ready once the deadline has passed and the kernel too has long sent nothing on these sockets.
@@ -95,7 +95,7 @@ impl Connection {
 
     pub fn finish(self, outcome: Outcome) {
         let Outcome { reason, detail } = outcome;
-        self.local.metrics.ended(self.stage, reason);
+        self.shard.metrics.ended(self.stage, reason);
         let level = match reason.fault() {
             _ if reason.is_routine() => Level::Debug,
             Fault::None | Fault::Client => Level::Info,
@@ -103,7 +103,7 @@ impl Connection {
         };
         if level <= log::max_level()
             && let Some(more) =
-                if log::max_level() >= Level::Debug { Some(String::new()) } else { self.local.throttle(reason) }
+                if log::max_level() >= Level::Debug { Some(String::new()) } else { self.shard.throttle(reason) }
         {
             let name = self.name.as_ref().map(|name| format!(" for {name}")).unwrap_or_default();
             let detail = detail.map(|detail| format!(": {detail}")).unwrap_or_default();
@@ -121,7 +121,7 @@ impl Connection {
             ];
             self.log_access("connection", self.started, reason, fields);
         }
-        self.local.count_open(-1);
+        self.shard.count_open(-1);
     }
 
     pub fn log_access(
@@ -132,7 +132,7 @@ impl Connection {
         own: impl IntoIterator<Item = (&'static str, Value)>,
     ) {
         let Some(format) = self.settings.access_log else { return };
-        let cipher = self.agreement.map(|agreement| agreement.cipher);
+        let cipher = self.negotiated.map(|negotiated| negotiated.cipher);
         let mut fields = vec![
             ("type", kind.into()),
             ("client", self.client.to_string().into()),
@@ -140,7 +140,7 @@ impl Connection {
             ("name", self.name.as_deref().into()),
             ("version", cipher.map(|cipher| cipher.version.name()).into()),
             ("cipher", cipher.map(|cipher| cipher.openssl_name).into()),
-            ("resumed", self.agreement.map(|agreement| agreement.resumed).into()),
+            ("resumed", self.negotiated.map(|negotiated| negotiated.resumed).into()),
             ("offloaded", (self.offload == Offload::Done).into()),
         ];
         fields.extend(own);

@@ -10,26 +10,26 @@ use ahash::AHashMap;
 use super::admission::Admission;
 use super::connection::Connection;
 use super::files::{Cache, HeldFiles};
-use crate::conn::limiter::Gate;
+use crate::conn::limiter::HandshakeLimiter;
 use crate::runtime::deadline;
 use crate::runtime::workers::Workers;
 use crate::telemetry::log::Throttle;
 use crate::telemetry::outcome::Reason;
 use crate::telemetry::shard::ShardMetrics;
-use crate::transport::ktls::probe::Abilities;
+use crate::transport::ktls::probe::KtlsSupport;
 
 /// Common to all shards.
-pub struct Shared {
+pub struct ProcessContext {
     pub admission: Arc<Admission>,
-    pub kernel: Abilities,
+    pub kernel: KtlsSupport,
     pub disk: Arc<Workers>,
     pub signing: Arc<Workers>,
 }
 
-pub struct Local {
-    pub shared: Arc<Shared>,
+pub struct ShardContext {
+    pub process: Arc<ProcessContext>,
     pub metrics: ShardMetrics,
-    pub gate: Gate,
+    pub limiter: HandshakeLimiter,
     pub files: Cache,
     pub held_files: HeldFiles,
     pub is_draining: Cell<bool>,
@@ -37,12 +37,12 @@ pub struct Local {
     throttles: RefCell<AHashMap<Reason, Throttle>>,
 }
 
-impl Local {
-    pub fn new(index: usize, shared: Arc<Shared>) -> Rc<Self> {
+impl ShardContext {
+    pub fn new(index: usize, process: Arc<ProcessContext>) -> Rc<Self> {
         Rc::new(Self {
-            shared,
+            process,
             metrics: ShardMetrics::new(index),
-            gate: Gate::default(),
+            limiter: HandshakeLimiter::default(),
             files: Cache::default(),
             held_files: HeldFiles::default(),
             is_draining: false.into(),
@@ -67,21 +67,21 @@ impl Local {
     }
 
     pub fn begin_handshake(self: Rc<Self>, connection: &Connection) -> Handshaking {
-        let number = self.gate.enter(connection.deadline.remote(), connection.settings.limits.handshakes_per_shard);
-        self.metrics.handshakes_in_progress.set(self.gate.in_progress() as u32);
-        Handshaking { local: self, number }
+        let number = self.limiter.enter(connection.deadline.remote(), connection.settings.limits.handshakes_per_shard);
+        self.metrics.handshakes_in_progress.set(self.limiter.in_progress() as u32);
+        Handshaking { shard: self, number }
     }
 }
 
 /// A handshake counts as in progress until this is dropped.
 pub struct Handshaking {
-    local: Rc<Local>,
+    shard: Rc<ShardContext>,
     number: u64,
 }
 
 impl Drop for Handshaking {
     fn drop(&mut self) {
-        self.local.gate.leave(self.number);
-        self.local.metrics.handshakes_in_progress.set(self.local.gate.in_progress() as u32);
+        self.shard.limiter.leave(self.number);
+        self.shard.metrics.handshakes_in_progress.set(self.shard.limiter.in_progress() as u32);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::connection::Connection;
 use crate::config::{Ktls, KtlsMode};
-use crate::telemetry::shard::Way;
+use crate::telemetry::shard::Direction;
 use crate::transport::stream::{Handover, Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,14 +38,14 @@ pub fn attempt(connection: &mut Connection, client: &mut Stream, coming: u64) {
 }
 
 fn hand_over(connection: &Connection, client: &mut Stream) -> Offload {
-    let Some(cipher) = connection.agreement.map(|agreement| agreement.cipher) else { return Offload::Never };
+    let Some(cipher) = connection.negotiated.map(|negotiated| negotiated.cipher) else { return Offload::Never };
     let (kernel, metrics, settings) =
-        (&connection.local.shared.kernel, &connection.local.metrics, &connection.settings.ktls);
+        (&connection.shard.process.kernel, &connection.shard.metrics, &connection.settings.ktls);
     let terms = || Handover {
         cipher,
         can_rekey: kernel.rekey,
         records_per_key: settings.records_per_key,
-        rekeys: [Way::In, Way::Out].map(|way| metrics.rekeys(way)),
+        rekeys: [Direction::In, Direction::Out].map(|direction| metrics.rekeys(direction)),
     };
     match kernel.permit(settings, cipher).and_then(|()| client.try_hand_over(terms)) {
         Ok(true) => {

@@ -10,7 +10,7 @@ use super::{close, offload};
 use crate::runtime::buffers;
 use crate::runtime::buffers::SMALL_BATCH;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
-use crate::telemetry::shard::{Path, Way};
+use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::stream::{End, Failure, Received, Stream};
 
 /// How long a backend may pause in taking the last bytes of a client that has gone.
@@ -19,7 +19,7 @@ const GRACE: Duration = Duration::from_secs(5);
 pub async fn run(connection: &mut Connection, client: &mut Stream, backend: &mut Stream) -> Result<(), Outcome> {
     connection.stage = Stage::Relay;
     connection.deadline.set(connection.settings.timeouts.idle);
-    let (mut upload, mut download) = (Flow::new(Way::In), Flow::new(Way::Out));
+    let (mut upload, mut download) = (Flow::new(Direction::In), Flow::new(Direction::Out));
     let ending = poll_fn(|context| {
         if matches!(download.state, State::SinkFailed(_)) && connection.deadline.poll(context).is_ready() {
             return Poll::Ready(Ending::Interrupted(Reason::ClientReset));
@@ -73,12 +73,12 @@ async fn abort(connection: &Connection, client: &mut Stream, backend: &mut Strea
         Ending::Completed => Reason::Completed.into(),
         Ending::Interrupted(reason) => reason.into(),
         Ending::Client(failure) => {
-            close::cut_off(connection, client).await;
-            close::break_off(connection, backend).await;
+            close::reset_after_flush(connection, client).await;
+            close::reset_after_delivery(connection, backend).await;
             client_failed(failure)
         }
         Ending::Backend(failure) => {
-            close::break_off(connection, client).await;
+            close::reset_after_delivery(connection, client).await;
             let reason =
                 if matches!(failure, Failure::Tls(_)) { Reason::BackendProtocol } else { Reason::BackendReset };
             let backend = connection.backend.as_ref().map_or("", |lease| &lease.0.label);
@@ -89,7 +89,7 @@ async fn abort(connection: &Connection, client: &mut Stream, backend: &mut Strea
 
 /// One direction. It reads only what its sink has room for, so it never holds more than one small batch.
 struct Flow {
-    way: Way,
+    direction: Direction,
     state: State,
     is_bulk: bool,
 }
@@ -103,8 +103,8 @@ enum State {
 }
 
 impl Flow {
-    fn new(way: Way) -> Self {
-        Self { way, state: State::Open, is_bulk: false }
+    fn new(direction: Direction) -> Self {
+        Self { direction, state: State::Open, is_bulk: false }
     }
 
     fn is_finished(&self) -> bool {
@@ -152,18 +152,18 @@ impl Flow {
         limit: usize,
     ) -> State {
         let mut moved = |path, count: usize| {
-            connection.moved(self.way, path, count);
+            connection.moved(self.direction, path, count);
             count >= limit.min(SMALL_BATCH / 2)
         };
         if self.is_bulk
             && let count @ 1.. = source.splice_to(sink, limit)
         {
-            self.is_bulk = moved(Path::Splice, count);
+            self.is_bulk = moved(TransferMethod::Splice, count);
             return State::Open;
         }
         buffers::with_plaintext(|buffer| match source.read(buffer, limit) {
             Ok(Received::Data(count)) => {
-                self.is_bulk = moved(Path::UserSpace, count);
+                self.is_bulk = moved(TransferMethod::UserSpace, count);
                 sink.write(&buffer[..count]).map_or_else(State::SinkFailed, |()| State::Open)
             }
             Ok(Received::Nothing) => State::Open,

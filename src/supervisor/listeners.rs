@@ -10,7 +10,7 @@ use socket2::SockRef;
 
 use crate::config::{Config, Listener};
 use crate::privsep;
-use crate::privsep::{Binding, Host, Request};
+use crate::privsep::{Binding, PrivilegedClient, Request};
 use crate::sys::process;
 
 #[derive(Clone)]
@@ -59,7 +59,7 @@ impl Ports {
     }
 
     /// What `config` needs, with every socket of ours that still serves. Nothing of ours changes.
-    pub fn for_config(&self, config: &Config, shards: usize, host: &Host) -> Result<Self> {
+    pub fn for_config(&self, config: &Config, shards: usize, host: &PrivilegedClient) -> Result<Self> {
         let mut unused: Vec<Port> = self.all().cloned().collect();
         let mut ports = Self::default();
         // Where several have port zero, only their order tells them apart, and the admin address is the last.
@@ -109,7 +109,7 @@ impl Port {
         SockRef::from(self.sockets.first()?).local_addr().ok()?.as_socket()
     }
 
-    fn filled(mut self, count: usize, mut binding: Binding, host: &Host) -> Result<Self> {
+    fn filled(mut self, count: usize, mut binding: Binding, host: &PrivilegedClient) -> Result<Self> {
         binding.waits = !self.sockets.is_empty();
         while self.sockets.len() < count && !self.is_activated {
             let address = self.bound().unwrap_or(self.address);
@@ -148,7 +148,7 @@ pub fn is_ipv6_only(listener: &Listener, config: &Config) -> bool {
 }
 
 fn explain(address: SocketAddr, error: &io::Error) -> anyhow::Error {
-    let mend = match error.kind() {
+    let hint = match error.kind() {
         io::ErrorKind::AddrInUse => format!(
             "; stop the program that has it (`ss -ltnp sport = :{}` names it), or choose another port",
             address.port()
@@ -157,5 +157,5 @@ fn explain(address: SocketAddr, error: &io::Error) -> anyhow::Error {
         io::ErrorKind::AddrNotAvailable => "; no interface of this machine has that address".into(),
         _ => String::new(),
     };
-    anyhow!("cannot listen on {address}: {error}{mend}")
+    anyhow!("cannot listen on {address}: {error}{hint}")
 }

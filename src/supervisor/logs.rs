@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::config::Log;
-use crate::privsep::{Host, Request};
+use crate::privsep::{PrivilegedClient, Request};
 use crate::sys::disk::{Disk, Stamp};
 use crate::telemetry::access;
 use crate::telemetry::log;
@@ -22,7 +22,7 @@ pub struct Logs {
 }
 
 impl Logs {
-    pub fn open(settings: &Log, host: &Host) -> Result<Self> {
+    pub fn open(settings: &Log, host: &PrivilegedClient) -> Result<Self> {
         let open = |path: &PathBuf| {
             let opened = if is_stdout(path) {
                 io::stdout().as_fd().try_clone_to_owned()
@@ -47,7 +47,7 @@ impl Logs {
         }
     }
 
-    pub fn follow_rotation(&mut self, host: &Host) {
+    pub fn follow_rotation(&mut self, host: &PrivilegedClient) {
         let has_moved = |(path, file): (&Option<PathBuf>, &Option<Arc<File>>)| {
             let Some((path, Ok(held))) =
                 path.as_ref().filter(|path| !is_stdout(path)).zip(file.as_ref().map(|file| file.metadata()))

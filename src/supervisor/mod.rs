@@ -25,7 +25,7 @@ use self::plan::review::CrlStatus;
 use crate::config::{KtlsMode, Loaded, LogLevel, Source};
 use crate::pki::certs::Certificate;
 use crate::sys::disk::LocalDisk;
-use crate::transport::ktls::probe::Abilities;
+use crate::transport::ktls::probe::KtlsSupport;
 
 /// Returns once the server has drained. `on_ready` is given the listeners' addresses, ports filled in.
 pub fn serve(source: &dyn Source, on_ready: &dyn Fn(&[SocketAddr]) -> Result<()>) -> Result<()> {
@@ -51,14 +51,14 @@ pub fn check(source: &dyn Source) -> Result<Checked> {
     let Loaded { config, mut warnings } = source.load(&disk)?;
     crate::privsep::identity::Identity::look_up(&config)?;
     logs::check(&config.log)?;
-    let plan = plan::Planner::new(1).plan(&config, &disk, plan::Occasion::Check)?;
+    let plan = plan::Planner::new(1).plan(&config, &disk, plan::LoadMode::Check)?;
     warnings.extend(plan.warnings);
     warnings.extend(plan.review.warnings);
     let mut faults = plan.review.faults;
     faults.extend(review::out_of_date(&plan.certificates, SystemTime::now()));
     // Only warnings, since a configuration is often checked on another host, or before its service has started.
     if config.ktls.mode == KtlsMode::Always {
-        let refusal = start::kernel_tls_policy(&config.ktls, &Abilities::probe()).err();
+        let refusal = start::kernel_tls_policy(&config.ktls, &KtlsSupport::probe()).err();
         warnings.extend(refusal.map(|refusal| format!("it would not start on this host: {refusal}")));
     }
     if let Some(pidfile) =

@@ -8,28 +8,28 @@ use rustix::process::{Resource, getrlimit};
 
 use super::listeners::{Port, Ports, is_ipv6_only};
 use super::logs::Logs;
-use super::plan::{Occasion, Plan, Planner};
-use super::reload_status::Standing;
+use super::plan::{LoadMode, Plan, Planner};
+use super::reload_status::ReloadStatus;
 use super::{limits, start};
 use crate::admin::http::Admin;
 use crate::admin::scrape::{InForce, Status};
 use crate::config::watch::{Pipes, Recorder, Watch};
 use crate::config::{Config, Listener, Loaded, Source};
 use crate::pki::ocsp::Stapler;
-use crate::privsep::{Host, Notice, Request};
-use crate::service::context::Shared;
+use crate::privsep::{Notice, PrivilegedClient, Request};
+use crate::service::context::ProcessContext;
 use crate::service::frontend::{Frontend, Settings};
-use crate::shard::{Command, Entrance, Shard};
+use crate::shard::{Command, ListenerSpec, Shard};
 use crate::sys::clock::unix_seconds;
 use crate::telemetry::catalog::*;
 use crate::tls::tickets::Rotator;
 use crate::upstream::registry::Monitors;
 
-pub struct Serving {
+pub struct RunningConfig {
     pub config: Config,
-    pub host: Host,
+    pub host: PrivilegedClient,
     pub planner: Planner,
-    pub shared: Arc<Shared>,
+    pub shared: Arc<ProcessContext>,
     pub shards: Vec<Shard>,
     pub status: Arc<Status>,
     pub rotator: Rotator,
@@ -40,7 +40,7 @@ pub struct Serving {
     pub ports: Ports,
     pub admin: Option<Admin>,
     pub monitors: Monitors,
-    pub standing: Standing,
+    pub reload_status: ReloadStatus,
     /// When the next CA or CRL expires.
     pub trust_deadline: Option<SystemTime>,
 }
@@ -51,22 +51,22 @@ pub struct Change {
     pub ports: Ports,
 }
 
-impl Serving {
+impl RunningConfig {
     pub fn reload(&mut self, source: &dyn Source) {
         let _ = self.host.tell(Request::Notify(Notice::Reloading));
         let result = self.try_reload(source);
-        self.standing.report_reload(result);
+        self.reload_status.report_reload(result);
         let _ = self.host.tell(Request::Notify(Notice::Ready));
     }
 
     fn try_reload(&mut self, source: &dyn Source) -> Result<()> {
-        self.host.tell(Request::Reconsider)?;
+        self.host.tell(Request::RereadConfig)?;
         let disk = Recorder::for_reload(&self.host, &self.pipes);
         let Loaded { mut config, warnings } = source.load(&disk)?;
         disk.take_watch();
         let fixed = keep_fixed(&self.config, &mut config);
         let policy = start::kernel_tls_policy(&config.ktls, &self.shared.kernel)?;
-        let plan = self.planner.plan(&config, &disk, Occasion::Load)?;
+        let plan = self.planner.plan(&config, &disk, LoadMode::Load)?;
         let logs = Logs::open(&config.log, &self.host)?;
         let ports = self.ports.for_config(&config, self.shards.len(), &self.host)?;
 
@@ -89,13 +89,13 @@ impl Serving {
         // A new plan logs the expiry, and drops the sessions with backends, which are not verified again.
         let has_expired = self.trust_deadline.take_if(|deadline| *deadline < SystemTime::now()).is_some();
         let is_retry = changed.is_none() && !has_expired;
-        if is_retry && !self.standing.take_retry(Instant::now()) {
+        if is_retry && !self.reload_status.take_retry(Instant::now()) {
             return;
         }
         let disk = Recorder::for_reload(&self.host, &self.pipes);
-        let planned = self.planner.plan(&self.config, &disk, Occasion::FileChanged);
+        let planned = self.planner.plan(&self.config, &disk, LoadMode::FileChanged);
         let watch = disk.take_watch();
-        if is_retry && !planned.as_ref().is_ok_and(|plan| self.standing.is_bettered_by(plan.bad_files.len())) {
+        if is_retry && !planned.as_ref().is_ok_and(|plan| self.reload_status.has_fewer_errors(plan.bad_files.len())) {
             return;
         }
         let result = planned.map(|plan| {
@@ -107,7 +107,7 @@ impl Serving {
             None if has_expired => "a CA or a CRL has expired".into(),
             None => "they can be loaded now".into(),
         };
-        self.standing.report_files(result, &cause);
+        self.reload_status.report_files(result, &cause);
     }
 
     pub fn commit(&mut self, Change { config, plan, ports }: Change) {
@@ -119,7 +119,7 @@ impl Serving {
         self.trust_deadline = plan.review.trust_deadline;
         CONNECTIONS_LIMIT.gauge(&[]).set(limits.connections as f64);
         HANDSHAKES_LIMIT.gauge(&[]).set((limits.handshakes_per_shard * self.shards.len()) as f64);
-        self.standing.note_bad_files(plan.bad_files.len());
+        self.reload_status.note_bad_files(plan.bad_files.len());
 
         let now = unix_seconds(SystemTime::now());
         self.rotator.use_file(plan.ticket_keys);
@@ -165,7 +165,7 @@ impl Serving {
         let (receipt, all_done) = mpsc::channel();
         for (index, shard) in self.shards.iter().enumerate() {
             let entrances = self.ports.listeners.iter().zip(frontends).flat_map(|(port, frontend)| {
-                port.share_of(index, self.shards.len()).map(|(socket, is_shared)| Entrance {
+                port.share_of(index, self.shards.len()).map(|(socket, is_shared)| ListenerSpec {
                     socket,
                     is_shared,
                     frontend: frontend.clone(),

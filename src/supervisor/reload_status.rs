@@ -8,10 +8,10 @@ use crate::sys::clock::unix_seconds;
 use crate::telemetry::catalog::{CERTIFICATE_FILES_SKIPPED, LAST_RELOAD_SUCCESSFUL, LAST_RELOAD_TIME, RELOADS};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const MAX_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Standing {
+pub struct ReloadStatus {
     /// Kept apart, so that a renewed certificate does not hide a refused configuration.
     config_failed: bool,
     files_failed: bool,
@@ -20,7 +20,7 @@ pub struct Standing {
     retry: Option<(Instant, Duration)>,
 }
 
-impl Standing {
+impl ReloadStatus {
     pub fn report_reload(&mut self, result: Result<()>) {
         self.config_failed = result.is_err();
         self.files_failed &= result.is_err();
@@ -58,13 +58,13 @@ impl Standing {
         if !self.files_failed && self.bad_files == 0 {
             self.retry = None;
         } else if is_due || self.retry.is_none() {
-            let pause = self.retry.map_or(FIRST_PAUSE, |(_, pause)| (2 * pause).min(LONGEST_PAUSE));
+            let pause = self.retry.map_or(FIRST_PAUSE, |(_, pause)| (2 * pause).min(MAX_PAUSE));
             self.retry = Some((now + pause, pause));
         }
         is_due && self.retry.is_some()
     }
 
-    pub fn is_bettered_by(&self, bad_files: usize) -> bool {
+    pub fn has_fewer_errors(&self, bad_files: usize) -> bool {
         self.files_failed || bad_files < self.bad_files
     }
 }
@@ -75,10 +75,10 @@ mod tests {
 
     #[test]
     fn retries_back_off_and_end_with_the_trouble() {
-        let (mut standing, start) = (Standing { bad_files: 1, ..Standing::default() }, Instant::now());
+        let (mut reload_status, start) = (ReloadStatus { bad_files: 1, ..ReloadStatus::default() }, Instant::now());
         let mut retries = |bad_files, seconds: std::ops::Range<u64>| {
-            standing.bad_files = bad_files;
-            seconds.filter(|&second| standing.take_retry(start + Duration::from_secs(second))).collect::<Vec<_>>()
+            reload_status.bad_files = bad_files;
+            seconds.filter(|&second| reload_status.take_retry(start + Duration::from_secs(second))).collect::<Vec<_>>()
         };
         assert_eq!(retries(1, 0..200), [2, 6, 14, 30, 62, 122, 182]);
         assert!(retries(0, 300..400).is_empty());

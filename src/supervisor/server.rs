@@ -9,8 +9,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 
 use super::listeners::Ports;
-use super::reload::Serving;
-use super::upgrade::Estate;
+use super::reload::RunningConfig;
+use super::upgrade::InheritedState;
 use crate::config::Source;
 use crate::privsep::{Notice, Request};
 use crate::shard::Command;
@@ -37,8 +37,8 @@ enum Phase {
     Draining(Option<Instant>),
 }
 
-pub struct Server {
-    serving: Serving,
+pub struct Supervisor {
+    serving: RunningConfig,
     events: Sender<Event>,
     inbox: Receiver<Event>,
     phase: Phase,
@@ -49,9 +49,9 @@ pub struct Server {
     owes_reload: bool,
 }
 
-impl Server {
-    pub fn new(serving: Serving, events: Sender<Event>, inbox: Receiver<Event>) -> Self {
-        serving.standing.publish();
+impl Supervisor {
+    pub fn new(serving: RunningConfig, events: Sender<Event>, inbox: Receiver<Event>) -> Self {
+        serving.reload_status.publish();
         UPGRADE_FAILURES.counter(&[]).increment(0);
         Self {
             serving,
@@ -70,7 +70,7 @@ impl Server {
         self.abort();
         self.serving.admin = None;
         crate::admin::http::let_requests_finish();
-        let _ = self.serving.host.tell(Request::Withdraw);
+        let _ = self.serving.host.tell(Request::RemovePidfile);
         served
     }
 
@@ -126,11 +126,11 @@ impl Server {
 
     fn start_upgrade(&mut self) -> Result<()> {
         ensure!(std::process::id() != 1, "a container ends with its first process; replace the container instead");
-        let Serving { host, ports, rotator, pipes, status, .. } = &self.serving;
+        let RunningConfig { host, ports, rotator, pipes, status, .. } = &self.serving;
         let channel =
             UnixStream::from(host.descriptor(Request::StartSuccessor).context("cannot start the new process")?);
         let certificates = &status.in_force.load().certificates;
-        let estate = Estate {
+        let inherited = InheritedState {
             ports: ports.clone(),
             ticket_keys: rotator.export_keys(),
             pipes: pipes.clone(),
@@ -139,7 +139,7 @@ impl Server {
         let events = self.events.clone();
         std::thread::Builder::new()
             .name("upgrade".into())
-            .spawn(move || drop(events.send(Event::Upgraded(estate.hand_over(&channel)))))?;
+            .spawn(move || drop(events.send(Event::Upgraded(inherited.hand_over(&channel)))))?;
         self.is_upgrading = true;
         Ok(())
     }
@@ -162,7 +162,7 @@ impl Server {
                 let _ = host.tell(Request::DismissSuccessor);
                 if !self.is_stopping {
                     // It may have got as far as the pidfile.
-                    let _ = host.tell(Request::Announce);
+                    let _ = host.tell(Request::WritePidfile);
                 }
                 log::error!("the upgrade failed, so this process carries on: {error:#}");
                 UPGRADE_FAILURES.counter(&[]).increment(1);

@@ -11,20 +11,20 @@ use signal_hook::consts::{SIGHUP, SIGUSR2, SIGXFSZ};
 
 use super::listeners::Ports;
 use super::logs::Logs;
-use super::plan::{Occasion, Planner};
-use super::reload::{Change, Serving};
-use super::server::{Event, Server};
-use super::upgrade::{Estate, Predecessor};
+use super::plan::{LoadMode, Planner};
+use super::reload::{Change, RunningConfig};
+use super::server::{Event, Supervisor};
+use super::upgrade::{InheritedState, Predecessor};
 use crate::admin::doctor;
 use crate::admin::scrape::Status;
 use crate::config::watch::{Pipes, Recorder};
 use crate::config::{Config, Ktls, KtlsMode, Loaded, Source};
 use crate::pki::ocsp::Stapler;
 use crate::privsep::identity::Identity;
-use crate::privsep::{Host, Request};
+use crate::privsep::{PrivilegedClient, Request};
 use crate::runtime::ring;
 use crate::runtime::workers::{Size, Workers};
-use crate::service::context::Shared;
+use crate::service::context::ProcessContext;
 use crate::shard::Shard;
 use crate::sys::daemon::Daemon;
 use crate::sys::disk::LocalDisk;
@@ -32,11 +32,11 @@ use crate::sys::process;
 use crate::telemetry::catalog::KTLS_AVAILABLE;
 use crate::telemetry::log as logging;
 use crate::tls::tickets::Rotator;
-use crate::transport::ktls::probe::Abilities;
+use crate::transport::ktls::probe::KtlsSupport;
 
 type OnReady<'a> = &'a dyn Fn(&[SocketAddr]) -> Result<()>;
 
-pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Server> {
+pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Supervisor> {
     // SIGXFSZ would end the process when a log reaches the limit on file size.
     process::ignore_signals(&[SIGHUP, SIGUSR2, SIGXFSZ]);
     logging::init();
@@ -44,20 +44,26 @@ pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Server> {
     process::raise_limit(Resource::Memlock);
     process::raise_limit(Resource::Nofile);
     let Some(predecessor) = Predecessor::find()? else {
-        return start_with(Estate { ports: Ports::activated()?, ..Estate::default() }, None, source, on_ready);
+        return start_with(
+            InheritedState { ports: Ports::activated()?, ..InheritedState::default() },
+            None,
+            source,
+            on_ready,
+        );
     };
-    let started = predecessor.estate().and_then(|(estate, pipes)| start_with(estate, Some(pipes), source, on_ready));
+    let started =
+        predecessor.inherited().and_then(|(inherited, pipes)| start_with(inherited, Some(pipes), source, on_ready));
     predecessor.report(started.as_ref().map(drop));
     started
 }
 
 /// Only a successor has `config_pipes`.
 fn start_with(
-    estate: Estate,
+    inherited: InheritedState,
     config_pipes: Option<Pipes>,
     source: &dyn Source,
     on_ready: OnReady<'_>,
-) -> Result<Server> {
+) -> Result<Supervisor> {
     let is_first = config_pipes.is_none();
     let disk = Recorder::new(&LocalDisk, config_pipes.unwrap_or_default());
     let Loaded { config, warnings } = source.load(&disk)?;
@@ -65,40 +71,40 @@ fn start_with(
     let identity = Identity::look_up(&config)?;
     let daemon = (config.daemon && is_first).then(Daemon::detach).transpose().context("cannot detach")?;
     let host = match identity.is_a_drop() {
-        true => Host::with_helper(&config, source, &disk.pipes(), daemon.as_ref())?,
-        false => Host::direct(&config, &disk.pipes()),
+        true => PrivilegedClient::with_helper(&config, source, &disk.pipes(), daemon.as_ref())?,
+        false => PrivilegedClient::direct(&config, &disk.pipes()),
     };
-    disk.adopt(estate.pipes);
+    disk.adopt(inherited.pipes);
     let logs = Logs::open(&config.log, &host)?;
     logs.install();
     logging::start_writer()?;
     warnings.iter().for_each(|warning| log::warn!("{warning}"));
-    ring::probe().map_err(|error| anyhow!("{}", doctor::io_uring_mend(&error)))?;
+    ring::probe().map_err(|error| anyhow!("{}", doctor::io_uring_hint(&error)))?;
 
     let (events, inbox) = mpsc::channel();
     let count = config.shards.map_or_else(|| std::thread::available_parallelism().map(usize::from), Ok)?;
     let mut planner = Planner::new(count);
-    let plan = planner.plan(&config, &disk, Occasion::Load)?;
-    plan.must_still_serve(&estate.certificate_files, &config)?;
+    let plan = planner.plan(&config, &disk, LoadMode::Load)?;
+    plan.must_still_serve(&inherited.certificate_files, &config)?;
     let shared = shared(&config, count)?;
     let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
     let status = Arc::new(Status::new(planner.store.clone(), shards.iter().map(|shard| shard.thread).collect()));
     super::server::forward_signals(events.clone())?;
-    let ports = estate.ports.for_config(&config, count, &host)?;
-    drop(estate.ports);
+    let ports = inherited.ports.for_config(&config, count, &host)?;
+    drop(inherited.ports);
     let addresses: Vec<SocketAddr> = ports.listeners.iter().filter_map(|port| port.bound()).collect();
     on_ready(&addresses)?;
     identity.assume()?;
-    host.tell(Request::Announce)?;
+    host.tell(Request::WritePidfile)?;
 
-    let mut serving = Serving {
+    let mut serving = RunningConfig {
         config: config.clone(),
         host,
         planner,
         shared,
         shards,
         status,
-        rotator: Rotator::inherit(estate.ticket_keys),
+        rotator: Rotator::inherit(inherited.ticket_keys),
         stapler: Stapler::start()?,
         pipes: disk.pipes(),
         watch: disk.take_watch(),
@@ -106,7 +112,7 @@ fn start_with(
         ports: Ports::default(),
         admin: None,
         monitors: Default::default(),
-        standing: Default::default(),
+        reload_status: Default::default(),
         trust_deadline: None,
     };
     serving.commit(Change { config, plan, ports });
@@ -118,16 +124,16 @@ fn start_with(
         std::process::id()
     );
     daemon.map_or(Ok(()), Daemon::report_ready).context("cannot detach")?;
-    Ok(Server::new(serving, events, inbox))
+    Ok(Supervisor::new(serving, events, inbox))
 }
 
-fn shared(config: &Config, shards: usize) -> Result<Arc<Shared>> {
+fn shared(config: &Config, shards: usize) -> Result<Arc<ProcessContext>> {
     let kernel = match config.ktls.mode {
-        KtlsMode::Off => Abilities {
+        KtlsMode::Off => KtlsSupport {
             lack: Some("it was off at start; upgrade or restart to switch it on".into()),
-            ..Abilities::default()
+            ..KtlsSupport::default()
         },
-        _ => Abilities::probe(),
+        _ => KtlsSupport::probe(),
     };
     log::info!("{}", kernel_tls_policy(&config.ktls, &kernel)?);
     KTLS_AVAILABLE.gauge(&[]).set(u8::from(kernel.lack.is_none()));
@@ -137,11 +143,11 @@ fn shared(config: &Config, shards: usize) -> Result<Arc<Shared>> {
         Workers::start("disk", Size { threads: 2 * lanes + 2, threads_per_lane: lanes, waiting_per_lane: 1 << 20 })?;
     let signing =
         Workers::start("signing", Size { threads: 2 * lanes, threads_per_lane: lanes, waiting_per_lane: 1024 })?;
-    Ok(Arc::new(Shared { admission: Arc::default(), kernel, disk, signing }))
+    Ok(Arc::new(ProcessContext { admission: Arc::default(), kernel, disk, signing }))
 }
 
 /// Says what applies, or why `always` cannot.
-pub fn kernel_tls_policy(settings: &Ktls, kernel: &Abilities) -> Result<String> {
+pub fn kernel_tls_policy(settings: &Ktls, kernel: &KtlsSupport) -> Result<String> {
     const NO_REKEY: &str = "this kernel cannot change keys (Linux 6.14 can)";
     let when = match (settings.mode, &kernel.lack) {
         (KtlsMode::Off, _) => return Ok("kernel TLS is off".into()),
@@ -159,7 +165,12 @@ pub fn kernel_tls_policy(settings: &Ktls, kernel: &Abilities) -> Result<String> 
     })
 }
 
-fn start_shards(count: usize, is_automatic: bool, shared: &Arc<Shared>, events: &Sender<Event>) -> Result<Vec<Shard>> {
+fn start_shards(
+    count: usize,
+    is_automatic: bool,
+    shared: &Arc<ProcessContext>,
+    events: &Sender<Event>,
+) -> Result<Vec<Shard>> {
     let mut cpus = process::allowed_cpus()?;
     // Under a CPU quota, every container on a node would otherwise pin itself to the same first few.
     if is_automatic && count < cpus.len() {

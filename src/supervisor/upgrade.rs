@@ -61,14 +61,14 @@ enum Reply {
 }
 
 #[derive(Default)]
-pub struct Estate {
+pub struct InheritedState {
     pub ports: Ports,
     pub ticket_keys: Vec<RandomKey>,
     pub pipes: Pipes,
     pub certificate_files: Vec<String>,
 }
 
-impl Estate {
+impl InheritedState {
     /// Returns the successor's process id once it serves.
     pub fn hand_over(self, successor: &UnixStream) -> Result<u32> {
         let describe = |port: &Port| OfferedPort {
@@ -103,7 +103,7 @@ impl Estate {
 }
 
 impl Offer {
-    pub fn accept(self, descriptors: Vec<OwnedFd>) -> Result<Estate> {
+    pub fn accept(self, descriptors: Vec<OwnedFd>) -> Result<InheritedState> {
         ensure!(
             self.version == VERSION,
             "the running process speaks upgrade version {}, and this one {VERSION}: restart instead",
@@ -115,7 +115,7 @@ impl Offer {
             ensure!(count > 0 && sockets.len() == count, "the sockets of {address} did not arrive");
             ports.spare.push(Port { address, sockets, is_activated: activated });
         }
-        Ok(Estate {
+        Ok(InheritedState {
             ports,
             ticket_keys: self.ticket_keys,
             pipes: self.pipes,
@@ -134,7 +134,7 @@ impl Predecessor {
     }
 
     /// With the pipes that the configuration may be read from.
-    pub fn estate(&self) -> Result<(Estate, Pipes)> {
+    pub fn inherited(&self) -> Result<(InheritedState, Pipes)> {
         const FAILURE: &str = "cannot take over from the running process";
         let (greeting, _) = channel::receive::<Greeting>(&self.0).context(FAILURE)?;
         let (offer, descriptors) = channel::receive::<Offer>(&self.0).context(FAILURE)?;
@@ -162,15 +162,15 @@ mod tests {
         "certificate_files":["/etc/site.pem"]}"#;
     const VERSION_1_GREETING: &str = r#"{"config_pipes":{}}"#;
 
-    fn accept(text: &[u8]) -> Result<Estate> {
+    fn accept(text: &[u8]) -> Result<InheritedState> {
         let (first, second) = UnixStream::pair().unwrap();
         serde_json::from_slice::<Offer>(text)?.accept(vec![first.into(), second.into()])
     }
 
     #[test]
     fn version_1_is_read_and_a_later_one_refused() {
-        let estate = accept(VERSION_1.as_bytes()).unwrap();
-        assert_eq!((estate.ports.spare[0].sockets.len(), estate.ticket_keys.len()), (2, 1));
+        let inherited = accept(VERSION_1.as_bytes()).unwrap();
+        assert_eq!((inherited.ports.spare[0].sockets.len(), inherited.ticket_keys.len()), (2, 1));
         serde_json::from_str::<Greeting>(VERSION_1_GREETING).unwrap();
         let later = VERSION_1.replace("\"version\":1", "\"version\":2");
         assert!(accept(later.as_bytes()).err().unwrap().to_string().contains("restart instead"));
@@ -182,7 +182,9 @@ mod tests {
         for _ in 0..3000 {
             let mut text = VERSION_1.as_bytes().to_vec();
             text[random.usize(..VERSION_1.len())] = random.choice(*b"0129\"[],:x").unwrap();
-            assert!(accept(&text).iter().flat_map(|estate| estate.ports.all()).all(|port| !port.sockets.is_empty()));
+            assert!(
+                accept(&text).iter().flat_map(|inherited| inherited.ports.all()).all(|port| !port.sockets.is_empty())
+            );
         }
     }
 }

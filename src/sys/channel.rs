@@ -18,7 +18,7 @@ use zeroize::Zeroizing;
 
 use super::secret_buffer::SecretBuffer;
 
-const LARGEST_MESSAGE: usize = 64 << 20;
+const MAX_MESSAGE: usize = 64 << 20;
 
 pub fn send(mut socket: &UnixStream, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut body = SecretBuffer::default();
@@ -41,7 +41,7 @@ pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, V
         socket.read_exact(&mut bytes).map(|()| u32::from_be_bytes(bytes) as usize)
     };
     let (length, count) = (number()?, number()?);
-    if length > LARGEST_MESSAGE || count > 1 << 20 {
+    if length > MAX_MESSAGE || count > 1 << 20 {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "the message is too large"));
     }
     let mut descriptors = Vec::new();

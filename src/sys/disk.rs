@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 use super::secret_buffer::SecretBuffer;
 
 /// Far above any real file of this kind, and it keeps `/dev/zero` from filling the memory.
-const LARGEST_FILE: u64 = 256 << 20;
+const MAX_FILE: u64 = 256 << 20;
 
 /// A file's bytes, wiped when dropped since they may be a private key.
 pub type Contents = Zeroizing<Vec<u8>>;
@@ -29,7 +29,7 @@ pub trait Disk: Sync {
     fn stamp(&self, path: &Path) -> io::Result<Stamp>;
 
     /// The same, for something whose changes are no reason to reload.
-    fn glance(&self, path: &Path) -> io::Result<Stamp> {
+    fn stat_unwatched(&self, path: &Path) -> io::Result<Stamp> {
         self.stamp(path)
     }
 }
@@ -98,10 +98,10 @@ impl Disk for LocalDisk {
 }
 
 pub fn read_all(file: File) -> io::Result<Contents> {
-    let mut buffer = SecretBuffer::with_capacity(file.metadata()?.len().min(LARGEST_FILE + 1) as usize);
-    buffer.fill_from(file.take(LARGEST_FILE + 1))?;
+    let mut buffer = SecretBuffer::with_capacity(file.metadata()?.len().min(MAX_FILE + 1) as usize);
+    buffer.fill_from(file.take(MAX_FILE + 1))?;
     let contents = buffer.into_bytes();
-    if contents.len() as u64 > LARGEST_FILE {
+    if contents.len() as u64 > MAX_FILE {
         return Err(io::Error::other("it is larger than 256 MiB"));
     }
     Ok(contents)

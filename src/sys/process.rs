@@ -58,7 +58,7 @@ pub fn disarm_descriptors(kept: BorrowedFd<'_>) {
 }
 
 /// Leaves `descriptor` open, under the same number, in the program that `command` starts.
-pub fn bequeath(command: &mut Command, descriptor: BorrowedFd<'_>) {
+pub fn inherit_fd(command: &mut Command, descriptor: BorrowedFd<'_>) {
     let number = descriptor.as_raw_fd();
     // SAFETY: the closure makes one async-signal-safe system call, which is harmless for any number.
     unsafe { command.pre_exec(move || Ok(checked(libc::fcntl(number, libc::F_SETFD, 0) as isize).map(drop)?)) };

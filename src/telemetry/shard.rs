@@ -11,14 +11,14 @@ use super::registry::Labels;
 use crate::config::Cipher;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum Direction {
     /// From the client.
     In,
     Out,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Path {
+pub enum TransferMethod {
     UserSpace,
     Splice,
     Sendfile,
@@ -35,7 +35,7 @@ pub enum TicketResult {
 
 /// What a handshake agreed on.
 #[derive(Clone, Copy, Debug)]
-pub struct Agreement {
+pub struct Negotiated {
     pub cipher: &'static Cipher,
     /// None for a resumed TLS 1.2 session, which has no key exchange.
     pub group: Option<crate::config::Group>,
@@ -75,9 +75,9 @@ impl ShardMetrics {
         let shard = index.to_string();
         let own = [("shard", shard.as_str())];
         let by = |metric: Metric, label, value| metric.counter(&[own[0], (label, value)]);
-        let bytes = |way, path| match (way, path) {
+        let bytes = |direction, path| match (direction, path) {
             ("in", "sendfile") => Counter::noop(),
-            _ => BYTES.counter(&[own[0], ("direction", way), ("path", path)]),
+            _ => BYTES.counter(&[own[0], ("direction", direction), ("path", path)]),
         };
         let metrics = Self {
             open: CONNECTIONS_OPEN.gauge(&own),
@@ -88,11 +88,12 @@ impl ShardMetrics {
             connect_duration: BACKEND_CONNECT_DURATION.histogram(&own),
             offloads: KTLS_OFFLOADS.counter(&own),
             probes: PROBES.counter(&own),
-            bytes: ["in", "out"].map(|way| ["user_space", "splice", "sendfile"].map(|path| bytes(way, path))),
+            bytes: ["in", "out"]
+                .map(|direction| ["user_space", "splice", "sendfile"].map(|path| bytes(direction, path))),
             tickets: ["issued", "accepted", "expired", "unknown_key", "invalid"].map(|is| by(TICKETS, "result", is)),
             cache_lookups: ["miss", "hit"].map(|result| by(CACHE_LOOKUPS, "result", result)),
             fallbacks: Fallback::NAMES.map(|reason| by(KTLS_FALLBACKS, "reason", reason)),
-            rekeys: ["in", "out"].map(|way| by(KTLS_REKEYS, "direction", way)),
+            rekeys: ["in", "out"].map(|direction| by(KTLS_REKEYS, "direction", direction)),
             made: RefCell::default(),
             shard: shard.clone(),
         };
@@ -104,8 +105,8 @@ impl ShardMetrics {
         metrics
     }
 
-    pub fn moved(&self, way: Way, path: Path, bytes: usize) {
-        self.bytes[way as usize][path as usize].increment(bytes as u64);
+    pub fn moved(&self, direction: Direction, path: TransferMethod, bytes: usize) {
+        self.bytes[direction as usize][path as usize].increment(bytes as u64);
     }
 
     pub fn ticket(&self, result: TicketResult) {
@@ -120,11 +121,11 @@ impl ShardMetrics {
         self.fallbacks[reason as usize].increment(1);
     }
 
-    pub fn rekeys(&self, way: Way) -> Counter {
-        self.rekeys[way as usize].clone()
+    pub fn rekeys(&self, direction: Direction) -> Counter {
+        self.rekeys[direction as usize].clone()
     }
 
-    pub fn handshake(&self, Agreement { cipher, group, resumed }: Agreement) {
+    pub fn handshake(&self, Negotiated { cipher, group, resumed }: Negotiated) {
         self.add(Series::Handshake(cipher.id, group, resumed), 1, || {
             let kind = if resumed { "resumed" } else { "full" };
             let (version, group) = (cipher.version.name(), group.map_or("none", |group| group.name()));

@@ -8,7 +8,7 @@ use ahash::AHashMap;
 use zeroize::Zeroizing;
 
 /// With a client's certificate chain in it, a session is a few KiB.
-const LARGEST_SESSION: usize = 16 << 10;
+const MAX_SESSION: usize = 16 << 10;
 
 type Id = [u8; 32];
 
@@ -40,7 +40,7 @@ impl Caches {
 
     pub fn put(&self, id: &[u8], policy: [u8; 32], session: Zeroizing<Vec<u8>>, expiry: u64) -> bool {
         let Some((id, mut cache)) = self.owner(id) else { return false };
-        if session.len() > LARGEST_SESSION || cache.capacity == 0 {
+        if session.len() > MAX_SESSION || cache.capacity == 0 {
             return false;
         }
         cache.entries.insert(id, Entry { policy, session });

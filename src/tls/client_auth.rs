@@ -13,7 +13,7 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::{CertificateError, Error};
 
 use self::verifier::Verifier;
-use crate::pki::certs::x509::{Facts, date};
+use crate::pki::certs::x509::{CertInfo, date};
 use crate::pki::trust::{Refusal, Trust, system_time};
 
 pub struct ClientPolicy {
@@ -44,13 +44,13 @@ impl ClientPolicy {
 
 /// When the first of these certificates expires.
 pub fn chain_expiry(leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'_>]) -> Option<SystemTime> {
-    let others = intermediates.iter().filter_map(|der| Facts::parse(der)).map(|facts| facts.not_after);
-    Some(others.fold(Facts::parse(leaf)?.not_after, SystemTime::min))
+    let others = intermediates.iter().filter_map(|der| CertInfo::parse(der)).map(|facts| facts.not_after);
+    Some(others.fold(CertInfo::parse(leaf)?.not_after, SystemTime::min))
 }
 
 /// As the client wrote it, control characters included.
 pub fn common_name(cert: &CertificateDer<'_>) -> Option<String> {
-    Facts::parse(cert)?.common_name
+    CertInfo::parse(cert)?.common_name
 }
 
 /// Says in plain words why a client's certificate was refused. `None` if `error` is not about one.

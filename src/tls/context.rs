@@ -9,7 +9,7 @@ use super::resumption::Validity;
 use crate::telemetry::shard::TicketResult;
 
 #[derive(Debug, Default)]
-pub struct Notes {
+pub struct HandshakeContext {
     /// Set by the caller on a shard: a slow key then refuses to sign, and sets `slow_lane`.
     pub must_not_block: bool,
     /// The lane of the signing pool that this step has to be repeated on.
@@ -28,10 +28,10 @@ pub struct Notes {
 }
 
 thread_local! {
-    static CURRENT: RefCell<Notes> = RefCell::default();
+    static CURRENT: RefCell<HandshakeContext> = RefCell::default();
 }
 
-impl Notes {
+impl HandshakeContext {
     pub fn lend<T>(&mut self, step: impl FnOnce() -> T) -> T {
         CURRENT.set(std::mem::take(self));
         let result = step();
@@ -40,6 +40,6 @@ impl Notes {
     }
 }
 
-pub(super) fn with<T>(change: impl FnOnce(&mut Notes) -> T) -> T {
+pub(super) fn with<T>(change: impl FnOnce(&mut HandshakeContext) -> T) -> T {
     CURRENT.with_borrow_mut(change)
 }

@@ -72,7 +72,7 @@ pub enum Control {
 
 impl Controls {
     /// The same allowance as rustls gives in user space.
-    const MOST_WITHOUT_DATA: u8 = 32;
+    const MAX_WITHOUT_DATA: u8 = 32;
 
     pub fn new(is_tls13: bool) -> Self {
         Self { is_tls13, since_data: 0 }
@@ -86,7 +86,7 @@ impl Controls {
         const WARNING: u8 = 1;
         const USER_CANCELED: u8 = 90;
         self.since_data = self.since_data.saturating_add(1);
-        if self.since_data > Self::MOST_WITHOUT_DATA {
+        if self.since_data > Self::MAX_WITHOUT_DATA {
             return Err(TlsError::Flood);
         }
         Ok(match (kind, record, self.is_tls13) {

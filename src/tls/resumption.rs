@@ -147,7 +147,7 @@ impl fmt::Debug for Resumption {
 
 #[cfg(test)]
 mod tests {
-    use super::super::context::Notes;
+    use super::super::context::HandshakeContext;
     use super::super::tickets::Rotator;
     use super::*;
 
@@ -163,8 +163,8 @@ mod tests {
     #[test]
     fn renewing_a_ticket_does_not_prolong_its_session() {
         let resumption = resumption();
-        let first = Notes::default().lend(|| resumption.enclose(b"session", START));
-        let renewed = Notes::default().lend(|| {
+        let first = HandshakeContext::default().lend(|| resumption.enclose(b"session", START));
+        let renewed = HandshakeContext::default().lend(|| {
             assert_eq!(resumption.disclose(&first, START + LIFETIME).unwrap(), b"session");
             resumption.enclose(b"session", START + LIFETIME)
         });
@@ -174,7 +174,7 @@ mod tests {
     #[test]
     fn a_session_ends_with_the_client_certificate() {
         let resumption = resumption();
-        let mut notes = Notes { client_certificate_expiry: Some(START + 60), ..Notes::default() };
+        let mut notes = HandshakeContext { client_certificate_expiry: Some(START + 60), ..HandshakeContext::default() };
         let enclosed = notes.lend(|| resumption.enclose(b"session", START));
         assert!(resumption.disclose(&enclosed, START + 60).is_some());
         assert_eq!(resumption.disclose(&enclosed, START + 61), None);

@@ -10,12 +10,12 @@ use rustls::{ClientConfig, CommonState, HandshakeKind, ServerConfig};
 
 use super::kernel::KernelKeys;
 use super::{TlsError, provider};
-use crate::telemetry::shard::Agreement;
+use crate::telemetry::shard::Negotiated;
 
 /// Room for the largest handshake message in records of any sensible size.
-pub const MOST_UNFINISHED: usize = 96 << 10;
+pub const MAX_UNFINISHED: usize = 96 << 10;
 /// Far more than any honest run of tickets, key updates and empty records.
-pub const MOST_BYTES_WITHOUT_DATA: usize = 64 << 10;
+pub const MAX_BYTES_WITHOUT_DATA: usize = 64 << 10;
 const HEADER: usize = 5;
 
 pub struct Session {
@@ -68,13 +68,13 @@ impl Session {
         Self { connection, unfinished: Vec::new(), bytes_without_data: 0, peer_closed: false }
     }
 
-    /// What the next `wire` given to [`Self::absorb`] must start with.
+    /// What the next `wire` given to [`Self::read_records`] must start with.
     pub fn unfinished(&self) -> &[u8] {
         &self.unfinished
     }
 
     /// Processes every whole record in `wire`. After an error, `output` holds the data before it and our alert.
-    pub fn absorb(&mut self, wire: &mut [u8], output: &mut Output<'_>) -> Result<(), TlsError> {
+    pub fn read_records(&mut self, wire: &mut [u8], output: &mut Output<'_>) -> Result<(), TlsError> {
         let was_handshaking = self.is_handshaking();
         let (mut consumed, mut had_data) = (0, false);
         loop {
@@ -95,7 +95,7 @@ impl Session {
         // RFC 8446, section 6.1: whatever follows close_notify is ignored.
         self.unfinished = if self.peer_closed { Vec::new() } else { wire[consumed..].to_vec() };
         self.bytes_without_data = if had_data || was_handshaking { 0 } else { self.bytes_without_data + consumed };
-        if self.unfinished.len() > MOST_UNFINISHED || self.bytes_without_data > MOST_BYTES_WITHOUT_DATA {
+        if self.unfinished.len() > MAX_UNFINISHED || self.bytes_without_data > MAX_BYTES_WITHOUT_DATA {
             return Err(TlsError::Flood);
         }
         Ok(())
@@ -166,9 +166,9 @@ impl Session {
         self.peer_closed
     }
 
-    pub fn agreement(&self) -> Option<Agreement> {
+    pub fn negotiated(&self) -> Option<Negotiated> {
         let state = self.state();
-        Some(Agreement {
+        Some(Negotiated {
             cipher: provider::cipher_of(state.negotiated_cipher_suite()?)?,
             group: state.negotiated_key_exchange_group().and_then(|group| provider::group_of(group.name())),
             resumed: state.handshake_kind()? == HandshakeKind::Resumed,

@@ -141,8 +141,10 @@ impl Stream {
                 buffer[count..count + data.len()].copy_from_slice(data);
                 count += data.len();
             };
-            session
-                .absorb(&mut wire[..start + length], &mut Output { plaintext: &mut plaintext, reply: &mut reply })?;
+            session.read_records(
+                &mut wire[..start + length],
+                &mut Output { plaintext: &mut plaintext, reply: &mut reply },
+            )?;
             Ok(if session.peer_closed() { Received::End(End::Clean) } else { Received::Nothing })
         });
         if !self.is_sealed {
@@ -285,9 +287,9 @@ impl Stream {
         ready!(self.socket.poll_readable(context));
         let has_ended = buffers::with_plaintext(|buffer| match self.layer {
             Layer::Kernel(_) => {
-                !matches!(self.read(buffer, buffers::LARGEST_BATCH), Ok(Received::Data(_) | Received::Nothing))
+                !matches!(self.read(buffer, buffers::MAX_BATCH), Ok(Received::Data(_) | Received::Nothing))
             }
-            _ => !matches!(self.socket.read(&mut buffer[..buffers::LARGEST_BATCH]), Ok(1..) | Err(Errno::AGAIN)),
+            _ => !matches!(self.socket.read(&mut buffer[..buffers::MAX_BATCH]), Ok(1..) | Err(Errno::AGAIN)),
         });
         if has_ended { Poll::Ready(()) } else { self.read_again(context) }
     }

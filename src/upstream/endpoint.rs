@@ -12,7 +12,7 @@ use std::time::Instant;
 use socket2::SockAddr;
 
 const FIRST_EJECTION_MS: u64 = 250;
-const LONGEST_EJECTION_MS: u64 = 8000;
+const MAX_EJECTION_MS: u64 = 8000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
@@ -71,7 +71,7 @@ impl Endpoint {
 
     fn eject(&self, now: Instant) {
         let earlier = self.ejections.fetch_add(1, Relaxed).min(8);
-        self.ejected_until.store(millis(now) + LONGEST_EJECTION_MS.min(FIRST_EJECTION_MS << earlier), Relaxed);
+        self.ejected_until.store(millis(now) + MAX_EJECTION_MS.min(FIRST_EJECTION_MS << earlier), Relaxed);
     }
 
     /// Returns whether this changed [`Self::is_up`], as the next does.

@@ -64,19 +64,19 @@ impl Group {
 
 /// What outlives a reload: each name's last answer, and each address's health.
 #[derive(Default)]
-pub struct Directory(Mutex<Known>);
+pub struct BackendRegistry(Mutex<RegistryState>);
 
 #[derive(Default)]
-struct Known {
+struct RegistryState {
     answers: HashMap<(String, u16), Vec<SocketAddr>>,
     endpoints: HashMap<Address, Weak<Endpoint>>,
-    questions: Vec<Question>,
+    questions: Vec<CheckKey>,
 }
 
 /// What a health check asks, and how: its path, host, PROXY header and TLS.
-type Question = (Option<String>, Option<String>, Option<SendProxy>, Option<BackendTls>);
+type CheckKey = (Option<String>, Option<String>, Option<SendProxy>, Option<BackendTls>);
 
-impl Known {
+impl RegistryState {
     /// One question keeps its bit, and so its verdicts, across reloads.
     fn check(&mut self, settings: &Backends) -> Checks {
         let Some(check) = &settings.health_check else { return 0 };
@@ -89,7 +89,7 @@ impl Known {
     }
 }
 
-impl Directory {
+impl BackendRegistry {
     /// Returns a warning for each lookup that failed. Its last answer stays.
     pub fn resolve(&self, group: &Group) -> Vec<String> {
         let mut warnings = Vec::new();
@@ -167,7 +167,7 @@ impl Directory {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Known> {
+    fn lock(&self) -> MutexGuard<'_, RegistryState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -188,7 +188,7 @@ impl Stop {
 }
 
 impl Monitors {
-    pub fn start(groups: &[Arc<Group>], directory: &Arc<Directory>) -> Self {
+    pub fn start(groups: &[Arc<Group>], directory: &Arc<BackendRegistry>) -> Self {
         let mut monitors = Self { groups: groups.to_vec(), running: Vec::new() };
         for group in groups {
             if group.names().next().is_some() {

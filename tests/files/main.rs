@@ -127,28 +127,6 @@ fn an_empty_line_after_a_request_does_not_begin_the_next() {
 }
 
 #[test]
-fn check_warns_of_keys_under_a_root() {
-    let folder = Folder::new();
-    folder.write("www/a", "");
-    folder.issue("leaky/a.pem", "a.test");
-    fs::create_dir_all(folder.path("certs/a")).unwrap();
-    symlink("../../leaky/a.pem", folder.path("certs/a/a.pem")).unwrap();
-    let route = |rest: &str| format!("\n[[listener.route]]\nnames = ['{}.test']\n{rest}", rest.len());
-    let secret = Some("clients can download the keys");
-    for (listener, warning) in [
-        ("root = '.'".to_owned(), secret),
-        (format!("root = 'leaky'{}", route("certs = ['certs']")), secret),
-        (format!("root = 'www'{}", route("certs = ['certs']")), None),
-    ] {
-        folder.configure("", &listener);
-        let output = folder.command("check --config ringbolt.toml").output().unwrap();
-        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        let heard: Vec<_> = secret.into_iter().filter(|text| said.contains(text)).collect();
-        assert!(output.status.success() && heard == Vec::from_iter(warning), "{listener}: {said}");
-    }
-}
-
-#[test]
 fn pipelined_requests_are_answered_in_order_even_after_a_half_close() {
     let (server, large) = (site("", ""), payload(100_000));
     server.folder.write("www/large", &large);

@@ -27,7 +27,7 @@ use crate::sys::disk::Disk;
 
 /// Stands for "no timeout", which the typed configuration cannot say.
 const UNLIMITED: Duration = Duration::from_secs(365 * 86_400);
-const LARGEST_NUMBER: i64 = i32::MAX as i64;
+const MAX_NUMBER: i64 = i32::MAX as i64;
 
 fn read_text(path: &Path, disk: &dyn Disk) -> Result<String> {
     let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
@@ -90,7 +90,7 @@ impl Setting {
 
     /// `None` for zero.
     fn count(&self) -> Result<Option<usize>> {
-        Ok(Some(self.number(0..=LARGEST_NUMBER)? as usize).filter(|&count| count > 0))
+        Ok(Some(self.number(0..=MAX_NUMBER)? as usize).filter(|&count| count > 0))
     }
 
     /// `None` for zero.

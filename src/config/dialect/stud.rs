@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::getopt::Takes::{Nothing, Value};
 use super::getopt::{CommandLine, Flag};
 use super::hitch::{Program, SHARED_FLAGS, Settings};
-use super::{LARGEST_NUMBER, Notes, Setting, read_text};
+use super::{MAX_NUMBER, Notes, Setting, read_text};
 use crate::config::{Loaded, Source};
 use crate::sys::disk::Disk;
 
@@ -87,7 +87,7 @@ fn apply(setting: &Setting, settings: &mut Settings) -> Result<()> {
         "ssl" => settings.notes.add(setting, "dropped SSLv3, TLSv1.0, TLSv1.1; clients use TLSv1.3 or TLSv1.2 instead"),
         "write-proxy" => settings.apply(&setting.restated("write-proxy-v1", &setting.value))?,
         "workers" | "keepalive" if setting.text() != "auto" => {
-            setting.number(1..=LARGEST_NUMBER)?;
+            setting.number(1..=MAX_NUMBER)?;
             settings.apply(setting)?;
         }
         _ => settings.apply_flag(setting)?,

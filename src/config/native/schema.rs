@@ -23,7 +23,7 @@ pub struct File {
     pub ktls: Option<KtlsMode>,
     pub ktls_threshold: Option<Bytes>,
     pub ktls_without_rekey: Option<bool>,
-    pub ktls_records_per_key: Option<Count<256, { Ktls::MOST_RECORDS_PER_KEY as usize }>>,
+    pub ktls_records_per_key: Option<Count<256, { Ktls::MAX_RECORDS_PER_KEY as usize }>>,
     #[serde(default)]
     pub admin: Admin,
     #[serde(default)]

@@ -1,6 +1,6 @@
 //! Follows one HTTP/1.1 reply to its end, without keeping its body.
 
-const LONGEST_HEAD: usize = 64 << 10;
+const MAX_HEAD: usize = 64 << 10;
 const MALFORMED: &str = "the reply is not well-formed HTTP/1.1";
 
 #[derive(Default)]
@@ -72,7 +72,7 @@ impl Reply {
         let end = bytes.iter().position(|byte| *byte == b'\n');
         let taken = end.map_or(bytes.len(), |end| end + 1);
         self.partial.extend_from_slice(&bytes[..taken]);
-        if self.partial.len() > LONGEST_HEAD {
+        if self.partial.len() > MAX_HEAD {
             return Err("the head of the reply is over 64 KiB".into());
         }
         let head_is_whole = || self.partial.ends_with(b"\n\r\n") || self.partial.ends_with(b"\n\n");

@@ -9,7 +9,7 @@ use aws_lc_rs::digest;
 use rustls::sign::SigningKey;
 
 use super::material::{Material, Secret};
-use super::x509::{Facts, date};
+use super::x509::{CertInfo, date};
 use super::{Certificate, Key, KeyKind, Signing};
 use crate::sys::disk::Contents;
 
@@ -70,7 +70,7 @@ impl Parts<'_> {
         pool.extend(self.issuers.iter().flat_map(|part| &part.material.certificates).cloned());
         // A root that only a side file holds is there for OCSP, and would be dead weight in a handshake.
         let sendable = pool.iter().enumerate().filter(|(index, facts)| *index < given || !facts.is_self_issued());
-        let sendable: Vec<&Facts> = sendable.map(|(_, facts)| facts).collect();
+        let sendable: Vec<&CertInfo> = sendable.map(|(_, facts)| facts).collect();
 
         let mut certificates: Vec<Arc<Certificate>> = Vec::new();
         let mut warnings = Vec::new();
@@ -104,7 +104,7 @@ impl Parts<'_> {
             warnings.push(format!("{failure:#} (its other key is used)"));
         }
 
-        let is_used = |facts: &&Facts| certificates.iter().any(|made| made.chain().contains(&facts.der));
+        let is_used = |facts: &&CertInfo| certificates.iter().any(|made| made.chain().contains(&facts.der));
         warnings.extend(pool[..given].iter().filter(|facts| !is_used(facts)).map(|facts| {
             format!("{file}: the certificate {} is no part of the chain and is left out: remove it", facts.subject)
         }));
@@ -112,10 +112,10 @@ impl Parts<'_> {
     }
 
     /// Returns the keys that opened, and why the first of the others did not.
-    fn open_keys(&self, pool: &mut Vec<Facts>) -> (Vec<Key>, Option<anyhow::Error>) {
+    fn open_keys(&self, pool: &mut Vec<CertInfo>) -> (Vec<Key>, Option<anyhow::Error>) {
         let passphrase = self.passphrase.map(|passphrase| passphrase.as_slice());
         let mut results = Vec::new();
-        let mut open = |part: &Part, secret: &Secret, pool: &mut Vec<Facts>| {
+        let mut open = |part: &Part, secret: &Secret, pool: &mut Vec<CertInfo>| {
             let keys = match secret.open(&part.path, passphrase, pool) {
                 Ok(keys) => keys.iter().map(|der| Key::from_der(der)).collect(),
                 Err(error) => vec![Err(error)],
@@ -130,7 +130,7 @@ impl Parts<'_> {
         for part in self.key_files() {
             part.material.secrets.iter().for_each(|secret| open(part, secret, pool));
             // Some keep the chain with the key. Another site's certificate in that file is not wanted.
-            let wanted = |other: &&Facts| other.is_ca && other.is_only_an_authority();
+            let wanted = |other: &&CertInfo| other.is_ca && other.is_only_an_authority();
             pool.extend(part.material.certificates.iter().filter(wanted).cloned());
         }
         if let Keys::Token(uri) = self.keys {
@@ -142,7 +142,7 @@ impl Parts<'_> {
     }
 
     /// Always fails, with the most telling reason.
-    fn explain_failure(&self, pool: &[Facts], failure: Option<anyhow::Error>) -> anyhow::Result<()> {
+    fn explain_failure(&self, pool: &[CertInfo], failure: Option<anyhow::Error>) -> anyhow::Result<()> {
         let file = self.main.path.display();
         let likely_leaf = pool.iter().min_by_key(|facts| (facts.is_only_an_authority(), facts.is_ca));
         likely_leaf.map(|leaf| leaf.public_key.kind()).transpose().with_context(|| file.to_string())?;
@@ -167,14 +167,14 @@ impl Parts<'_> {
 }
 
 /// A renewal that kept the key may have been appended to the old file.
-fn leaf_of<'a>(key: &Key, pool: &'a [Facts]) -> Option<&'a Facts> {
+fn leaf_of<'a>(key: &Key, pool: &'a [CertInfo]) -> Option<&'a CertInfo> {
     let now = SystemTime::now();
     let own = pool.iter().rev().filter(|facts| key.belongs_to(&facts.public_key));
     own.max_by_key(|facts| (!facts.is_only_an_authority(), facts.is_valid_at(now), facts.not_after))
 }
 
 /// Each certificate comes before its issuers. Cross-signed twins all stay, since clients differ in their roots.
-fn chain_of<'a>(leaf: &'a Facts, pool: &[&'a Facts]) -> Vec<&'a Facts> {
+fn chain_of<'a>(leaf: &'a CertInfo, pool: &[&'a CertInfo]) -> Vec<&'a CertInfo> {
     let mut chain = vec![leaf];
     let mut next = 0;
     while let Some(&link) = chain.get(next) {

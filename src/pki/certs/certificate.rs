@@ -13,7 +13,7 @@ use rustls::sign::CertifiedKey;
 use zeroize::Zeroizing;
 
 use super::Key;
-use super::x509::Facts;
+use super::x509::CertInfo;
 use crate::pki::ocsp::Staple;
 
 pub struct Certificate {
@@ -67,13 +67,14 @@ impl Certificate {
         let now = rcgen::date_time_ymd(1970, 1, 1) + SystemTime::now().duration_since(UNIX_EPOCH)?;
         (params.not_before, params.not_after) = (now - DAY, now + 365 * DAY);
         let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-        let leaf = Facts::parse(params.self_signed(&pair)?.der()).context("cannot make a self-signed certificate")?;
+        let leaf =
+            CertInfo::parse(params.self_signed(&pair)?.der()).context("cannot make a self-signed certificate")?;
         let key = Key::from_der(&Zeroizing::new(pair.serialize_der()))?;
         Ok(Self::new("(self-signed)".into(), &[&leaf], None, key))
     }
 
     /// `chain` starts with the key's own certificate.
-    pub(super) fn new(origin: PathBuf, chain: &[&Facts], issuer: Option<&Facts>, key: Key) -> Self {
+    pub(super) fn new(origin: PathBuf, chain: &[&CertInfo], issuer: Option<&CertInfo>, key: Key) -> Self {
         let leaf = chain[0];
         Self {
             origin,

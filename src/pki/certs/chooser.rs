@@ -9,7 +9,7 @@ use rustls::{CipherSuite, NamedGroup, SignatureScheme};
 
 use super::{Certificate, KeyKind};
 
-const LONGEST_NAME: usize = 255;
+const MAX_NAME: usize = 255;
 
 /// Elliptic keys before RSA, which costs more to sign with, and otherwise in the order given.
 type Candidates = Vec<Arc<Certificate>>;
@@ -81,7 +81,7 @@ impl Chooser {
     /// Exact matches, then wildcards.
     fn named(&self, name: &str) -> [&[Arc<Certificate>]; 2] {
         let name = name.strip_suffix('.').unwrap_or(name);
-        let mut buffer = [0; LONGEST_NAME];
+        let mut buffer = [0; MAX_NAME];
         let Some(lower) = buffer.get_mut(..name.len()) else { return [&[]; 2] };
         lower.copy_from_slice(name.as_bytes());
         lower.make_ascii_lowercase();

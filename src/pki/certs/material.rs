@@ -10,7 +10,7 @@ use x509_parser::prelude::{CertificateRevocationList, FromDer};
 use zeroize::Zeroizing;
 
 use super::pem;
-use super::x509::{Facts, children, values};
+use super::x509::{CertInfo, children, values};
 use crate::config::text;
 use crate::sys::disk::Contents;
 
@@ -36,7 +36,7 @@ pub fn parse_crls(path: &Path, bytes: &[u8]) -> anyhow::Result<Vec<CertificateRe
 
 #[derive(Default)]
 pub struct Material {
-    pub certificates: Vec<Facts>,
+    pub certificates: Vec<CertInfo>,
     pub secrets: Vec<Secret>,
     pub crls: Vec<CertificateRevocationListDer<'static>>,
     /// It has PEM blocks of no use here, such as DH parameters or a certificate request.
@@ -102,7 +102,7 @@ impl Material {
 
     /// Says whether `der` was recognised.
     fn add_der(&mut self, der: &[u8]) -> bool {
-        if let Some(facts) = Facts::parse(der) {
+        if let Some(facts) = CertInfo::parse(der) {
             self.certificates.push(facts);
             return true;
         }
@@ -126,7 +126,7 @@ impl Material {
         let fields = children(children(signed_data)?.first()?)?;
         for set in fields.into_iter().filter(|field| matches!(field, [FIRST_TAGGED | 0xa1, ..])) {
             for der in children(set)? {
-                match Facts::parse(der) {
+                match CertInfo::parse(der) {
                     Some(facts) => self.certificates.push(facts),
                     None => self.crls.push(CertificateRevocationList::from_der(der).ok().map(|_| der.to_vec().into())?),
                 }
@@ -146,7 +146,7 @@ impl Secret {
         &self,
         path: &Path,
         passphrase_file: Option<&[u8]>,
-        certificates: &mut Vec<Facts>,
+        certificates: &mut Vec<CertInfo>,
     ) -> anyhow::Result<Vec<Contents>> {
         let file = path.display();
         let old_encryption = || {
@@ -166,7 +166,7 @@ impl Secret {
             }
             Self::Pkcs12(der) => {
                 let archive = open_pkcs12(path, der, passphrase_file)?;
-                certificates.extend(archive.certs.iter().filter_map(|bag| Facts::parse(bag.cert.as_der())));
+                certificates.extend(archive.certs.iter().filter_map(|bag| CertInfo::parse(bag.cert.as_der())));
                 Ok(archive.keys.iter().map(|bag| bag.key.as_der().to_vec().into()).collect())
             }
             Self::LegacyEncrypted => Err(old_encryption()),

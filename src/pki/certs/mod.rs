@@ -19,5 +19,5 @@ pub use certificate::{Certificate, KeyKind, Signing};
 pub use chooser::Chooser;
 pub use key::Key;
 pub use layout::companions;
-pub use library::Library;
+pub use library::CertCache;
 pub use material::{parse_certificates, parse_crls};

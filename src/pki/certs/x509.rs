@@ -21,7 +21,7 @@ pub static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> =
 
 /// Read from a certificate of any version. Nothing here says that it is to be trusted.
 #[derive(Clone, Debug)]
-pub struct Facts {
+pub struct CertInfo {
     pub der: CertificateDer<'static>,
     pub subject: Name,
     pub issuer: Name,
@@ -38,7 +38,7 @@ pub struct Facts {
     issuer_key_id: Option<Vec<u8>>,
 }
 
-impl Facts {
+impl CertInfo {
     /// Ignores what follows the certificate, such as OpenSSL's trust settings.
     pub fn parse(der: &[u8]) -> Option<Self> {
         let (rest, parsed) = X509Certificate::from_der(der).ok()?;

@@ -14,7 +14,7 @@ use x509_ocsp::{
 };
 
 use crate::pki::certs::Certificate;
-use crate::pki::certs::x509::{Facts, Signed, children, date};
+use crate::pki::certs::x509::{CertInfo, Signed, children, date};
 
 /// Requests use the first hash, which every responder must support (RFC 5019, section 2.1.1).
 const HASHES: [(ObjectIdentifier, &digest::Algorithm); 4] = [
@@ -90,17 +90,17 @@ pub fn request(certificate: &Certificate) -> anyhow::Result<Vec<u8>> {
 
 /// The certificate that a request or a response is about, with its issuer.
 pub struct Subject {
-    pub leaf: Facts,
-    pub issuer: Facts,
+    pub leaf: CertInfo,
+    pub issuer: CertInfo,
 }
 
 impl Subject {
     fn of(certificate: &Certificate) -> anyhow::Result<Self> {
-        let issuer = certificate.issuer.as_ref().and_then(|der| Facts::parse(der)).with_context(|| {
+        let issuer = certificate.issuer.as_ref().and_then(|der| CertInfo::parse(der)).with_context(|| {
             let beside = certificate.origin.with_added_extension("issuer");
             format!("OCSP needs the issuer's certificate: append it, or save it as {}", beside.display())
         })?;
-        Ok(Self { leaf: Facts::parse(&certificate.chain()[0]).context("the certificate is damaged")?, issuer })
+        Ok(Self { leaf: CertInfo::parse(&certificate.chain()[0]).context("the certificate is damaged")?, issuer })
     }
 
     fn matches(&self, id: &CertId) -> bool {
@@ -130,8 +130,8 @@ impl Subject {
         }
         let enclosed = children(children(children(basic)?.get(3)?)?.first()?)?;
         let is_delegate =
-            |signer: &Facts| signer.signs_ocsp && signer.is_valid_at(now) && signer.is_signed_by(&self.issuer);
-        let mut signers = enclosed.into_iter().filter_map(Facts::parse).filter(is_delegate);
+            |signer: &CertInfo| signer.signs_ocsp && signer.is_valid_at(now) && signer.is_signed_by(&self.issuer);
+        let mut signers = enclosed.into_iter().filter_map(CertInfo::parse).filter(is_delegate);
         signers.find(|signer| signed.is_by(&signer.public_key)).map(|signer| signer.not_after)
     }
 }

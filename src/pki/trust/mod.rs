@@ -18,13 +18,13 @@ use self::refusal::refusal;
 pub use self::refusal::{Refusal, blame_key};
 pub use self::revocation::CrlExpiry;
 use self::revocation::Crls;
-use super::certs::x509::{ALGORITHMS, Facts, date};
+use super::certs::x509::{ALGORITHMS, CertInfo, date};
 
 #[derive(Debug)]
 pub struct Trust {
     /// `anchors`, `cas` and `parents` share their indices.
     anchors: Vec<TrustAnchor<'static>>,
-    cas: Vec<Facts>,
+    cas: Vec<CertInfo>,
     parents: Vec<Option<usize>>,
     crls: Crls,
 }
@@ -50,12 +50,12 @@ impl Trust {
         let mut anchors = Vec::new();
         let mut cas = Vec::new();
         for der in &ders {
-            let ca = Facts::parse(der).context("a CA certificate is damaged")?;
+            let ca = CertInfo::parse(der).context("a CA certificate is damaged")?;
             let anchor = webpki::anchor_from_trusted_cert(der);
             anchors.push(anchor.with_context(|| format!("{} cannot serve as a CA", ca.subject))?.to_owned());
             cas.push(ca);
         }
-        let parent_of = |ca: &Facts| {
+        let parent_of = |ca: &CertInfo| {
             let issuers = cas.iter().enumerate().filter(|(_, other)| !ca.is_self_issued() && ca.is_signed_by(other));
             issuers.max_by_key(|(_, issuer)| issuer.not_after).map(|(index, _)| index)
         };
@@ -65,10 +65,10 @@ impl Trust {
 
     /// Says whether [`Trust::new`] would take this certificate.
     pub fn is_usable_ca(der: &CertificateDer<'_>) -> bool {
-        Facts::parse(der).is_some() && webpki::anchor_from_trusted_cert(der).is_ok()
+        CertInfo::parse(der).is_some() && webpki::anchor_from_trusted_cert(der).is_ok()
     }
 
-    pub fn cas(&self) -> &[Facts] {
+    pub fn cas(&self) -> &[CertInfo] {
         &self.cas
     }
 
@@ -130,7 +130,7 @@ impl Trust {
     ) -> Result<(), CertificateError> {
         // An intermediate in the bundle ends webpki's path, but the root above it can still revoke it.
         let above = std::iter::successors(Some(anchor), |&index| self.parents[index]).take(self.cas.len());
-        let trusted: Vec<&Facts> = above.map(|index| &self.cas[index]).collect();
+        let trusted: Vec<&CertInfo> = above.map(|index| &self.cas[index]).collect();
         if let Some(ca) = trusted.iter().find(|ca| !ca.is_valid_at(now)) {
             let (from, to) = (date(ca.not_before), date(ca.not_after));
             return Err(refusal(format!("the CA {} is valid only from {from} to {to}", ca.subject)));
@@ -138,9 +138,9 @@ impl Trust {
         if self.crls.is_empty() {
             return Ok(());
         }
-        let sent: Option<Vec<Facts>> = sent.map(|der| Facts::parse(&der)).collect();
+        let sent: Option<Vec<CertInfo>> = sent.map(|der| CertInfo::parse(&der)).collect();
         let sent = sent.ok_or(CertificateError::BadEncoding)?;
-        let chain: Vec<&Facts> = sent.iter().chain(trusted).collect();
+        let chain: Vec<&CertInfo> = sent.iter().chain(trusted).collect();
         chain.windows(2).try_for_each(|pair| self.crls.check(pair[0], pair[1], now))
     }
 }

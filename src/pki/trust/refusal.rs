@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustls::pki_types::CertificateDer;
 use rustls::{CertificateError, Error, OtherError};
 
-use crate::pki::certs::x509::{Facts, Signed};
+use crate::pki::certs::x509::{CertInfo, Signed};
 
 /// webpki follows no longer chain, so no later certificate can be the cause.
 const MAX_INTERMEDIATES: usize = 6;
@@ -22,7 +22,7 @@ pub fn translate(
     error: webpki::Error,
     leaf: &CertificateDer<'_>,
     intermediates: &[CertificateDer<'_>],
-    cas: &[Facts],
+    cas: &[CertInfo],
 ) -> CertificateError {
     use webpki::Error::*;
     let is_about_a_signature = matches!(
@@ -52,10 +52,10 @@ pub fn translate(
 fn unsupported_signature(
     leaf: &CertificateDer<'_>,
     intermediates: &[CertificateDer<'_>],
-    cas: &[Facts],
+    cas: &[CertInfo],
 ) -> Option<String> {
     let ders = std::iter::once(leaf).chain(intermediates.iter().take(MAX_INTERMEDIATES));
-    let sent: Vec<Facts> = ders.filter_map(|der| Facts::parse(der)).collect();
+    let sent: Vec<CertInfo> = ders.filter_map(|der| CertInfo::parse(der)).collect();
     sent.iter().find_map(|certificate| {
         let issuer = cas.iter().chain(&sent).find(|issuer| certificate.names_as_issuer(issuer))?;
         let signed = Signed::parse(&certificate.der)?;
@@ -70,7 +70,7 @@ fn unsupported_signature(
 
 /// For a handshake signature that failed. If the key of `leaf` is of a kind that cannot be checked, says so instead.
 pub fn blame_key(error: Error, leaf: &CertificateDer<'_>) -> Error {
-    match Facts::parse(leaf).map(|facts| facts.public_key.kind()) {
+    match CertInfo::parse(leaf).map(|facts| facts.public_key.kind()) {
         Some(Err(reason)) => refusal(reason.to_string()).into(),
         _ => error,
     }

@@ -16,7 +16,7 @@ use x509_parser::oid_registry::{OID_X509_EXT_DELTA_CRL_INDICATOR, OID_X509_EXT_I
 use x509_parser::prelude::{CertificateRevocationList, FromDer, ParsedExtension, ReasonCode};
 
 use super::refusal::refusal;
-use crate::pki::certs::x509::{Facts, Name, PublicKey, Signed, date, time};
+use crate::pki::certs::x509::{CertInfo, Name, PublicKey, Signed, date, time};
 
 #[derive(Debug)]
 pub struct Crls(Vec<Crl>);
@@ -44,7 +44,7 @@ pub struct CrlExpiry {
 }
 
 impl Crls {
-    pub fn new(ders: &[CertificateRevocationListDer<'static>], cas: &[Facts]) -> anyhow::Result<Self> {
+    pub fn new(ders: &[CertificateRevocationListDer<'static>], cas: &[CertInfo]) -> anyhow::Result<Self> {
         let crls: Vec<Crl> = ders.iter().map(|der| Crl::new(der, cas)).collect::<anyhow::Result<_>>()?;
         if let Some(reason) = missing_base(&crls.iter().collect::<Vec<_>>()) {
             bail!(reason);
@@ -70,7 +70,7 @@ impl Crls {
     }
 
     /// A CA without a list revokes nothing. One whose list is out of date might have, so its peers are refused.
-    pub fn check(&self, certificate: &Facts, issuer: &Facts, now: SystemTime) -> Result<(), CertificateError> {
+    pub fn check(&self, certificate: &CertInfo, issuer: &CertInfo, now: SystemTime) -> Result<(), CertificateError> {
         let named = self.0.iter().filter(|crl| crl.issuer == issuer.subject);
         let (own, others): (Vec<&Crl>, Vec<&Crl>) = named.partition(|crl| crl.is_signed_by(&issuer.public_key));
         if own.iter().any(|crl| crl.serials.contains(&certificate.serial)) {
@@ -113,7 +113,7 @@ fn missing_base(crls: &[&Crl]) -> Option<String> {
 }
 
 impl Crl {
-    fn new(der: &CertificateRevocationListDer<'static>, cas: &[Facts]) -> anyhow::Result<Self> {
+    fn new(der: &CertificateRevocationListDer<'static>, cas: &[CertInfo]) -> anyhow::Result<Self> {
         let (_, list) = CertificateRevocationList::from_der(der).ok().context("a CRL is damaged")?;
         let issuer = Name::new(list.issuer());
         let extension = |oid| list.extensions().iter().find(|extension| extension.oid == oid);
@@ -141,7 +141,7 @@ impl Crl {
             next_update: list.next_update().map(time),
             serials: revoked.map(|entry| entry.raw_serial().to_vec()).collect(),
         };
-        let namesakes: Vec<&Facts> = cas.iter().filter(|ca| ca.subject == crl.issuer).collect();
+        let namesakes: Vec<&CertInfo> = cas.iter().filter(|ca| ca.subject == crl.issuer).collect();
         match namesakes.first() {
             None => log::warn!(
                 "the CRL of {} is from no trusted CA: if that is an intermediate CA, list it too",

@@ -25,13 +25,13 @@ use rustix::io::Errno;
 use slab::Slab;
 pub use slot::{Input, Op, Slot};
 use socket2::SockAddr;
-use writable::Room;
+use writable::WritableEpoll;
 
 use super::{buffers, deadline};
 
 /// For operations whose completion needs no action.
-const UNHEEDED: u64 = u64::MAX;
-/// For the poll on the epoll descriptor of [`Room`].
+const IGNORED_TAG: u64 = u64::MAX;
+/// For the poll on the epoll descriptor of [`WritableEpoll`].
 const ROOM: u64 = u64::MAX - 1;
 /// IORING_RECVSEND_POLL_FIRST: we receive only after finding the socket empty, so a first attempt would be wasted.
 const POLL_FIRST: u16 = 1;
@@ -48,7 +48,7 @@ pub struct Ring {
     /// Before Linux 6.15 a wait inside the ring counts as iowait. There the ring signals this, and we wait on it.
     wakeup: Option<OwnedFd>,
     provided: Provided,
-    room: Room,
+    room: WritableEpoll,
     pub slots: Slab<Slot>,
     to_submit: VecDeque<squeue::Entry>,
     to_send: VecDeque<usize>,
@@ -73,7 +73,7 @@ pub fn install() -> io::Result<()> {
         uring,
         wakeup,
         provided,
-        room: Room::new()?,
+        room: WritableEpoll::new()?,
         slots: Slab::new(),
         to_submit: VecDeque::new(),
         to_send: VecDeque::new(),
@@ -190,7 +190,7 @@ impl Ring {
     }
 
     fn complete(&mut self, tag: u64, result: i32, flags: u32) {
-        if tag == UNHEEDED {
+        if tag == IGNORED_TAG {
             return;
         }
         if tag == ROOM {
@@ -339,7 +339,7 @@ impl Ring {
         self.take_input(key, &mut []);
         if let Some(descriptor) = Arc::into_inner(self.slots.remove(key).descriptor) {
             let close = opcode::Close::new(Fd(descriptor.into_raw_fd())).build();
-            self.push(close.flags(squeue::Flags::SKIP_SUCCESS).user_data(UNHEEDED));
+            self.push(close.flags(squeue::Flags::SKIP_SUCCESS).user_data(IGNORED_TAG));
         }
     }
 
@@ -436,7 +436,7 @@ impl Ring {
             slot.set_doing(op, false);
         } else if slot.is_doing(op) {
             let cancel = opcode::AsyncCancel::new(tag(key, op)).build();
-            self.push(cancel.flags(squeue::Flags::SKIP_SUCCESS).user_data(UNHEEDED));
+            self.push(cancel.flags(squeue::Flags::SKIP_SUCCESS).user_data(IGNORED_TAG));
         }
     }
 

@@ -11,9 +11,9 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
-pub struct Room(OwnedFd);
+pub struct WritableEpoll(OwnedFd);
 
-impl Room {
+impl WritableEpoll {
     pub fn new() -> io::Result<Self> {
         Ok(Self(epoll::create(CreateFlags::CLOEXEC)?))
     }
@@ -35,7 +35,7 @@ impl Room {
     }
 }
 
-impl AsRawFd for Room {
+impl AsRawFd for WritableEpoll {
     fn as_raw_fd(&self) -> RawFd {
         self.0.as_raw_fd()
     }

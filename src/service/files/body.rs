@@ -17,7 +17,7 @@ use super::lookup::Content;
 use super::version::{Change, FileVersion};
 use crate::http::Status;
 use crate::runtime::buffers;
-use crate::runtime::buffers::LARGEST_BATCH;
+use crate::runtime::buffers::MAX_BATCH;
 use crate::runtime::deadline;
 use crate::runtime::deadline::Interrupt;
 use crate::runtime::ring;
@@ -26,10 +26,10 @@ use crate::service::connection::client_failed;
 use crate::service::frontend::Site;
 use crate::service::offload;
 use crate::telemetry::outcome::{Outcome, Reason};
-use crate::telemetry::shard::{Path, Way};
+use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::stream::{Failure, Stream};
 
-const READ_AHEAD: u64 = 8 * LARGEST_BATCH as u64;
+const READ_AHEAD: u64 = 8 * MAX_BATCH as u64;
 /// After this, what a worker has read may have been evicted again.
 const STAYS_WARM: Duration = Duration::from_secs(5);
 /// Up to this, bytes are written without asking the socket for room. It bounds what a stalled client leaves with us.
@@ -97,7 +97,7 @@ pub async fn send(
 fn write_head(connection: &mut Connection, client: &mut Stream, head: &mut Vec<u8>) -> Result<(), Outcome> {
     if !head.is_empty() {
         client.write(head).map_err(client_failed)?;
-        connection.moved(Way::Out, Path::UserSpace, head.len());
+        connection.moved(Direction::Out, TransferMethod::UserSpace, head.len());
         buffers::release(head);
     }
     Ok(())
@@ -134,9 +134,9 @@ impl Body {
             }
             Content::Memory(bytes) => Source::Memory(bytes.clone()),
             Content::Disk { file, version, path } => {
-                let held = connection.local.held_files.hold(connection, site, file, version.inode);
+                let held = connection.shard.held_files.hold(connection, site, file, version.inode);
                 if held.is_none()
-                    && let Some(more) = connection.local.throttle(Reason::Descriptors)
+                    && let Some(more) = connection.shard.throttle(Reason::Descriptors)
                 {
                     log::warn!("no descriptor is left for another download: raise `ulimit -Hn` or LimitNOFILE{more}");
                 }
@@ -175,7 +175,7 @@ impl Download {
                 client.poll_send_file(context, file, offset, before_last)
             })
             .await?;
-            connection.moved(Way::Out, Path::Sendfile, sent);
+            connection.moved(Direction::Out, TransferMethod::Sendfile, sent);
             Some(sent)
         } else {
             None
@@ -196,7 +196,7 @@ impl Download {
             Change::Contents => false,
             Change::Unknown => {
                 let path = self.path.clone();
-                let was_renamed = connection.local.shared.disk.run(self.held.read_lane, move || !now.is_at(&path));
+                let was_renamed = connection.shard.process.disk.run(self.held.read_lane, move || !now.is_at(&path));
                 connection.deadline.race(was_renamed).await.map_err(disk_interrupted)? == Ok(true)
             }
         };
@@ -222,7 +222,7 @@ impl Download {
             if let Some(length @ 1..) = read {
                 buffer[..head.len()].copy_from_slice(head);
                 client.write(&buffer[..head.len() + length]).map_err(client_failed)?;
-                connection.moved(Way::Out, Path::UserSpace, head.len() + length);
+                connection.moved(Direction::Out, TransferMethod::UserSpace, head.len() + length);
                 buffers::release(head);
             }
             Ok(read)
@@ -252,7 +252,7 @@ impl Download {
 
     async fn warm(&mut self, connection: &Connection, left: &Range<u64>) -> Result<(), Outcome> {
         let (file, start, end) = (self.held.file.clone(), left.start, left.end.min(left.start + READ_AHEAD));
-        let job = connection.local.shared.disk.run(self.held.read_lane, move || {
+        let job = connection.shard.process.disk.run(self.held.read_lane, move || {
             let _ = rustix::fs::fadvise(&file, start, (end - start).try_into().ok(), Advice::WillNeed);
             (start..end)
                 .step_by(64 << 10)

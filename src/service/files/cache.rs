@@ -16,7 +16,7 @@ use super::lookup::Found;
 use crate::http::Status;
 use crate::runtime::deadline;
 use crate::runtime::fair_queue::Line;
-use crate::service::context::Local;
+use crate::service::context::ShardContext;
 use crate::service::frontend::{Limits, Site};
 use crate::telemetry::outcome::Reason;
 
@@ -51,8 +51,8 @@ pub struct Entry {
 }
 
 impl Cache {
-    pub fn entry(local: &Rc<Local>, site: &Arc<Site>, path: &[u8], limits: &Limits) -> Rc<Entry> {
-        let inner = &mut *local.files.0.borrow_mut();
+    pub fn entry(shard: &Rc<ShardContext>, site: &Arc<Site>, path: &[u8], limits: &Limits) -> Rc<Entry> {
+        let inner = &mut *shard.files.0.borrow_mut();
         inner.scratch_key.clear();
         inner.scratch_key.extend_from_slice(&site.id.to_ne_bytes());
         inner.scratch_key.extend_from_slice(path);
@@ -73,17 +73,17 @@ impl Cache {
         inner.trim(limits.cached_files_per_shard);
         inner.most_lookups = limits.lookups_per_shard;
         inner.line.join(site.lanes.lookups, &entry);
-        inner.start_lookups(local);
+        inner.start_lookups(shard);
         entry
     }
 
     /// Drops what has expired, starts what has waited, and says when to call again. The tasks that a lookup has woken
     /// must have run first, since they hold its descriptors until then.
-    pub fn tend(local: &Rc<Local>) -> Option<Instant> {
-        let inner = &mut *local.files.0.borrow_mut();
+    pub fn tend(shard: &Rc<ShardContext>) -> Option<Instant> {
+        let inner = &mut *shard.files.0.borrow_mut();
         inner.trim(usize::MAX);
         inner.landed.drain(..).for_each(|root| inner.line.release(root));
-        inner.start_lookups(local);
+        inner.start_lookups(shard);
         inner.order.front().map(|(expiry, _)| *expiry)
     }
 }
@@ -98,16 +98,16 @@ impl Inner {
         }
     }
 
-    fn start_lookups(&mut self, local: &Rc<Local>) {
+    fn start_lookups(&mut self, shard: &Rc<ShardContext>) {
         while let Some(entry) = self.line.admit(self.most_lookups) {
             let (site, path) = (entry.site.clone(), entry.key[size_of_val(&entry.site.id)..].to_vec());
-            let (lane, owner) = (site.lanes.lookups, local.clone());
+            let (lane, owner) = (site.lanes.lookups, shard.clone());
             let look_up = move || {
                 site.files
                     .as_ref()
                     .map_or_else(Found::welcome, |files| lookup::lookup(files, site.secrets.wait(), &path))
             };
-            local.shared.disk.submit(lane, look_up, move |found| {
+            shard.process.disk.submit(lane, look_up, move |found| {
                 owner.files.0.borrow_mut().landed.push(lane);
                 let overwhelmed = |_| Found::Trouble(Status::UNAVAILABLE, "the disk is not keeping up".into());
                 entry.land(&owner, found.unwrap_or_else(overwhelmed));
@@ -117,13 +117,13 @@ impl Inner {
 }
 
 impl Entry {
-    fn land(&self, local: &Local, found: Found) {
+    fn land(&self, shard: &ShardContext, found: Found) {
         if let Found::Trouble(_, cause) = &found
-            && let Some(more) = local.throttle(Reason::FileFailed)
+            && let Some(more) = shard.throttle(Reason::FileFailed)
         {
             log::warn!("{cause}{more}");
         }
-        let closers = found.open_files().map(|file| Closer::new(&local.shared.disk, &self.site, file)).collect();
+        let closers = found.open_files().map(|file| Closer::new(&shard.process.disk, &self.site, file)).collect();
         self.found.get_or_init(|| (found, closers));
         self.waiters.take().into_iter().for_each(Waker::wake);
     }

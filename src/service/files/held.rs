@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ahash::AHashMap;
 
 use crate::runtime::workers::Workers;
-use crate::service::admission::FileSeat;
+use crate::service::admission::FilePermit;
 use crate::service::connection::Connection;
 use crate::service::frontend::Site;
 
@@ -21,7 +21,7 @@ pub struct Held {
     pub read_lane: u64,
     /// After `file`, so that its own share of that is the last.
     _closer: Closer,
-    _seat: FileSeat,
+    _seat: FilePermit,
 }
 
 /// The last close of a replaced file frees all its blocks, which can take most of a second. So a worker does it.
@@ -40,11 +40,11 @@ impl HeldFiles {
         file: &Arc<File>,
         identity: (u64, u64),
     ) -> Option<Rc<Held>> {
-        let (mut all, shared) = (self.0.borrow_mut(), &connection.local.shared);
+        let (mut all, process) = (self.0.borrow_mut(), &connection.shard.process);
         if let Some(held) = all.get(&identity).and_then(Weak::upgrade) {
             return Some(held);
         }
-        let seat = shared.admission.seat_file(&connection.settings.limits)?;
+        let permit = process.admission.file_permit(&connection.settings.limits)?;
         if all.len() == all.capacity() {
             all.retain(|_, held| held.strong_count() > 0);
             let live = all.len();
@@ -53,8 +53,8 @@ impl HeldFiles {
         let held = Rc::new(Held {
             file: file.clone(),
             read_lane: site.lanes.reads,
-            _closer: Closer::new(&shared.disk, site, file),
-            _seat: seat,
+            _closer: Closer::new(&process.disk, site, file),
+            _seat: permit,
         });
         all.insert(identity, Rc::downgrade(&held));
         Some(held)

@@ -36,7 +36,7 @@ use crate::runtime::deadline;
 use crate::runtime::deadline::Interrupt;
 use crate::runtime::ring;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
-use crate::telemetry::shard::{Path, Way};
+use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::stream::{Received, Stream};
 
 /// When draining, a request that is already on its way is still answered: the first one, and a later one.
@@ -51,8 +51,8 @@ pub async fn serve(connection: &mut Connection, client: &mut Stream, site: &Arc<
         }
         Err(outcome) => {
             match outcome.reason {
-                Reason::FileFailed | Reason::KeyExhausted => close::break_off(connection, client).await,
-                _ => close::cut_off(connection, client).await,
+                Reason::FileFailed | Reason::KeyExhausted => close::reset_after_delivery(connection, client).await,
+                _ => close::reset_after_flush(connection, client).await,
             }
             Err(outcome)
         }
@@ -67,7 +67,7 @@ async fn converse(connection: &mut Connection, client: &mut Stream, site: &Arc<S
         let (status, reason) = match request::parse(&pending) {
             Ok(Some(mut request)) => {
                 body::await_room(connection, client).await?;
-                request.keep_alive &= !connection.local.is_draining.get();
+                request.keep_alive &= !connection.shard.is_draining.get();
                 let (length, keep_alive) = (request.length, request.keep_alive);
                 let answer = prepare(connection, site, &request).await?;
                 buffers::consume(&mut pending, length);
@@ -103,7 +103,7 @@ async fn receive(
         ring::yield_turn().await;
     }
     poll_fn(|context| {
-        if is_idle && connection.local.is_draining.get() && !std::mem::replace(&mut has_grace, true) {
+        if is_idle && connection.shard.is_draining.get() && !std::mem::replace(&mut has_grace, true) {
             connection.deadline.set(DRAIN_GRACE[usize::from(connection.bytes[0] > 0)]);
         }
         match connection.deadline.poll(context) {
@@ -120,9 +120,9 @@ async fn receive(
                 buffers::append(pending, &buffer[..count]);
                 // Only a request's first bytes put the deadline off, or a slow one could go on for ever.
                 if is_idle {
-                    connection.moved(Way::In, Path::UserSpace, count)
+                    connection.moved(Direction::In, TransferMethod::UserSpace, count)
                 } else {
-                    connection.count(Way::In, Path::UserSpace, count)
+                    connection.count(Direction::In, TransferMethod::UserSpace, count)
                 }
                 Poll::Ready(Ok(None))
             }
@@ -139,7 +139,7 @@ async fn prepare(connection: &Connection, site: &Arc<Site>, request: &Request<'_
         Ok(target) => target,
         Err(status) => return Ok(Answer::refusal(connection, request, status)),
     };
-    let entry = Cache::entry(&connection.local, site, target.relative(), &connection.settings.limits);
+    let entry = Cache::entry(&connection.shard, site, target.relative(), &connection.settings.limits);
     connection.deadline.set(connection.settings.timeouts.idle);
     let found = connection.deadline.race(entry.found()).await.map_err(body::disk_interrupted)?;
     let mut head = buffers::spare();
@@ -182,11 +182,11 @@ impl Answer {
     }
 
     async fn send(self, connection: &mut Connection, client: &mut Stream) -> Result<(), Outcome> {
-        connection.local.metrics.response(self.status.code);
-        let before = connection.bytes[Way::Out as usize];
+        connection.shard.metrics.response(self.status.code);
+        let before = connection.bytes[Direction::Out as usize];
         let sent = body::send(connection, client, self.head, self.body).await;
         if let Some((since, method, target)) = self.asked.map(|asked| *asked) {
-            let bytes = connection.bytes[Way::Out as usize] - before;
+            let bytes = connection.bytes[Direction::Out as usize] - before;
             let fields = [
                 ("method", method),
                 ("path", target),

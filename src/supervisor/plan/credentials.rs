@@ -8,10 +8,10 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use rustls::ClientConfig;
 
-use super::Occasion;
+use super::LoadMode;
 use crate::config::{BackendTls, CertSource, ClientAuth};
 use crate::pki::certs;
-use crate::pki::certs::{Certificate, Chooser, Library};
+use crate::pki::certs::{CertCache, Certificate, Chooser};
 use crate::pki::trust::Trust;
 use crate::sys::disk::{Contents, Disk};
 use crate::tls::client;
@@ -31,7 +31,7 @@ pub struct TrustFiles {
 }
 
 pub struct Credentials {
-    library: Library,
+    library: CertCache,
     /// Of CA, CRL and ticket key files. The library does the same for certificates.
     last_good: HashMap<PathBuf, Contents>,
     /// A CA and a CRL can each be good and still not fit together.
@@ -44,7 +44,7 @@ pub struct Credentials {
 impl Default for Credentials {
     fn default() -> Self {
         Self {
-            library: Library::new(signer::wrap),
+            library: CertCache::new(signer::wrap),
             last_good: HashMap::new(),
             last_trusts: HashMap::new(),
             self_signed: None,
@@ -61,7 +61,7 @@ impl Credentials {
 
 pub struct Loader<'a> {
     pub disk: &'a dyn Disk,
-    pub occasion: Occasion,
+    pub load_mode: LoadMode,
     kept: &'a mut Credentials,
     lists: Vec<(Vec<CertSource>, Certificates)>,
     choosers: HashMap<(Vec<CertSource>, bool), Arc<Chooser>>,
@@ -73,9 +73,9 @@ pub struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(kept: &'a mut Credentials, disk: &'a dyn Disk, occasion: Occasion) -> Self {
+    pub fn new(kept: &'a mut Credentials, disk: &'a dyn Disk, load_mode: LoadMode) -> Self {
         let (lists, choosers, policies, trusts, good_files, problems, warnings) = Default::default();
-        Self { disk, occasion, kept, lists, choosers, policies, trusts, good_files, problems, warnings }
+        Self { disk, load_mode, kept, lists, choosers, policies, trusts, good_files, problems, warnings }
     }
 
     /// Every certificate once, the bad files, and what the operator should hear.
@@ -102,10 +102,10 @@ impl<'a> Loader<'a> {
     fn load(&mut self, sources: &[CertSource]) -> Result<Vec<Arc<Certificate>>> {
         let found = self.kept.library.load(sources, self.disk);
         let is_fatal = found.certificates.is_empty()
-            || found.problems.iter().any(|problem| match self.occasion {
-                Occasion::Check => true,
-                Occasion::Load => !problem.in_folder,
-                Occasion::FileChanged => false,
+            || found.problems.iter().any(|problem| match self.load_mode {
+                LoadMode::Check => true,
+                LoadMode::Load => !problem.in_folder,
+                LoadMode::FileChanged => false,
             });
         if is_fatal {
             bail!("{}", found.problems.into_iter().map(|problem| problem.message).collect::<Vec<_>>().join("\n"));
@@ -159,7 +159,7 @@ impl<'a> Loader<'a> {
         let trust = Trust::new(cas, crls.unwrap_or_default())
             .with_context(|| paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" with "));
         let trust = match (trust, self.kept.last_trusts.get(&files).cloned(), paths.first()) {
-            (Err(error), Some(last), Some(path)) if self.occasion == Occasion::FileChanged => {
+            (Err(error), Some(last), Some(path)) if self.load_mode == LoadMode::FileChanged => {
                 self.let_pass(path, format!("{error:#}"));
                 last
             }
@@ -205,7 +205,7 @@ impl<'a> Loader<'a> {
         let read = self.disk.read(path).with_context(|| format!("cannot read {}", path.display()));
         let (parsed, bytes) =
             match (read.and_then(|bytes| Ok((parse(path, &bytes)?, bytes))), self.kept.last_good.get(path)) {
-                (Err(error), Some(bytes)) if self.occasion == Occasion::FileChanged => {
+                (Err(error), Some(bytes)) if self.load_mode == LoadMode::FileChanged => {
                     let bytes = bytes.clone();
                     self.let_pass(path, format!("{error:#}"));
                     (parse(path, &bytes)?, bytes)

@@ -2,7 +2,6 @@
 
 mod addresses;
 mod credentials;
-mod exposure;
 pub mod guards;
 pub mod review;
 mod secrets;
@@ -31,11 +30,11 @@ use crate::tls::server;
 use crate::tls::signer;
 use crate::tls::tickets::Rotator;
 use crate::tls::tickets::file::FileKeys;
-use crate::upstream::registry::{Directory, Group};
+use crate::upstream::registry::{BackendRegistry, Group};
 
 /// Decides what a bad file means.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Occasion {
+pub enum LoadMode {
     /// Any bad file is an error.
     Check,
     /// At start and on a signal. Only a bad file in a folder is let pass.
@@ -47,7 +46,7 @@ pub enum Occasion {
 /// Holds what one plan hands on to the next.
 pub struct Planner {
     pub store: Arc<SessionStore>,
-    pub directory: Arc<Directory>,
+    pub directory: Arc<BackendRegistry>,
     credentials: Credentials,
     sites: u64,
 }
@@ -89,9 +88,9 @@ impl Planner {
         Self { store, directory: Arc::default(), credentials: Credentials::default(), sites: 0 }
     }
 
-    pub fn plan(&mut self, config: &Config, disk: &dyn Disk, occasion: Occasion) -> Result<Plan> {
+    pub fn plan(&mut self, config: &Config, disk: &dyn Disk, load_mode: LoadMode) -> Result<Plan> {
         addresses::check(config)?;
-        let loader = Loader::new(&mut self.credentials, disk, occasion);
+        let loader = Loader::new(&mut self.credentials, disk, load_mode);
         let mut draft = Draft {
             config,
             store: &self.store,
@@ -107,10 +106,9 @@ impl Planner {
         let review = Review::of(config, &mut loader, SystemTime::now())?;
         let (certificates, bad_files, mut warnings) = loader.finish();
         warnings.extend(guards::way_round(config));
-        warnings.extend(exposure::warnings(config));
         secrets.get_or_init(|| secrets::collect(config, &certificates, disk));
         for group in &groups {
-            if occasion != Occasion::FileChanged {
+            if load_mode != LoadMode::FileChanged {
                 warnings.extend(self.directory.resolve(group));
             }
             self.directory.fill(group)?;
@@ -212,11 +210,11 @@ impl Draft<'_> {
     /// Gives it as the serving process sees it.
     fn root(&self, root: &Path) -> Result<PathBuf> {
         let outside = root_from_outside(self.config, root);
-        if self.loader.occasion != Occasion::FileChanged {
+        if self.loader.load_mode != LoadMode::FileChanged {
             let found = self
                 .loader
                 .disk
-                .glance(&outside)
+                .stat_unwatched(&outside)
                 .with_context(|| format!("cannot serve files from {}", outside.display()))?;
             ensure!(found.kind == Kind::Folder, "cannot serve files from {}: root must be a folder", outside.display());
         }

@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, ensure};
 
 use super::credentials::{Loader, TrustFiles};
-use super::{Occasion, addresses};
+use super::{LoadMode, addresses};
 use crate::config::{CertSource, Cipher, Config, Listener, Target, Tls, Version};
 use crate::pki::certs::Certificate;
 use crate::pki::certs::x509::date;
@@ -68,7 +68,7 @@ impl Review {
                 names.insert(&service.certs, certificates.iter().flat_map(|it| it.names.clone()).collect());
             }
         }
-        ensure!(can_serve || loader.occasion == Occasion::FileChanged, "{}", no_cipher(&place, "its certificates"));
+        ensure!(can_serve || loader.load_mode == LoadMode::FileChanged, "{}", no_cipher(&place, "its certificates"));
         for route in &listener.routes {
             for name in route.names.iter().filter(|name| !is_covered(name, &names[&route.service.certs[..]])) {
                 self.warnings.push(format!(

@@ -32,9 +32,11 @@ pub fn collect(config: &Config, certificates: &[Arc<Certificate>], disk: &dyn Di
         }
     }
     // A whole folder is hidden, because a new key may be there for some seconds before it is loaded.
-    named.extend(folders.into_iter().filter(|path| disk.glance(path).is_ok_and(|stamp| stamp.kind == Kind::Folder)));
+    named.extend(
+        folders.into_iter().filter(|path| disk.stat_unwatched(path).is_ok_and(|stamp| stamp.kind == Kind::Folder)),
+    );
     for path in named {
-        if let Ok(stamp) = disk.glance(path) {
+        if let Ok(stamp) = disk.stat_unwatched(path) {
             secrets.add_inode(stamp.inode());
         }
         for form in [std::path::absolute(path), path.canonicalize()].into_iter().flatten() {

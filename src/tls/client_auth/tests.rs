@@ -7,7 +7,7 @@ use crate::pki::certs::samples::Sample;
 
 fn crl(ca: &Sample, revoked: &[&Sample], last_year: i32) -> CertificateRevocationListDer<'static> {
     let entry = |sample: &&Sample| RevokedCertParams {
-        serial_number: Facts::parse(&sample.der()).unwrap().serial.into(),
+        serial_number: CertInfo::parse(&sample.der()).unwrap().serial.into(),
         revocation_time: date_time_ymd(2001, 1, 1),
         reason_code: None,
         invalidity_date: None,

@@ -12,7 +12,7 @@ use crate::pki::certs::x509::ALGORITHMS;
 use crate::pki::trust::{Purpose, Trust, blame_key};
 
 /// The list of acceptable CAs has a length of 16 bits. With an empty one, a client sends what it has.
-const LARGEST_HINTS: usize = 60_000;
+const MAX_HINTS: usize = 60_000;
 
 #[derive(Debug)]
 pub struct Verifier {
@@ -24,7 +24,7 @@ pub struct Verifier {
 impl Verifier {
     pub fn new(required: bool, trust: Arc<Trust>) -> Self {
         let mut hints: Vec<DistinguishedName> = trust.cas().iter().map(|ca| ca.subject.der.clone().into()).collect();
-        if trust.cas().iter().map(|ca| ca.subject.der.len() + 2).sum::<usize>() > LARGEST_HINTS {
+        if trust.cas().iter().map(|ca| ca.subject.der.len() + 2).sum::<usize>() > MAX_HINTS {
             hints.clear();
         }
         Self { required, trust, hints }

@@ -12,14 +12,14 @@ use crate::sys::ktls::{Aead, Direction};
 use crate::telemetry::outcome::Fallback;
 
 #[derive(Clone, Debug, Default)]
-pub struct Abilities {
+pub struct KtlsSupport {
     /// Why there is no kernel TLS at all, with the mend.
     pub lack: Option<String>,
     pub ciphers: Vec<(Version, Aead)>,
     pub rekey: bool,
 }
 
-impl Abilities {
+impl KtlsSupport {
     pub fn probe() -> Self {
         let mut abilities = Self::default();
         abilities.lack = abilities.try_all().err().map(|error| match Errno::from_io_error(&error) {
@@ -79,7 +79,7 @@ mod tests {
     #[test]
     fn a_kernel_that_cannot_rekey_gets_tls13_only_on_request() {
         let ciphers = Version::ALL.map(|version| (version, Aead::Aes128Gcm)).to_vec();
-        let (old, auto) = (Abilities { lack: None, ciphers, rekey: false }, Ktls::default());
+        let (old, auto) = (KtlsSupport { lack: None, ciphers, rekey: false }, Ktls::default());
         let [tls13, aes256, _, tls12, ..] = &Cipher::ALL;
         assert_eq!(old.permit(&auto, tls12), Ok(()));
         assert_eq!(old.permit(&auto, aes256), Err(Fallback::Cipher));

@@ -17,7 +17,7 @@ use crate::sys::ktls;
 use crate::sys::ktls::{APPLICATION_DATA, Aead, Direction};
 use crate::tls::TlsError;
 use crate::tls::kernel::{ALERT, CLOSE_NOTIFY, Control, Controls, HANDSHAKE, KEY_UPDATE, KernelKeys};
-use crate::tls::session::MOST_BYTES_WITHOUT_DATA;
+use crate::tls::session::MAX_BYTES_WITHOUT_DATA;
 use crate::transport::stream::{End, Failure, Handover, Received};
 
 pub struct Kernel {
@@ -81,7 +81,7 @@ impl Kernel {
                 self.saw_data();
                 Ok(Received::Data(count))
             }
-            Ok((kind, count)) => self.obey(socket, kind, &buffer[..count]),
+            Ok((kind, count)) => self.handle_control_record(socket, kind, &buffer[..count]),
             Err(Errno::AGAIN | Errno::INTR) => self.note_dry_read(socket).map(|()| Received::Nothing),
             Err(Errno::BADMSG) => Err(self.refuse(socket, rustls::AlertDescription::BadRecordMac)),
             Err(Errno::MSGSIZE) => Err(self.refuse(socket, rustls::AlertDescription::RecordOverflow)),
@@ -95,7 +95,7 @@ impl Kernel {
         self.dry_reads.0 = 0;
     }
 
-    fn obey(&mut self, socket: &Socket, kind: u8, record: &[u8]) -> Result<Received, Failure> {
+    fn handle_control_record(&mut self, socket: &Socket, kind: u8, record: &[u8]) -> Result<Received, Failure> {
         match self.controls.judge(kind, record)? {
             Control::Ignore => {}
             Control::Close => return Ok(Received::End(End::Clean)),
@@ -126,7 +126,7 @@ impl Kernel {
             let received = socket.with_descriptor(sys::socket::tcp_activity).map_err(Failure::Socket)?.bytes_received;
             if self.dry_reads.0 == LOOK_EVERY {
                 self.dry_reads.1 = received;
-            } else if received - self.dry_reads.1 > MOST_BYTES_WITHOUT_DATA as u64 {
+            } else if received - self.dry_reads.1 > MAX_BYTES_WITHOUT_DATA as u64 {
                 return Err(TlsError::Flood.into());
             }
         }

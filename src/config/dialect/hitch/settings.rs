@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::config::dialect::openssl::Choices;
-use crate::config::dialect::{LARGEST_NUMBER, Notes, Setting, UNLIMITED, address};
+use crate::config::dialect::{MAX_NUMBER, Notes, Setting, UNLIMITED, address};
 use crate::config::*;
 use crate::sys::disk::Disk;
 
@@ -163,7 +163,7 @@ impl<'a> Settings<'a> {
             "syslog" => self.syslog = setting.switch()?,
             "syslog-facility" => self.facility = text.parse().map_err(|cause| setting.error(cause))?,
             "backlog" => {
-                let length = setting.number(-LARGEST_NUMBER..=LARGEST_NUMBER)?;
+                let length = setting.number(-MAX_NUMBER..=MAX_NUMBER)?;
                 // listen(2) takes a negative length as the longest.
                 self.socket.backlog = u32::try_from(length).map_or(SocketOptions::default().backlog, |n| n.max(1));
             }
@@ -361,5 +361,5 @@ fn protocols(setting: &Setting) -> Result<Vec<String>> {
 
 /// -1 and 0 leave the size to the system.
 fn buffer_size(setting: &Setting) -> Result<Option<usize>> {
-    Ok(Some(setting.number(-1..=LARGEST_NUMBER)?).filter(|&bytes| bytes > 0).map(|bytes| bytes.min(1 << 30) as usize))
+    Ok(Some(setting.number(-1..=MAX_NUMBER)?).filter(|&bytes| bytes > 0).map(|bytes| bytes.min(1 << 30) as usize))
 }

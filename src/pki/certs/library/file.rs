@@ -11,7 +11,7 @@ use crate::config::{CertSource, KeySource};
 use crate::pki::certs::assemble::{Assembled, Keys, Part, Parts, Wrap};
 use crate::pki::certs::key::read;
 use crate::pki::certs::layout::Place;
-use crate::pki::certs::x509::Facts;
+use crate::pki::certs::x509::CertInfo;
 use crate::pki::ocsp::Staple;
 use crate::sys::disk::{Contents, Disk};
 
@@ -101,7 +101,8 @@ impl Job<'_> {
                 material.has_other_blocks || !material.secrets.is_empty() || !material.crls.is_empty();
             return holds_something || !self.place.is_named_like_a_certificate();
         }
-        let is_authority = material.secrets.is_empty() && material.certificates.iter().all(Facts::is_only_an_authority);
+        let is_authority =
+            material.secrets.is_empty() && material.certificates.iter().all(CertInfo::is_only_an_authority);
         if is_authority && !self.place.own_keys(self.disk).is_empty() {
             let file = main.path.display();
             warnings.push(format!("{file}: it looks like a CA and is not served: to serve it, list the file itself"));

@@ -24,7 +24,7 @@ use crate::config::CertSource;
 use crate::sys::disk::Disk;
 
 /// Gives the same `Arc<Certificate>`, with its staple and token session, for as long as the bytes are unchanged.
-pub struct Library {
+pub struct CertCache {
     wrap: Wrap,
     shelves: HashMap<CertSource, Shelf>,
 }
@@ -51,13 +51,13 @@ pub struct Problem {
     pub in_folder: bool,
 }
 
-impl Default for Library {
+impl Default for CertCache {
     fn default() -> Self {
         Self::new(|key, _, _| key)
     }
 }
 
-impl Library {
+impl CertCache {
     /// `wrap` is applied once to every signing key.
     pub fn new(wrap: Wrap) -> Self {
         Self { wrap, shelves: HashMap::default() }
