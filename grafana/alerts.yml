@@ -72,7 +72,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} finds backend {{ $labels.backend }} down"
+          summary: "{{ $labels.instance }} finds backend {{ $labels.backend }} down for {{ $labels.route }}"
           description: It does not take connections, or it fails its health check.
 
       # The first panic makes the series appear, which `increase` does not see.

@@ -153,7 +153,7 @@ tests:
   - name: a backend that stays down
     interval: 1m
     input_series:
-      - series: ringbolt_backend_up{job="ringbolt", instance="bad", backend="app:80"}
+      - series: ringbolt_backend_up{job="ringbolt", instance="bad", backend="app:80", route="a.test"}
         values: 0x5 1x5
       - series: ringbolt_backend_up{job="ringbolt", instance="bad", backend="blip:80"}
         values: 1 1 1 0 1x6
@@ -163,9 +163,9 @@ tests:
       - alertname: RingboltBackendDown
         eval_time: 3m
         exp_alerts:
-          - exp_labels: {severity: warning, job: ringbolt, instance: bad, backend: "app:80"}
+          - exp_labels: {severity: warning, job: ringbolt, instance: bad, backend: "app:80", route: a.test}
             exp_annotations:
-              summary: bad finds backend app:80 down
+              summary: bad finds backend app:80 down for a.test
               description: It does not take connections, or it fails its health check.
 
   - name: the first panic, which makes its series appear

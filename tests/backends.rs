@@ -41,7 +41,7 @@ fn visit(server: &Ringbolt, times: usize) {
 
 #[track_caller]
 fn wait_for_health(server: &Ringbolt, backend: SocketAddr, is_up: bool) {
-    server.wait_for_metric(&format!("ringbolt_backend_up \"{backend}\""), is_up.into());
+    server.wait_for_metric(&format!("ringbolt_backend_up \"{backend}\" route=\"127.0.0.1:0\""), is_up.into());
 }
 
 #[test]
@@ -233,6 +233,7 @@ fn an_http_check_takes_a_backend_from_its_own_route_alone() {
     wait_for_health(&server, fickle, false);
     assert!(server.reload());
     assert_eq!([share("localhost"), share("other.test")], [0, 5]);
+    assert_eq!(server.metric("ringbolt_backend_up other.test"), 2.0);
     is_ready.store(true, SeqCst);
     wait_for_health(&server, fickle, true);
     assert_eq!(share("localhost"), 5);
@@ -252,6 +253,24 @@ fn a_tcp_check_finds_a_dead_backend_before_a_client_does() {
     let _backend = EchoBackend::at(port.address);
     wait_for_health(&server, port.address, true);
     server.wait_for_log("is up again");
+}
+
+#[test]
+fn reloads_do_not_hide_a_hung_backend() {
+    let hung = support::Backend::new();
+    let server = Ringbolt::start("", &(hung.setting() + "\nhealth_check = { path = '/', timeout = '1s' }"));
+    server.wait_until("the backend is down", || server.reload() && server.metric("ringbolt_backend_up") == 0.0);
+}
+
+#[test]
+fn a_thousand_checked_routes_need_few_threads() {
+    let port = ClosedPort::new();
+    let route =
+        |n| format!("\n[[listener.route]]\nnames = ['s{n}.test']\nhealth_check = {{ path = '/{n}', interval = '1h' }}");
+    let server = Ringbolt::start("", &(list(&[port.address]) + &(0..1000).map(route).collect::<String>()));
+    // Only the listener's own pool, which has no check, stays up.
+    server.wait_for_metric("ringbolt_backend_up", 1);
+    assert!(server.metric("process_threads") < 40.0);
 }
 
 /// A CA, and what it has issued.
@@ -307,6 +326,35 @@ fn a_backend_certificate_is_verified_unless_that_is_switched_off() {
         client.echo(&payload(1 << 20)).half_close();
         assert_eq!(client.read_rest(), (Vec::new(), true));
     }
+}
+
+#[test]
+fn a_wrong_tls_name_takes_a_backend_from_its_own_route_alone() {
+    let pki = Pki::new();
+    let echo = EchoBackend::new();
+    let inner = pki.inner(&echo, "");
+    let route = "[[listener.route]]\nnames = ['bad.test']\nbackend_tls = { ca = 'ca.pem', name = 'wrong.test' }";
+    let server = pki.serve(&format!("{}\n{route}", towards(&[inner.address()], TRUSTING)));
+    assert!(Offer::new().name("bad.test").connect(server.address()).unwrap().try_echo(b"hello").is_err());
+    server.wait_for_metric("ringbolt_backend_up bad.test", 0);
+    assert_eq!(server.metric("ringbolt_backend_up"), 1.0);
+}
+
+#[test]
+fn checks_speak_proxy_and_tls() {
+    let pki = Pki::new();
+    let is_ready = Arc::new(AtomicBool::new(false));
+    let web = list(&[web_backend(is_ready.clone())]);
+    let inner =
+        pki.serve(&format!("certs = ['inner.pem']\naccept_proxy = true\ntrusted_proxies = ['127.0.0.0/8']\n{web}"));
+    let checked = "send_proxy = 'v2'\nhealth_check = { path = '/ready', interval = '50ms' }";
+    let route = "[[listener.route]]\nnames = ['bad.test']\nhealth_check = true\nbackend_tls = { ca = 'ca.pem' }";
+    let server = pki.serve(&format!("{}\n{checked}\n{route}", towards(&[inner.address()], TRUSTING)));
+    server.wait_for_log("GET /ready got status 503");
+    server.wait_for_metric("ringbolt_backend_up", 0);
+    is_ready.store(true, SeqCst);
+    wait_for_health(&server, inner.address(), true);
+    assert_eq!(server.metric("ringbolt_backend_up bad.test"), 0.0);
 }
 
 #[test]

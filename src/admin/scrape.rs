@@ -1,6 +1,6 @@
 //! The metrics that are read when they are asked for. Nothing here waits for a shard.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use arc_swap::ArcSwap;
 use rustix::process::{Pid, Resource, getrlimit};
 
+use crate::config::{Config, Route, Target};
 use crate::pki::certs::Certificate;
 use crate::supervisor::plan::review::CrlStatus;
 use crate::sys::clock::unix_seconds;
@@ -17,6 +18,7 @@ use crate::sys::process;
 use crate::telemetry::catalog::*;
 use crate::telemetry::registry::Scrape;
 use crate::tls::resumption::SessionStore;
+use crate::upstream::pool::Pool;
 use crate::upstream::registry::Group;
 
 /// Enough to alert on, and it keeps the label sets bounded.
@@ -37,7 +39,40 @@ pub struct InForce {
     pub certificates: Vec<Arc<Certificate>>,
     /// The one that expires first comes first.
     pub crls: Vec<CrlStatus>,
-    pub groups: Vec<Arc<Group>>,
+    pub pools: Vec<RoutePool>,
+}
+
+/// A pool, with the value of its `route` label.
+pub struct RoutePool {
+    pub route: String,
+    pub pool: Arc<Pool>,
+}
+
+impl RoutePool {
+    /// Lists the pool of each listener, and of each route that does not simply inherit it. Labels are unique.
+    pub fn list(config: &Config, groups: &[Arc<Group>]) -> Vec<Self> {
+        let by_settings: HashMap<_, _> = groups.iter().map(|group| (&group.settings, &group.pool)).collect();
+        let mut uses = HashMap::new();
+        let mut pools = Vec::new();
+        for listener in &config.listeners {
+            let own = &listener.service.target;
+            let routes = listener.routes.iter().filter(|route| route.service.target != *own);
+            let routes = routes.map(|route| (route_name(route), &route.service.target));
+            for (name, target) in std::iter::once((listener.address.to_string(), own)).chain(routes) {
+                let Target::Backends(settings) = target else { continue };
+                let Some(&pool) = by_settings.get(settings) else { continue };
+                let count = uses.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
+                let route = if *count == 1 { name } else { format!("{name}#{count}") };
+                pools.push(Self { route, pool: pool.clone() });
+            }
+        }
+        pools
+    }
+}
+
+fn route_name(route: &Route) -> String {
+    let certificate = || route.service.certs.first().map(|source| source.cert.display().to_string());
+    route.names.first().or(route.protocols.first()).cloned().or_else(certificate).unwrap_or_default()
 }
 
 impl Status {
@@ -60,7 +95,7 @@ impl Status {
             scrape.add(CACHE_ENTRIES, &shard, cache.entries as f64);
             scrape.add(CACHE_EVICTIONS, &shard, cache.evictions as f64);
         }
-        add_backends(&scrape, &in_force.groups);
+        add_backends(&scrape, &in_force.pools);
         scrape.add(CERTIFICATES, &[], in_force.certificates.len() as f64);
         add_soonest(&scrape, CERTIFICATE_EXPIRY, &in_force.certificates, |certificate| Some(certificate.not_after));
         add_soonest(&scrape, STAPLE_EXPIRY, &in_force.certificates, Certificate::staple_expiry);
@@ -89,20 +124,31 @@ impl Status {
         for (metric, number, unit) in
             [(PROCESS_THREADS, 20, 1), (PROCESS_VIRTUAL, 23, 1), (PROCESS_RESIDENT, 24, rustix::param::page_size())]
         {
-            field(number).into_iter().for_each(|value| scrape.add(metric, &[], value * unit as f64));
+            if let Some(value) = field(number) {
+                scrape.add(metric, &[], value * unit as f64);
+            }
         }
     }
 }
 
-fn add_backends(scrape: &Scrape, groups: &[Arc<Group>]) {
-    for group in groups {
-        for endpoint in group.pool.members().iter().map(|member| &member.endpoint) {
-            let backend = ("backend", endpoint.label.as_str());
-            scrape.add(BACKEND_UP, &[backend], u8::from(endpoint.is_up()).into());
-            scrape.add(BACKEND_OPEN, &[backend], endpoint.open().into());
-            for (result, count) in ["ok", "failed"].into_iter().zip(endpoint.connects()) {
-                scrape.add(BACKEND_CONNECTS, &[backend, ("result", result)], count as f64);
+fn add_backends(scrape: &Scrape, pools: &[RoutePool]) {
+    let mut counted = HashSet::new();
+    for RoutePool { route, pool } in pools {
+        let members = pool.members();
+        // An address can be in a pool twice, under two names. It is up only if it is up under both.
+        let mut health = HashMap::new();
+        for member in members.iter() {
+            let endpoint = &member.endpoint;
+            *health.entry(endpoint.label.as_str()).or_insert(true) &= member.is_up();
+            if counted.insert(Arc::as_ptr(endpoint)) {
+                let backend = ("backend", endpoint.label.as_str());
+                scrape.add(BACKEND_OPEN, &[backend], endpoint.open().into());
+                scrape.add(BACKEND_CONNECTS, &[backend, ("result", "ok")], endpoint.connects_ok() as f64);
+                scrape.add(BACKEND_CONNECTS, &[backend, ("result", "failed")], endpoint.connects_failed() as f64);
             }
+        }
+        for (backend, is_up) in health {
+            scrape.add(BACKEND_UP, &[("backend", backend), ("route", route)], u8::from(is_up).into());
         }
     }
 }

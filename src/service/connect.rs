@@ -21,7 +21,7 @@ use crate::runtime::socket::Socket;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::tls::session::{Output, Session};
 use crate::transport::stream::{Failure, Stream};
-use crate::upstream::pool::Pick;
+use crate::upstream::pool::{FailureKind, Pick};
 
 pub async fn run(
     connection: &mut Connection,
@@ -36,10 +36,10 @@ pub async fn run(
     let mut outcome = Outcome::because(Reason::BackendUnreachable, "its host name has no address yet");
     while let Some(pick) = upstream.pool.pick(connection.client.ip(), &tried, deadline::now()) {
         connection.deadline.set(connection.settings.timeouts.connect);
-        let endpoint = &pick.lease.0;
+        let endpoint = pick.lease.endpoint();
         let (reason, cause) = match connection.deadline.race(attempt(&pick, upstream, &header, protocol)).await {
             Ok(Ok(backend)) => {
-                if endpoint.connected() {
+                if pick.connected() {
                     log::info!("backend {} is up again", endpoint.label);
                 }
                 connection.shard.metrics.connect_duration.record(started.elapsed());
@@ -57,8 +57,9 @@ pub async fn run(
             Err(Interrupt::Stopped) => return Err(Reason::Shutdown.into()),
             Err(_) => (Reason::BackendUnreachable, "no answer within timeouts.connect".into()),
         };
+        let kind = if reason == Reason::BackendProtocol { FailureKind::Tls } else { FailureKind::Connect };
         if reason != Reason::Descriptors
-            && endpoint.failed(deadline::now())
+            && pick.failed(kind, deadline::now())
             && let Some(more) = connection.shard.throttle(Reason::BackendUnreachable)
         {
             log::warn!("backend {} is down: {cause}{more}", endpoint.label);
@@ -74,7 +75,7 @@ pub async fn run(
 
 /// `protocol` is the one that the client agreed by ALPN.
 async fn attempt(pick: &Pick, upstream: &Upstream, header: &[u8], protocol: Option<&[u8]>) -> Result<Stream, Failure> {
-    let socket = open(&pick.lease.0.address).await?;
+    let socket = open(&pick.lease.endpoint().address).await?;
     socket.write(header);
     let Some((config, peer)) = upstream.tls.as_deref().zip(pick.tls.as_deref()) else {
         return Ok(Stream::new(socket, None, Vec::new()));

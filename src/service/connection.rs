@@ -111,7 +111,7 @@ impl Connection {
             log::log!(level, "{client} on {listener}{name}, {stage}: {}{detail}{more}", reason.words());
         }
         if self.settings.access_log.is_some() {
-            let backend = self.backend.as_ref().map(|lease| lease.0.label.as_str());
+            let backend = self.backend.as_ref().map(|lease| lease.endpoint().label.as_str());
             let [bytes_in, bytes_out] = self.bytes.map(Value::from);
             let fields = [
                 ("backend", backend.into()),

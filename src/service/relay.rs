@@ -81,7 +81,7 @@ async fn abort(connection: &Connection, client: &mut Stream, backend: &mut Strea
             close::reset_after_delivery(connection, client).await;
             let reason =
                 if matches!(failure, Failure::Tls(_)) { Reason::BackendProtocol } else { Reason::BackendReset };
-            let backend = connection.backend.as_ref().map_or("", |lease| &lease.0.label);
+            let backend = connection.backend.as_ref().map_or("", |lease| &lease.endpoint().label);
             Outcome::because(reason, format!("{backend}: {failure}"))
         }
     }

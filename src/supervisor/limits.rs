@@ -17,8 +17,11 @@ pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Opti
     let has_siblings = targets().any(|target| matches!(target, Target::Files(files) if files.precompressed));
     let per_lookup = if has_siblings { 4 } else { usize::from(serves_files) };
     let looked_up = (cached_files + shards * lookups_per_shard) * per_lookup;
+    let is_checked = |service: &crate::config::Service| matches!(&service.target, Target::Backends(pool) if pool.health_check.is_some());
+    let has_checks = config.listeners.iter().flat_map(|listener| listener.services()).any(is_checked);
+    let checks = if has_checks { crate::upstream::monitor::max_open_checks(descriptors) } else { 0 };
     // Rings, listeners, logs, scrapes, health checks, and files being reloaded.
-    let own = 80 + SPARE_FILES + shards * (12 + config.listeners.len()) + looked_up;
+    let own = 80 + SPARE_FILES + shards * (12 + config.listeners.len()) + looked_up + checks;
     let room = (descriptors - own.min(descriptors / 2)) / each;
     let connections = config.limits.connections.unwrap_or(room);
     let budget = connections.max(room).saturating_mul(each).saturating_add(SPARE_FILES);

@@ -12,7 +12,7 @@ use super::plan::{LoadMode, Plan, Planner};
 use super::reload_status::ReloadStatus;
 use super::{limits, start};
 use crate::admin::http::Admin;
-use crate::admin::scrape::{InForce, Status};
+use crate::admin::scrape::{InForce, RoutePool, Status};
 use crate::config::watch::{Pipes, Recorder, Watch};
 use crate::config::{Config, Listener, Loaded, Source};
 use crate::pki::ocsp::Stapler;
@@ -23,7 +23,7 @@ use crate::shard::{Command, ListenerSpec, Shard};
 use crate::sys::clock::unix_seconds;
 use crate::telemetry::catalog::*;
 use crate::tls::tickets::Rotator;
-use crate::upstream::registry::Monitors;
+use crate::upstream::monitor::Monitor;
 
 pub struct RunningConfig {
     pub config: Config,
@@ -39,7 +39,7 @@ pub struct RunningConfig {
     pub logs: Logs,
     pub ports: Ports,
     pub admin: Option<Admin>,
-    pub monitors: Monitors,
+    pub monitor: Monitor,
     pub reload_status: ReloadStatus,
     /// When the next CA or CRL expires.
     pub trust_deadline: Option<SystemTime>,
@@ -127,11 +127,11 @@ impl RunningConfig {
         self.planner.store.caches.tend(config.sessions.cache_size, now);
         self.planner.sweep(&plan.groups);
         self.stapler.watch(config.ocsp, plan.certificates.clone());
-        self.monitors = Monitors::start(&plan.groups, &self.planner.directory);
+        self.monitor.update(&plan.groups, &self.planner.directory);
         self.status.in_force.store(Arc::new(InForce {
             certificates: plan.certificates,
             crls: plan.review.crls,
-            groups: plan.groups,
+            pools: RoutePool::list(&config, &plan.groups),
         }));
 
         ports.tune(&config);
@@ -196,7 +196,6 @@ impl RunningConfig {
             store.keys.store(self.rotator.keys(&self.config.sessions, now).into());
         }
         store.caches.tend(self.config.sessions.cache_size, now);
-        self.monitors.forget_stale_checks();
         self.logs.follow_rotation(&self.host);
         crate::telemetry::registry::upkeep();
     }

@@ -185,6 +185,7 @@ impl Supervisor {
     }
 
     fn drain(&mut self, patience: Option<Duration>) {
+        self.serving.monitor.stop();
         if !matches!(self.phase, Phase::Draining(_)) {
             self.serving.ports = Ports::default();
             self.serving.listen(&[]);

@@ -111,7 +111,7 @@ fn start_with(
         logs,
         ports: Ports::default(),
         admin: None,
-        monitors: Default::default(),
+        monitor: Default::default(),
         reload_status: Default::default(),
         trust_deadline: None,
     };

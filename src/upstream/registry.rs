@@ -1,27 +1,29 @@
-//! From configured backends to pools of addresses, kept up to date off the shards.
+//! Turns configured backends into pools of addresses, and keeps the state that outlives a reload.
+//!
+//! The supervisor's thread and the monitor's thread share the registry. Its lock is never held during a lookup.
 
-use std::collections::{HashMap, HashSet};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::hash::Hash;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustls::ClientConfig;
 use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 
-use super::endpoint::{Address, Checks, Endpoint};
-use super::health;
+use super::dns::{self, HostPort};
+use super::endpoint::{Address, Endpoint};
+use super::health::{CheckStatus, Ejection};
 use super::pool::{Member, Pool, TlsPeer};
 use crate::config::{Backend, BackendAddress, BackendTls, Backends, SendProxy};
 
-/// For a name that has never had an address.
-const RETRY: Duration = Duration::from_secs(2);
-/// For each backend. With room for a single name, the store of rustls would keep nothing.
+/// TLS sessions kept for each backend. With room for a single name, the store of rustls would keep nothing.
 const SESSIONS: usize = 32;
 
+/// A pool, with the settings that it was made from.
 pub struct Group {
     pub settings: Backends,
     pub pool: Arc<Pool>,
@@ -34,7 +36,7 @@ impl Group {
         Self { pool: Arc::new(Pool::new(settings.balance)), settings, tls, chroot }
     }
 
-    fn names(&self) -> impl Iterator<Item = (String, u16)> {
+    pub(super) fn names(&self) -> impl Iterator<Item = HostPort> {
         self.settings.members.iter().filter_map(|backend| match &backend.address {
             BackendAddress::Name { host, port } => Some((host.clone(), *port)),
             _ => None,
@@ -52,89 +54,101 @@ impl Group {
             .with_context(|| format!("backend_tls: {name:?} is no host name; set name"))?;
         Ok(Some(parsed))
     }
-
-    /// An address that stays in the pool keeps its sessions.
-    fn tls_peer(&self, endpoint: &Arc<Endpoint>, name: ServerName<'static>) -> Arc<TlsPeer> {
-        let members = self.pool.members();
-        let same = members.iter().filter(|member| Arc::ptr_eq(&member.endpoint, endpoint));
-        let earlier = same.filter_map(|member| member.tls.clone()).find(|peer| peer.name == name);
-        earlier.unwrap_or_else(|| Arc::new(TlsPeer { name, sessions: Resumption::in_memory_sessions(SESSIONS) }))
-    }
 }
 
-/// What outlives a reload: each name's last answer, and each address's health.
+/// Holds each name's last answer and each address's health.
 #[derive(Default)]
 pub struct BackendRegistry(Mutex<RegistryState>);
 
 #[derive(Default)]
 struct RegistryState {
-    answers: HashMap<(String, u16), Vec<SocketAddr>>,
+    answers: HashMap<HostPort, Vec<SocketAddr>>,
     endpoints: HashMap<Address, Weak<Endpoint>>,
-    questions: Vec<CheckKey>,
+    tls_ejections: HashMap<ConnectionKey, Weak<Ejection>>,
+    checks: HashMap<CheckKey, Weak<CheckStatus>>,
 }
 
-/// What a health check asks, and how: its path, host, PROXY header and TLS.
-type CheckKey = (Option<String>, Option<String>, Option<SendProxy>, Option<BackendTls>);
+/// Everything that decides whether a connection to a backend can be set up.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ConnectionKey {
+    address: Address,
+    send_proxy: Option<SendProxy>,
+    tls: Option<Arc<BackendTls>>,
+    server_name: Option<ServerName<'static>>,
+}
 
-impl RegistryState {
-    /// One question keeps its bit, and so its verdicts, across reloads.
-    fn check(&mut self, settings: &Backends) -> Checks {
-        let Some(check) = &settings.health_check else { return 0 };
-        let question = (check.path.clone(), check.host.clone(), settings.send_proxy, settings.tls.clone());
-        let index = self.questions.iter().position(|known| *known == question).unwrap_or_else(|| {
-            self.questions.push(question);
-            self.questions.len() - 1
-        });
-        1 << (index as u32 % Checks::BITS)
-    }
+/// Everything that decides the result of a health check. The interval does not.
+#[derive(PartialEq, Eq, Hash)]
+struct CheckKey {
+    connection: ConnectionKey,
+    path: Option<String>,
+    host: Option<String>,
+    timeout: Duration,
 }
 
 impl BackendRegistry {
-    /// Returns a warning for each lookup that failed. Its last answer stays.
-    pub fn resolve(&self, group: &Group) -> Vec<String> {
+    /// Looks up each host name once, and returns a warning for each lookup that failed. Its last answer stays.
+    pub fn resolve(&self, groups: &[Arc<Group>]) -> Vec<String> {
+        let names: BTreeSet<_> = groups.iter().flat_map(|group| group.names()).collect();
         let mut warnings = Vec::new();
-        for name in group.names() {
-            match name.to_socket_addrs().map(Vec::from_iter) {
-                Ok(mut addresses) if !addresses.is_empty() => {
-                    addresses.sort();
-                    addresses.dedup();
-                    self.lock().answers.insert(name, addresses);
-                }
-                found => {
-                    let cause = found.map_or_else(|error| error.to_string(), |_| "it has no address".into());
-                    warnings.push(format!(
-                        "cannot look up the backend {}: {cause}; any earlier answer stays in use",
-                        name.0
-                    ));
-                }
+        for (name, answer) in dns::look_up_all(names.into_iter().collect()) {
+            match answer {
+                Ok(addresses) => drop(self.store_answer(name, addresses)),
+                Err(warning) => warnings.push(warning),
             }
         }
         warnings
     }
 
+    /// Returns whether the answer differs from the last.
+    pub(super) fn store_answer(&self, name: HostPort, addresses: Vec<SocketAddr>) -> bool {
+        self.lock().answers.insert(name, addresses.clone()) != Some(addresses)
+    }
+
+    pub(super) fn has_answer(&self, name: &HostPort) -> bool {
+        self.lock().answers.contains_key(name)
+    }
+
+    /// Sets the members of the group's pool from the answers known now.
     pub fn fill(&self, group: &Group) -> Result<()> {
-        let (mut known, mut members) = (self.lock(), Vec::new());
-        known.endpoints.retain(|_, endpoint| endpoint.strong_count() > 0);
-        let check = known.check(&group.settings);
+        let mut state = self.lock();
+        let tls_settings = group.settings.tls.clone().map(Arc::new);
+        // An address that stays in the pool keeps its sessions.
+        let earlier = group.pool.members();
+        let peers: HashMap<_, _> = earlier
+            .iter()
+            .filter_map(|member| member.tls.as_ref())
+            .map(|peer| (Arc::as_ptr(&peer.ejection), peer))
+            .collect();
+        let mut members = Vec::with_capacity(group.settings.members.len());
         for backend in &group.settings.members {
-            let addresses = match &backend.address {
-                BackendAddress::Ip(address) => vec![Address::Tcp(*address)],
-                BackendAddress::Unix(path) => {
-                    let inside = group.chroot.as_ref().and_then(|jail| path.strip_prefix(jail).ok());
-                    vec![Address::Unix(inside.map_or(path.clone(), |inside| Path::new("/").join(inside)))]
-                }
-                BackendAddress::Name { host, port } => {
-                    known.answers.get(&(host.clone(), *port)).into_iter().flatten().copied().map(Address::Tcp).collect()
-                }
-            };
             let server_name = group.server_name(backend)?;
-            for address in addresses {
-                let endpoint = match known.endpoints.get(&address).and_then(Weak::upgrade) {
-                    Some(endpoint) => endpoint,
-                    None => Arc::new(Endpoint::new(&address).with_context(|| format!("backend {}", backend.address))?),
+            for address in state.addresses(&backend.address, group.chroot.as_deref()) {
+                let endpoint = state.endpoint(&address).with_context(|| format!("backend {}", backend.address))?;
+                let connection = ConnectionKey {
+                    address,
+                    send_proxy: group.settings.send_proxy,
+                    tls: tls_settings.clone(),
+                    server_name: server_name.clone(),
                 };
-                known.endpoints.insert(address, Arc::downgrade(&endpoint));
-                let tls = server_name.clone().map(|name| group.tls_peer(&endpoint, name));
+                let tls = server_name.clone().map(|name| {
+                    let ejection = shared(&mut state.tls_ejections, connection.clone());
+                    match peers.get(&Arc::as_ptr(&ejection)) {
+                        Some(&peer) => peer.clone(),
+                        None => {
+                            Arc::new(TlsPeer { name, sessions: Resumption::in_memory_sessions(SESSIONS), ejection })
+                        }
+                    }
+                });
+                let check = group.settings.health_check.as_ref().map(|check| {
+                    let key = CheckKey {
+                        connection,
+                        path: check.path.clone(),
+                        host: check.host.clone(),
+                        timeout: check.timeout,
+                    };
+                    shared(&mut state.checks, key)
+                });
                 members.push(Member { endpoint, weight: backend.weight, backup: backend.backup, check, tls });
             }
         }
@@ -142,29 +156,18 @@ impl BackendRegistry {
         Ok(())
     }
 
+    /// Forgets the names that `groups` do not use, and the state that nothing refers to.
     pub fn sweep(&self, groups: &[Arc<Group>]) {
         let names: HashSet<_> = groups.iter().flat_map(|group| group.names()).collect();
         self.lock().answers.retain(|name, _| names.contains(name));
+        self.forget_unused();
     }
 
-    fn keep_resolving(&self, group: &Group, stop: &Stop) {
-        let mut last_warnings = Vec::new();
-        loop {
-            let is_answered = group.names().all(|name| self.lock().answers.contains_key(&name));
-            let every = group.settings.resolve_every;
-            let Some(wait) = every.into_iter().chain((!is_answered).then_some(RETRY)).min() else { return };
-            if stop.comes_by(Instant::now() + wait) {
-                return;
-            }
-            let warnings = self.resolve(group);
-            warnings
-                .iter()
-                .filter(|warning| !last_warnings.contains(*warning))
-                .for_each(|warning| log::warn!("{warning}"));
-            last_warnings = warnings;
-            // It can fail only for what the configuration says, and that was tried when it was loaded.
-            let _ = self.fill(group);
-        }
+    pub(super) fn forget_unused(&self) {
+        let mut state = self.lock();
+        state.endpoints.retain(|_, endpoint| endpoint.strong_count() > 0);
+        state.tls_ejections.retain(|_, ejection| ejection.strong_count() > 0);
+        state.checks.retain(|_, status| status.strong_count() > 0);
     }
 
     fn lock(&self) -> MutexGuard<'_, RegistryState> {
@@ -172,51 +175,35 @@ impl BackendRegistry {
     }
 }
 
-/// The threads that look names up and check health. They end when this is dropped.
-#[derive(Default)]
-pub struct Monitors {
-    groups: Vec<Arc<Group>>,
-    running: Vec<Sender<()>>,
-}
-
-pub struct Stop(Receiver<()>);
-
-impl Stop {
-    pub fn comes_by(&self, time: Instant) -> bool {
-        self.0.recv_timeout(time.saturating_duration_since(Instant::now())) != Err(RecvTimeoutError::Timeout)
-    }
-}
-
-impl Monitors {
-    pub fn start(groups: &[Arc<Group>], directory: &Arc<BackendRegistry>) -> Self {
-        let mut monitors = Self { groups: groups.to_vec(), running: Vec::new() };
-        for group in groups {
-            if group.names().next().is_some() {
-                let (group, directory) = (group.clone(), directory.clone());
-                monitors.spawn("resolver", move |stop| directory.keep_resolving(&group, &stop));
+impl RegistryState {
+    /// A Unix socket's path is given as the serving process sees it.
+    fn addresses(&self, address: &BackendAddress, chroot: Option<&Path>) -> Vec<Address> {
+        match address {
+            BackendAddress::Ip(address) => vec![Address::Tcp(*address)],
+            BackendAddress::Unix(path) => {
+                let inside = chroot.and_then(|root| path.strip_prefix(root).ok());
+                vec![Address::Unix(inside.map_or(path.clone(), |inside| Path::new("/").join(inside)))]
             }
-            if let Some(check) = group.settings.health_check.clone() {
-                let group = group.clone();
-                monitors.spawn("health", move |stop| health::keep_checking(&group, &check, &stop));
+            BackendAddress::Name { host, port } => {
+                self.answers.get(&(host.clone(), *port)).into_iter().flatten().copied().map(Address::Tcp).collect()
             }
         }
-        monitors
     }
 
-    fn spawn(&mut self, name: &str, work: impl FnOnce(Stop) + Send + 'static) {
-        let (running, stop) = mpsc::channel();
-        match std::thread::Builder::new().name(name.into()).spawn(move || work(Stop(stop))) {
-            Ok(_) => self.running.push(running),
-            Err(error) => log::error!("cannot start a {name} thread: {error}; reload to try again"),
+    fn endpoint(&mut self, address: &Address) -> std::io::Result<Arc<Endpoint>> {
+        if let Some(endpoint) = self.endpoints.get(address).and_then(Weak::upgrade) {
+            return Ok(endpoint);
         }
+        let endpoint = Arc::new(Endpoint::new(address)?);
+        self.endpoints.insert(address.clone(), Arc::downgrade(&endpoint));
+        Ok(endpoint)
     }
+}
 
-    /// A backend must not stay down by the verdict of a check that a reload has taken away.
-    pub fn forget_stale_checks(&self) {
-        let pools: Vec<_> = self.groups.iter().map(|group| group.pool.members()).collect();
-        let members = || pools.iter().flat_map(|members| members.iter());
-        let mut checks = HashMap::<_, Checks>::new();
-        members().for_each(|member| *checks.entry(Arc::as_ptr(&member.endpoint)).or_default() |= member.check);
-        members().for_each(|member| member.endpoint.keep_verdicts(checks[&Arc::as_ptr(&member.endpoint)]));
-    }
+/// Returns the live value for `key`, or else a new one.
+fn shared<K: Eq + Hash, V: Default>(values: &mut HashMap<K, Weak<V>>, key: K) -> Arc<V> {
+    let slot = values.entry(key).or_default();
+    let value = slot.upgrade().unwrap_or_default();
+    *slot = Arc::downgrade(&value);
+    value
 }

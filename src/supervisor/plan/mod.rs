@@ -107,10 +107,10 @@ impl Planner {
         let (certificates, bad_files, mut warnings) = loader.finish();
         warnings.extend(guards::way_round(config));
         secrets.get_or_init(|| secrets::collect(config, &certificates, disk));
+        if load_mode != LoadMode::FileChanged {
+            warnings.extend(self.directory.resolve(&groups));
+        }
         for group in &groups {
-            if load_mode != LoadMode::FileChanged {
-                warnings.extend(self.directory.resolve(group));
-            }
             self.directory.fill(group)?;
         }
         Ok(Plan { listeners, groups, certificates, ticket_keys, bad_files, warnings, review })
