@@ -12,7 +12,7 @@ use rustix::process::{Pid, Resource, getrlimit};
 
 use crate::config::{Config, Route, Target};
 use crate::pki::certs::Certificate;
-use crate::supervisor::plan::review::CrlStatus;
+use crate::pki::trust::CrlStatus;
 use crate::sys::clock::unix_seconds;
 use crate::sys::process;
 use crate::telemetry::catalog::*;

@@ -8,7 +8,8 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::{Cipher, Group, Version};
+use super::algorithms::{Cipher, Group, Version};
+use super::shared_list::SharedList;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Listener {
@@ -119,7 +120,7 @@ pub struct Route {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     /// The first is the default. With none, a TLS listener makes up a self-signed one.
-    pub certs: Vec<CertSource>,
+    pub certs: SharedList<CertSource>,
     pub alpn: Vec<String>,
     pub client_auth: Option<ClientAuth>,
     pub target: Target,
@@ -127,7 +128,7 @@ pub struct Service {
 
 impl Service {
     pub fn new(certs: Vec<CertSource>, target: Target) -> Self {
-        Self { certs, alpn: Vec::new(), client_auth: None, target }
+        Self { certs: certs.into(), alpn: Vec::new(), client_auth: None, target }
     }
 }
 
@@ -209,7 +210,7 @@ pub struct Files {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Backends {
-    pub members: Vec<Backend>,
+    pub members: SharedList<Backend>,
     pub balance: Balance,
     /// How often host names are looked up again; `None` for only at start and on reload.
     pub resolve_every: Option<Duration>,

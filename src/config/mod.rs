@@ -4,14 +4,17 @@ mod algorithms;
 pub mod dialect;
 mod listener;
 pub mod native;
+pub mod paths;
 pub mod pkcs11;
 mod process;
+mod shared_list;
 pub mod text;
 pub mod watch;
 
 pub use algorithms::{Cipher, Group, Version};
 pub use listener::*;
 pub use process::*;
+pub use shared_list::SharedList;
 
 use crate::sys::disk::Disk;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::Listener;
+use super::listener::Listener;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
@@ -26,6 +26,14 @@ pub struct Config {
     pub log: Log,
     pub ocsp: Ocsp,
     pub listeners: Vec<Listener>,
+}
+
+impl Config {
+    /// Says whether an IPv6 listener must not take IPv4 clients, by its own setting or because another listener does.
+    pub fn is_ipv6_only(&self, listener: &Listener) -> bool {
+        let takes_ipv4 = |other: &Listener| other.address.is_ipv4() && other.address.port() == listener.address.port();
+        listener.address.is_ipv6() && (listener.socket.ipv6_only || self.listeners.iter().any(takes_ipv4))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

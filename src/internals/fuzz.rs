@@ -15,11 +15,11 @@ use crate::http::path::Target;
 use crate::http::request;
 use crate::lab::load;
 use crate::pki::certs;
-use crate::pki::certs::CertCache;
-use crate::pki::certs::x509;
-use crate::pki::certs::x509::CertInfo;
-use crate::pki::ocsp::staple::{Staple, Subject};
+use crate::pki::certs::CertStore;
+use crate::pki::certs::staple::{Staple, Subject};
 use crate::pki::token;
+use crate::pki::x509;
+use crate::pki::x509::CertInfo;
 use crate::proxy_protocol::incoming;
 use crate::proxy_protocol::incoming::Header;
 use crate::service::files::lookup::Found;
@@ -36,7 +36,7 @@ const INPUT: &str = "/input";
 struct Only<'a>(&'a [u8]);
 
 impl Disk for Only<'_> {
-    fn read(&self, path: &Path) -> io::Result<Contents> {
+    fn read_as(&self, path: &Path, _: crate::sys::disk::FileRole) -> io::Result<Contents> {
         self.stamp(path).map(|_| self.0.to_vec().into())
     }
 
@@ -55,7 +55,7 @@ impl Disk for Only<'_> {
 }
 
 pub fn pem(bytes: &[u8]) {
-    let found = CertCache::default().load(&[CertSource::new(INPUT.into())], &Only(bytes));
+    let found = CertStore::default().load(&[CertSource::new(INPUT.into())], &Only(bytes));
     assert!(!found.certificates.is_empty() || found.problems.iter().any(|problem| problem.message.contains(INPUT)));
     let _ = (certs::parse_certificates(Path::new(INPUT), bytes), certs::parse_crls(Path::new(INPUT), bytes));
 }

@@ -2,6 +2,8 @@
 
 pub mod certs;
 pub mod http_client;
+pub mod key_kind;
 pub mod ocsp;
 pub mod token;
 pub mod trust;
+pub mod x509;

@@ -15,11 +15,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 use sd_notify::NotifyState;
 
-use super::{Answer, Notice, Request, bind, notify};
+use super::protocol::{Notice, RemoteError, Request, Response};
+use super::{bind, greeting, notify};
 use crate::config::Config;
-use crate::config::watch::Pipes;
-use crate::supervisor::upgrade;
-use crate::sys::disk::{Disk, LocalDisk};
+use crate::config::watch::{Pipes, folder_of};
+use crate::sys::disk::{Disk, LocalDisk, Stamp};
 use crate::sys::process;
 
 pub struct PrivilegedOps {
@@ -37,19 +37,24 @@ impl PrivilegedOps {
     pub fn new(config: &Config, pipes: &Pipes) -> Self {
         let program = Path::new(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()));
         let program = std::path::absolute(program).unwrap_or_else(|_| program.into());
-        let (pidfile, pipes) = (config.pidfile.clone(), pipes.clone());
-        Self { server: std::process::id(), pidfile, program, pipes, successor: None }
+        Self {
+            server: std::process::id(),
+            pidfile: config.pidfile.clone(),
+            program,
+            pipes: pipes.clone(),
+            successor: None,
+        }
     }
 
-    pub(super) fn perform(&mut self, request: Request) -> io::Result<(Answer, Option<OwnedFd>)> {
+    pub(super) fn perform(&mut self, request: Request) -> io::Result<(Response, Option<OwnedFd>)> {
         let mut descriptor = None;
         match request {
             Request::RereadConfig => {}
             Request::List(folder) => {
                 let paths = LocalDisk.list(folder.as_ref())?;
-                return Ok((Answer::Paths(paths.into_iter().map(Into::into).collect()), None));
+                return Ok((Response::Paths(paths.into_iter().map(Into::into).collect()), None));
             }
-            Request::Stamp(path) => return Ok((Answer::Stamp(LocalDisk.stamp(path.as_ref())?), None)),
+            Request::Stat(paths) => return Ok((Response::Stamps(paths.iter().map(|path| stat(path)).collect()), None)),
             Request::Open(path) => descriptor = Some(open(path.as_ref())?.into()),
             Request::OpenLog(path) => descriptor = Some(open_log(path.as_ref())?.into()),
             Request::Bind(address, binding) => descriptor = Some(bind::listen(address, binding)?.into()),
@@ -73,7 +78,7 @@ impl PrivilegedOps {
                     rustix::process::pidfd_send_signal(successor, signal)?;
                 }
             }
-            Request::DismissSuccessor => {
+            Request::KillSuccessor => {
                 if let Some(successor) = self.successor.take() {
                     rustix::process::pidfd_send_signal(&successor, Signal::KILL)?;
                     // Once it has gone it can no longer write the pidfile.
@@ -81,7 +86,7 @@ impl PrivilegedOps {
                 }
             }
         }
-        Ok((Answer::Done, descriptor))
+        Ok((Response::Done, descriptor))
     }
 
     fn start_successor(&mut self) -> io::Result<UnixStream> {
@@ -89,11 +94,12 @@ impl PrivilegedOps {
             return Err(io::Error::other("one is running already"));
         }
         let (ours, theirs) = UnixStream::pair()?;
-        let (mut command, mut arguments) = (Command::new(&self.program), std::env::args_os());
+        let mut command = Command::new(&self.program);
+        let mut arguments = std::env::args_os();
         command
             .arg0(arguments.next().unwrap_or_default())
             .args(arguments)
-            .env(upgrade::CHANNEL_VARIABLE, theirs.as_raw_fd().to_string());
+            .env(greeting::CHANNEL_VARIABLE, theirs.as_raw_fd().to_string());
         process::inherit_fd(&mut command, theirs.as_fd());
         // systemd notices a crash only in a process that is its own child.
         let started = process::spawn_orphan(command);
@@ -101,12 +107,16 @@ impl PrivilegedOps {
             Some(started.map_err(|error| io::Error::other(format!("{}: {error}", self.program.display())))?);
         drop(theirs);
         // If it has gone already, the hand-over that follows says so.
-        let _ = upgrade::greet(&ours, &self.pipes);
+        let _ = greeting::send(&ours, &self.pipes);
         Ok(ours)
     }
 }
 
-/// Never a folder, whose descriptor would lead out of a chroot.
+pub fn stat(path: &OsStr) -> Result<Stamp, RemoteError> {
+    Ok(LocalDisk.stamp(path.as_ref())?)
+}
+
+/// Refuses a folder, whose descriptor would lead out of a chroot.
 fn open(path: &Path) -> io::Result<File> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
@@ -127,7 +137,7 @@ fn open_log(path: &Path) -> io::Result<File> {
 
 /// By renaming, so that no reader ever finds it empty; in place where only the file itself is writable.
 fn write_pidfile(path: &Path, pid: u32) -> io::Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = folder_of(path);
     let is_special = fs::metadata(path).is_ok_and(|found| !found.is_file());
     let written = match tempfile::NamedTempFile::new_in(folder) {
         Ok(mut file) if !is_special => {

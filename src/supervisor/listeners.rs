@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use socket2::SockRef;
 
-use crate::config::{Config, Listener};
+use crate::config::Config;
 use crate::privsep;
 use crate::privsep::{Binding, PrivilegedClient, Request};
 use crate::sys::process;
@@ -79,7 +79,7 @@ impl Ports {
         for listener in &config.listeners {
             let is_ours = self.all().any(|port| port.address.port() == listener.address.port());
             let binding = Binding {
-                ipv6_only: is_ipv6_only(listener, config),
+                ipv6_only: config.is_ipv6_only(listener),
                 reuse_port: true,
                 must_be_free: !is_ours,
                 ..Binding::default()
@@ -140,11 +140,6 @@ fn claim(unused: &mut Vec<Port>, address: SocketAddr) -> Port {
     };
     let index = unused.iter().position(|port| port.address == address).or_else(|| unused.iter().position(is_any));
     index.map_or(Port { address, sockets: Vec::new(), is_activated: false }, |index| unused.remove(index))
-}
-
-pub fn is_ipv6_only(listener: &Listener, config: &Config) -> bool {
-    let is_twin = |other: &Listener| other.address.is_ipv4() && other.address.port() == listener.address.port();
-    listener.socket.ipv6_only || config.listeners.iter().any(is_twin)
 }
 
 fn explain(address: SocketAddr, error: &io::Error) -> anyhow::Error {

@@ -2,12 +2,13 @@
 //!
 //! Whatever waits for a disk, DNS or another process happens here, and shards are sent the immutable result.
 
+mod ktls_policy;
 mod limits;
 mod listeners;
 mod logs;
-pub mod plan;
+mod plan;
 mod reload;
-pub mod reload_status;
+mod reload_status;
 mod server;
 mod start;
 pub mod upgrade;
@@ -21,9 +22,9 @@ use anyhow::Result;
 
 pub use self::plan::guards::way_round;
 use self::plan::review;
-use self::plan::review::CrlStatus;
 use crate::config::{KtlsMode, Loaded, LogLevel, Source};
 use crate::pki::certs::Certificate;
+use crate::pki::trust::CrlStatus;
 use crate::sys::disk::LocalDisk;
 use crate::transport::ktls::probe::KtlsSupport;
 
@@ -58,7 +59,7 @@ pub fn check(source: &dyn Source) -> Result<Checked> {
     faults.extend(review::out_of_date(&plan.certificates, SystemTime::now()));
     // Only warnings, since a configuration is often checked on another host, or before its service has started.
     if config.ktls.mode == KtlsMode::Always {
-        let refusal = start::kernel_tls_policy(&config.ktls, &KtlsSupport::probe()).err();
+        let refusal = ktls_policy::describe(&config.ktls, &KtlsSupport::probe()).err();
         warnings.extend(refusal.map(|refusal| format!("it would not start on this host: {refusal}")));
     }
     if let Some(pidfile) =

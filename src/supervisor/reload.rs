@@ -6,11 +6,11 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
 
-use super::listeners::{Port, Ports, is_ipv6_only};
+use super::listeners::{Port, Ports};
 use super::logs::Logs;
 use super::plan::{LoadMode, Plan, Planner};
 use super::reload_status::ReloadStatus;
-use super::{limits, start};
+use super::{ktls_policy, limits};
 use crate::admin::http::Admin;
 use crate::admin::scrape::{InForce, RoutePool, Status};
 use crate::config::watch::{Pipes, Recorder, Watch};
@@ -43,6 +43,7 @@ pub struct RunningConfig {
     pub reload_status: ReloadStatus,
     /// When the next CA or CRL expires.
     pub trust_deadline: Option<SystemTime>,
+    pub has_lost_helper: bool,
 }
 
 pub struct Change {
@@ -53,24 +54,26 @@ pub struct Change {
 
 impl RunningConfig {
     pub fn reload(&mut self, source: &dyn Source) {
-        let _ = self.host.tell(Request::Notify(Notice::Reloading));
+        let _ = self.host.perform(Request::Notify(Notice::Reloading));
         let result = self.try_reload(source);
         self.reload_status.report_reload(result);
-        let _ = self.host.tell(Request::Notify(Notice::Ready));
+        let _ = self.host.perform(Request::Notify(Notice::Ready));
     }
 
     fn try_reload(&mut self, source: &dyn Source) -> Result<()> {
-        self.host.tell(Request::RereadConfig)?;
+        self.host.perform(Request::RereadConfig)?;
         let disk = Recorder::for_reload(&self.host, &self.pipes);
         let Loaded { mut config, warnings } = source.load(&disk)?;
         disk.take_watch();
+        disk.prefetch(&self.watch);
         let fixed = keep_fixed(&self.config, &mut config);
-        let policy = start::kernel_tls_policy(&config.ktls, &self.shared.kernel)?;
+        let policy = ktls_policy::describe(&config.ktls, &self.shared.kernel)?;
         let plan = self.planner.plan(&config, &disk, LoadMode::Load)?;
         let logs = Logs::open(&config.log, &self.host)?;
         let ports = self.ports.for_config(&config, self.shards.len(), &self.host)?;
 
-        (self.watch, self.logs) = (disk.take_watch(), logs);
+        self.watch = disk.take_watch();
+        self.logs = logs;
         self.logs.install();
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
         if !fixed.is_empty() {
@@ -85,6 +88,9 @@ impl RunningConfig {
 
     /// The configuration file is not read again: an edit of that waits for the operator's signal.
     pub fn follow_files(&mut self) {
+        if self.has_lost_helper {
+            return;
+        }
         let changed = self.watch.scan(&self.host);
         // A new plan logs the expiry, and drops the sessions with backends, which are not verified again.
         let has_expired = self.trust_deadline.take_if(|deadline| *deadline < SystemTime::now()).is_some();
@@ -93,6 +99,7 @@ impl RunningConfig {
             return;
         }
         let disk = Recorder::for_reload(&self.host, &self.pipes);
+        disk.prefetch(&self.watch);
         let planned = self.planner.plan(&self.config, &disk, LoadMode::FileChanged);
         let watch = disk.take_watch();
         if is_retry && !planned.as_ref().is_ok_and(|plan| self.reload_status.has_fewer_errors(plan.bad_files.len())) {
@@ -125,9 +132,11 @@ impl RunningConfig {
         self.rotator.use_file(plan.ticket_keys);
         self.planner.store.keys.store(self.rotator.keys(&config.sessions, now).into());
         self.planner.store.caches.tend(config.sessions.cache_size, now);
-        self.planner.sweep(&plan.groups);
+        self.planner.commit(plan.targets, &plan.groups);
         self.stapler.watch(config.ocsp, plan.certificates.clone());
-        self.monitor.update(&plan.groups, &self.planner.directory);
+        if plan.has_new_groups {
+            self.monitor.update(&plan.groups, &self.planner.directory);
+        }
         self.status.in_force.store(Arc::new(InForce {
             certificates: plan.certificates,
             crls: plan.review.crls,
@@ -155,7 +164,8 @@ impl RunningConfig {
         };
         let frontends: Vec<_> =
             config.listeners.iter().zip(&ports.listeners).zip(plan.listeners).map(frontend).collect();
-        (self.config, self.ports) = (config, ports);
+        self.config = config;
+        self.ports = ports;
         self.listen(&frontends);
         self.serve_admin();
     }
@@ -189,9 +199,24 @@ impl RunningConfig {
         }
     }
 
-    /// What is due every second.
-    pub fn tend(&mut self) {
-        let (now, store) = (unix_seconds(SystemTime::now()), &self.planner.store);
+    /// Reports the death of the privileged helper. Clients are still served, so `/readyz` does not fail.
+    pub fn check_helper(&mut self) {
+        let Some(is_alive) = self.host.is_helper_alive() else { return };
+        HELPER_UP.gauge(&[]).set(u8::from(is_alive));
+        if !is_alive && !self.has_lost_helper {
+            self.has_lost_helper = true;
+            log::error!(
+                "the privileged helper has died, so certificates are not renewed and reloads and upgrades fail: \
+                 restart Ringbolt"
+            );
+        }
+    }
+
+    /// Does the work that is due every second.
+    pub fn tick(&mut self) {
+        self.check_helper();
+        let now = unix_seconds(SystemTime::now());
+        let store = &self.planner.store;
         if self.rotator.is_due(&store.keys.load(), &self.config.sessions, now) {
             store.keys.store(self.rotator.keys(&self.config.sessions, now).into());
         }
@@ -215,7 +240,7 @@ fn keep_fixed(old: &Config, new: &mut Config) -> Vec<&'static str> {
     let changes_family = |listener: &Listener| {
         let earlier = old.listeners.iter().find(|earlier| earlier.address == listener.address);
         listener.address.is_ipv6()
-            && earlier.is_some_and(|earlier| is_ipv6_only(earlier, old) != is_ipv6_only(listener, new))
+            && earlier.is_some_and(|earlier| old.is_ipv6_only(earlier) != new.is_ipv6_only(listener))
     };
     if new.listeners.iter().any(changes_family) {
         fixed.push("whether an IPv6 listener takes IPv4 too (restart only)");

@@ -70,7 +70,7 @@ impl Supervisor {
         self.abort();
         self.serving.admin = None;
         crate::admin::http::let_requests_finish();
-        let _ = self.serving.host.tell(Request::RemovePidfile);
+        let _ = self.serving.host.perform(Request::RemovePidfile);
         served
     }
 
@@ -90,7 +90,7 @@ impl Supervisor {
             }
             let now = Instant::now();
             if now >= next_tick {
-                self.serving.tend();
+                self.serving.tick();
                 if is_settled {
                     self.serving.follow_files();
                 }
@@ -151,7 +151,7 @@ impl Supervisor {
             Ok(pid) => {
                 log::info!("process {pid} has taken over");
                 if self.owes_reload {
-                    let _ = host.tell(Request::SignalSuccessor(SIGHUP));
+                    let _ = host.perform(Request::SignalSuccessor(SIGHUP));
                 }
                 (self.has_successor, self.serving.admin) = (true, None);
                 if !self.is_stopping {
@@ -159,10 +159,10 @@ impl Supervisor {
                 }
             }
             Err(error) => {
-                let _ = host.tell(Request::DismissSuccessor);
+                let _ = host.perform(Request::KillSuccessor);
                 if !self.is_stopping {
                     // It may have got as far as the pidfile.
-                    let _ = host.tell(Request::WritePidfile);
+                    let _ = host.perform(Request::WritePidfile);
                 }
                 log::error!("the upgrade failed, so this process carries on: {error:#}");
                 UPGRADE_FAILURES.counter(&[]).increment(1);
@@ -178,9 +178,9 @@ impl Supervisor {
             return self.drain(Some(timeouts.drain));
         }
         if self.is_upgrading {
-            let _ = host.tell(Request::SignalSuccessor(SIGTERM));
+            let _ = host.perform(Request::SignalSuccessor(SIGTERM));
         }
-        let _ = host.tell(Request::Notify(Notice::Stopping));
+        let _ = host.perform(Request::Notify(Notice::Stopping));
         self.phase = Phase::Leaving(Instant::now() + timeouts.drain_delay);
     }
 

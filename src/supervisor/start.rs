@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use rustix::process::Resource;
 use signal_hook::consts::{SIGHUP, SIGUSR2, SIGXFSZ};
 
+use super::ktls_policy;
 use super::listeners::Ports;
 use super::logs::Logs;
 use super::plan::{LoadMode, Planner};
@@ -18,7 +19,7 @@ use super::upgrade::{InheritedState, Predecessor};
 use crate::admin::doctor;
 use crate::admin::scrape::Status;
 use crate::config::watch::{Pipes, Recorder};
-use crate::config::{Config, Ktls, KtlsMode, Loaded, Source};
+use crate::config::{Config, KtlsMode, Loaded, Source};
 use crate::pki::ocsp::Stapler;
 use crate::privsep::identity::Identity;
 use crate::privsep::{PrivilegedClient, Request};
@@ -95,7 +96,7 @@ fn start_with(
     let addresses: Vec<SocketAddr> = ports.listeners.iter().filter_map(|port| port.bound()).collect();
     on_ready(&addresses)?;
     identity.assume()?;
-    host.tell(Request::WritePidfile)?;
+    host.perform(Request::WritePidfile)?;
 
     let mut serving = RunningConfig {
         config: config.clone(),
@@ -114,7 +115,9 @@ fn start_with(
         monitor: Default::default(),
         reload_status: Default::default(),
         trust_deadline: None,
+        has_lost_helper: false,
     };
+    serving.check_helper();
     serving.commit(Change { config, plan, ports });
     let addresses: Vec<String> = addresses.iter().map(SocketAddr::to_string).collect();
     log::info!(
@@ -135,7 +138,7 @@ fn shared(config: &Config, shards: usize) -> Result<Arc<ProcessContext>> {
         },
         _ => KtlsSupport::probe(),
     };
-    log::info!("{}", kernel_tls_policy(&config.ktls, &kernel)?);
+    log::info!("{}", ktls_policy::describe(&config.ktls, &kernel)?);
     KTLS_AVAILABLE.gauge(&[]).set(u8::from(kernel.lack.is_none()));
     let lanes = (2 * shards).clamp(2, 32);
     // Two threads are left when a root hangs in both of its lanes.
@@ -144,25 +147,6 @@ fn shared(config: &Config, shards: usize) -> Result<Arc<ProcessContext>> {
     let signing =
         Workers::start("signing", Size { threads: 2 * lanes, threads_per_lane: lanes, waiting_per_lane: 1024 })?;
     Ok(Arc::new(ProcessContext { admission: Arc::default(), kernel, disk, signing }))
-}
-
-/// Says what applies, or why `always` cannot.
-pub fn kernel_tls_policy(settings: &Ktls, kernel: &KtlsSupport) -> Result<String> {
-    const NO_REKEY: &str = "this kernel cannot change keys (Linux 6.14 can)";
-    let when = match (settings.mode, &kernel.lack) {
-        (KtlsMode::Off, _) => return Ok("kernel TLS is off".into()),
-        (KtlsMode::Always, Some(lack)) => {
-            return Err(anyhow!("ktls is \"always\", but {lack}; or use ktls = \"auto\""));
-        }
-        (KtlsMode::Auto, Some(lack)) => return Ok(format!("TLS stays in user space: {lack}")),
-        (KtlsMode::Always, None) => "kernel TLS takes every connection after its handshake".to_owned(),
-        (KtlsMode::Auto, None) => format!("kernel TLS takes connections that move {} bytes", settings.threshold),
-    };
-    Ok(match (kernel.rekey, settings.mode == KtlsMode::Always || settings.without_rekey) {
-        (true, _) => when,
-        (false, true) => format!("{when}; {NO_REKEY}, so a TLS 1.3 KeyUpdate ends its connection"),
-        (false, false) => format!("{when}, but only with TLS 1.2: {NO_REKEY}, and ktls_without_rekey is not set"),
-    })
 }
 
 fn start_shards(

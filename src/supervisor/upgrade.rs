@@ -15,26 +15,13 @@ use serde::{Deserialize, Serialize};
 
 use super::listeners::{Port, Ports};
 use crate::config::watch::Pipes;
+use crate::privsep::greeting::{CHANNEL_VARIABLE, Greeting};
 use crate::sys::{channel, process};
 use crate::tls::tickets::RandomKey;
 
-/// Holds the number of the successor's end of the channel.
-pub const CHANNEL_VARIABLE: &str = "RINGBOLT_UPGRADE_FD";
 const VERSION: u32 = 1;
 /// Long enough for many thousands of certificates.
 const PATIENCE: Duration = Duration::from_secs(120);
-
-/// A successor may start as root, so what decides its configuration comes from the privileged helper. The offer comes
-/// from a process that has faced clients.
-#[derive(Serialize, Deserialize)]
-struct Greeting {
-    config_pipes: Pipes,
-}
-
-pub fn greet(successor: &UnixStream, config_pipes: &Pipes) -> std::io::Result<()> {
-    successor.set_write_timeout(Some(Duration::from_secs(10)))?;
-    channel::send(successor, &Greeting { config_pipes: config_pipes.clone() }, &[])
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct Offer {

@@ -34,7 +34,7 @@ pub fn send(mut socket: &UnixStream, message: &impl Serialize, descriptors: &[Bo
     socket.write_all(&body)
 }
 
-/// After an error of kind `InvalidData` or `Other` the channel is still in step.
+/// After `EMFILE` or an error of kind `InvalidData`, the whole frame has been read and the channel is still usable.
 pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut number = || {
         let mut bytes = [0; 4];
@@ -51,7 +51,8 @@ pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, V
     let mut body = Zeroizing::new(vec![0; length]);
     socket.read_exact(&mut body)?;
     if descriptors.len() != count {
-        return Err(io::Error::other("a descriptor was lost on the way, as happens at the descriptor limit"));
+        // The kernel drops a descriptor for which the receiver has no free number.
+        return Err(rustix::io::Errno::MFILE.into());
     }
     let message = serde_json::from_slice(&body).map_err(|error| {
         // serde's own text may quote the message, which can hold keys.

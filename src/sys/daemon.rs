@@ -16,13 +16,13 @@ pub struct Daemon {
 impl Daemon {
     /// Returns only in the child. The parent exits with 0 once that serves, or else with its status.
     pub fn detach() -> io::Result<Self> {
-        let (mut child_says, parent) = io::pipe()?;
+        let (mut from_child, parent) = io::pipe()?;
         let Some(child) = process::fork()? else {
             rustix::process::setsid()?;
             return Ok(Self { parent, null: File::options().read(true).write(true).open("/dev/null")? });
         };
         drop(parent);
-        if child_says.read_exact(&mut [0]).is_ok() {
+        if from_child.read_exact(&mut [0]).is_ok() {
             std::process::exit(0);
         }
         let ended = rustix::process::waitpid(Some(child), WaitOptions::empty())?;
@@ -30,7 +30,7 @@ impl Daemon {
     }
 
     /// Whoever reads the command's output waits until no process holds it open.
-    pub fn let_go_of_terminal(&self) -> io::Result<()> {
+    pub fn redirect_stdio(&self) -> io::Result<()> {
         rustix::stdio::dup2_stdin(&self.null)?;
         rustix::stdio::dup2_stdout(&self.null)?;
         Ok(rustix::stdio::dup2_stderr(&self.null)?)
@@ -39,7 +39,7 @@ impl Daemon {
     /// Until here, errors still reach whoever started us.
     pub fn report_ready(mut self) -> io::Result<()> {
         log::logger().flush();
-        self.let_go_of_terminal()?;
+        self.redirect_stdio()?;
         self.parent.write_all(&[0])
     }
 }

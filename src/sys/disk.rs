@@ -13,14 +13,60 @@ use zeroize::Zeroizing;
 
 use super::secret_buffer::SecretBuffer;
 
-/// Far above any real file of this kind, and it keeps `/dev/zero` from filling the memory.
-const MAX_FILE: u64 = 256 << 20;
+/// What a file is read for, which decides how large it may be. `docs/operations.md` states the limits.
+#[derive(Clone, Copy, Debug)]
+pub enum FileRole {
+    Configuration,
+    /// A certificate with its chain, or a private key.
+    Certificate,
+    CaBundle,
+    Crl,
+    /// A passphrase or a PIN.
+    Passphrase,
+    TicketKeys,
+    Staple,
+}
+
+impl FileRole {
+    pub fn max_bytes(self) -> u64 {
+        self.limit().0 << 20
+    }
+
+    /// Returns the limit in MiB, and the role's name in an error.
+    fn limit(self) -> (u64, &'static str) {
+        match self {
+            Self::Configuration => (16, "a configuration"),
+            Self::Certificate => (4, "a certificate or key file"),
+            Self::CaBundle => (16, "a CA file"),
+            Self::Crl => (64, "a CRL file"),
+            Self::Passphrase => (1, "a passphrase file"),
+            Self::TicketKeys => (1, "a ticket key file"),
+            Self::Staple => (1, "an OCSP response"),
+        }
+    }
+
+    fn check_size(self, bytes: u64) -> io::Result<()> {
+        if bytes <= self.max_bytes() {
+            return Ok(());
+        }
+        let (mebibytes, name) = self.limit();
+        let text = format!("it is larger than {mebibytes} MiB, the limit for {name}: check that it is the right file");
+        Err(io::Error::new(io::ErrorKind::FileTooLarge, text))
+    }
+}
 
 /// A file's bytes, wiped when dropped since they may be a private key.
 pub type Contents = Zeroizing<Vec<u8>>;
 
+/// Access to the files that a configuration names. Every call may block.
 pub trait Disk: Sync {
-    fn read(&self, path: &Path) -> io::Result<Contents>;
+    /// Reads a whole file, unless it is too large for its role.
+    fn read_as(&self, path: &Path, role: FileRole) -> io::Result<Contents>;
+
+    /// Reads a whole file, within the limit for a configuration.
+    fn read(&self, path: &Path) -> io::Result<Contents> {
+        self.read_as(path, FileRole::Configuration)
+    }
 
     /// The folder's entries as whole paths, sorted.
     fn list(&self, folder: &Path) -> io::Result<Vec<PathBuf>>;
@@ -28,7 +74,12 @@ pub trait Disk: Sync {
     /// Describes what `path` leads to, symbolic links followed.
     fn stamp(&self, path: &Path) -> io::Result<Stamp>;
 
-    /// The same, for something whose changes are no reason to reload.
+    /// Describes many paths, in order. The outer error means that none could be looked at.
+    fn stamps(&self, paths: &[&Path]) -> io::Result<Vec<io::Result<Stamp>>> {
+        Ok(paths.iter().map(|path| self.stamp(path)).collect())
+    }
+
+    /// Describes a path whose changes are no reason to reload.
     fn stat_unwatched(&self, path: &Path) -> io::Result<Stamp> {
         self.stamp(path)
     }
@@ -57,6 +108,10 @@ impl Stamp {
         self.identity
     }
 
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
     pub fn is_same_file(&self, other: &Self) -> bool {
         self.identity == other.identity
     }
@@ -82,8 +137,8 @@ impl From<&Metadata> for Stamp {
 pub struct LocalDisk;
 
 impl Disk for LocalDisk {
-    fn read(&self, path: &Path) -> io::Result<Contents> {
-        read_all(File::open(path)?)
+    fn read_as(&self, path: &Path, role: FileRole) -> io::Result<Contents> {
+        read_all(File::open(path)?, role)
     }
 
     fn list(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
@@ -97,12 +152,13 @@ impl Disk for LocalDisk {
     }
 }
 
-pub fn read_all(file: File) -> io::Result<Contents> {
-    let mut buffer = SecretBuffer::with_capacity(file.metadata()?.len().min(MAX_FILE + 1) as usize);
-    buffer.fill_from(file.take(MAX_FILE + 1))?;
+/// Refuses a regular file that is too large before reading it, and a pipe or device once it passes the limit.
+pub fn read_all(file: File, role: FileRole) -> io::Result<Contents> {
+    let size = file.metadata()?.len();
+    role.check_size(size)?;
+    let mut buffer = SecretBuffer::with_capacity(size as usize);
+    buffer.fill_from(file.take(role.max_bytes() + 1))?;
     let contents = buffer.into_bytes();
-    if contents.len() as u64 > MAX_FILE {
-        return Err(io::Error::other("it is larger than 256 MiB"));
-    }
+    role.check_size(contents.len() as u64)?;
     Ok(contents)
 }

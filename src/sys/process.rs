@@ -28,7 +28,7 @@ pub fn fork() -> io::Result<Option<Pid>> {
 /// Takes ownership of a descriptor that our parent left open for us.
 pub fn take_inherited(number: RawFd) -> io::Result<OwnedFd> {
     static TAKING: Mutex<()> = Mutex::new(());
-    let _alone = TAKING.lock();
+    let _guard = TAKING.lock();
     // SAFETY: reading the flags is harmless for any number.
     let flags = checked(unsafe { libc::fcntl(number, libc::F_GETFD) } as isize)?;
     // All that this process opens is close-on-exec, so a descriptor that is not has no owner here.
@@ -43,7 +43,7 @@ pub fn take_inherited(number: RawFd) -> io::Result<OwnedFd> {
 
 /// For a child that does not exec: lets go of all that an exec would close, except `kept`. Each number is pointed
 /// at `/dev/null` instead of being closed, so its owner, if it is ever dropped, closes nothing else.
-pub fn disarm_descriptors(kept: BorrowedFd<'_>) {
+pub fn release_descriptors(kept: BorrowedFd<'_>) {
     let Ok(null) = std::fs::File::open("/dev/null") else { return };
     let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten();
     let listed: Vec<RawFd> = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
@@ -67,7 +67,7 @@ pub fn inherit_fd(command: &mut Command, descriptor: BorrowedFd<'_>) {
 /// Starts the program as a grandchild whose parent exits at once, and returns a pidfd for it.
 pub fn spawn_orphan(mut command: Command) -> io::Result<OwnedFd> {
     let (mut reader, writer) = io::pipe()?;
-    let step_aside = move || {
+    let fork_again = move || {
         // SAFETY: this is the only thread of a child that has just been forked.
         if let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }? {
             let _ = rustix::io::write(&writer, &child.as_raw().to_ne_bytes());
@@ -77,7 +77,7 @@ pub fn spawn_orphan(mut command: Command) -> io::Result<OwnedFd> {
         Ok(())
     };
     // SAFETY: the closure allocates nothing, and makes only async-signal-safe calls.
-    unsafe { command.pre_exec(step_aside) }.spawn()?.wait()?;
+    unsafe { command.pre_exec(fork_again) }.spawn()?.wait()?;
     drop(command);
     let mut pid = [0; 4];
     reader.read_exact(&mut pid)?;

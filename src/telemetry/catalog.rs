@@ -59,6 +59,7 @@ catalog! {
     LAST_RELOAD_SUCCESSFUL "ringbolt_last_reload_successful" "1 unless the last reload was refused.",
     LAST_RELOAD_TIME "ringbolt_last_reload_timestamp_seconds" "When the last reload was tried, or the process began.",
     UPGRADE_FAILURES "ringbolt_upgrade_failures_total" "Upgrades whose new process did not come up.",
+    HELPER_UP "ringbolt_privileged_helper_up" "1 while the privileged helper runs; absent if there is none.",
     SHARD_BUSY "ringbolt_shard_busy_seconds_total" "CPU time of the shard's thread.",
     LOG_LINES_DROPPED "ringbolt_log_lines_dropped_total" "Log lines lost to a full disk or a slow reader.",
     BUILD_INFO "ringbolt_build_info" "Always 1; the label gives the version.",

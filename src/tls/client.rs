@@ -12,8 +12,8 @@ use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
 use super::provider;
 use crate::config::{BackendTls, Group};
-use crate::pki::certs::x509::ALGORITHMS;
 use crate::pki::trust::{Purpose, Trust, blame_key};
+use crate::pki::x509::ALGORITHMS;
 
 /// With no `trust`, any certificate is accepted. Sessions are kept in the config, and so reused by every shard.
 pub fn config(

@@ -13,8 +13,8 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::{CertificateError, Error};
 
 use self::verifier::Verifier;
-use crate::pki::certs::x509::{CertInfo, date};
 use crate::pki::trust::{Refusal, Trust, system_time};
+use crate::pki::x509::{CertInfo, date};
 
 pub struct ClientPolicy {
     pub verifier: Arc<dyn ClientCertVerifier>,

@@ -18,6 +18,7 @@ use super::dns::{self, HostPort};
 use super::endpoint::{Address, Endpoint};
 use super::health::{CheckStatus, Ejection};
 use super::pool::{Member, Pool, TlsPeer};
+use crate::config::paths::inside_chroot;
 use crate::config::{Backend, BackendAddress, BackendTls, Backends, SendProxy};
 
 /// TLS sessions kept for each backend. With room for a single name, the store of rustls would keep nothing.
@@ -181,8 +182,7 @@ impl RegistryState {
         match address {
             BackendAddress::Ip(address) => vec![Address::Tcp(*address)],
             BackendAddress::Unix(path) => {
-                let inside = chroot.and_then(|root| path.strip_prefix(root).ok());
-                vec![Address::Unix(inside.map_or(path.clone(), |inside| Path::new("/").join(inside)))]
+                vec![Address::Unix(inside_chroot(chroot, path))]
             }
             BackendAddress::Name { host, port } => {
                 self.answers.get(&(host.clone(), *port)).into_iter().flatten().copied().map(Address::Tcp).collect()

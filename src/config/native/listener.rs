@@ -1,23 +1,48 @@
 //! Turns a `[[listener]]` table into a [`Listener`], and refuses settings that contradict each other.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::time::Duration;
 
 use toml::Spanned;
 
-use super::Mistake;
+use super::error::ConfigError;
 use super::schema::{self, ClientVerify, ServiceKeys};
 use super::values::{Delay, Parsed, WireText};
 use crate::config::*;
 
-pub fn read(spanned: &Spanned<schema::Listener>, folder: &Path) -> Result<Listener, Mistake> {
+pub fn read(spanned: &Spanned<schema::Listener>, folder: &Path) -> Result<Listener, ConfigError> {
     let table = spanned.get_ref();
-    let mut listener = bare_listener(table, folder).map_err(Mistake::at(spanned.span()))?;
+    let mut listener = bare_listener(table, folder).map_err(ConfigError::at(spanned.span()))?;
+    // Routes share these two lists with the listener, so they are not cloned with the other keys.
+    let inherited = ServiceKeys { certs: None, backends: None, ..table.service_keys() };
+    let mut claims = Claims::default();
     for spanned in table.route.iter().flatten() {
-        let route = route(spanned.get_ref(), table, &listener, folder).map_err(Mistake::at(spanned.span()))?;
+        let route = route(spanned.get_ref(), inherited.clone(), &listener, folder);
+        let route = route.map_err(ConfigError::at(spanned.span()))?;
+        claims.add(&route).map_err(ConfigError::at(spanned.span()))?;
         listener.routes.push(route);
     }
     Ok(listener)
+}
+
+/// The names that a listener's routes have taken so far, each with its protocols. `None` stands for no name.
+#[derive(Default)]
+struct Claims(HashSet<(Option<String>, Vec<String>)>);
+
+impl Claims {
+    /// Fails if an earlier route would get the same clients.
+    fn add(&mut self, route: &Route) -> Result<(), String> {
+        let claim = |name: &String| (Some(name.clone()), route.protocols.clone());
+        if let Some(name) = route.names.iter().find(|name| self.0.contains(&claim(name))) {
+            return Err(format!("an earlier route has the name {name} too: keep it in one of them"));
+        }
+        self.0.extend(route.names.iter().map(claim));
+        if route.names.is_empty() && !route.protocols.is_empty() && !self.0.insert((None, route.protocols.clone())) {
+            return Err("an earlier route has the same alpn: merge them, or give one of them names".into());
+        }
+        Ok(())
+    }
 }
 
 fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, String> {
@@ -38,7 +63,7 @@ fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, St
             Some(networks) => networks.iter().map(|network| network.0.0).collect(),
             None => private_networks(),
         },
-        service: service(table.service_keys(), folder)?,
+        service: service(table.service_keys(), None, folder)?,
         routes: Vec::new(),
     };
     let has_routes = table.route.as_ref().is_some_and(|routes| !routes.is_empty());
@@ -96,24 +121,24 @@ fn versions_and_ciphers(
 
 fn route(
     table: &schema::Route,
-    parent: &schema::Listener,
+    mut inherited: ServiceKeys,
     listener: &Listener,
     folder: &Path,
 ) -> Result<Route, String> {
-    let (own, mut inherited) = (table.service_keys(), parent.service_keys());
+    let own = table.service_keys();
     let names: Vec<String> = table.names.iter().flatten().map(|name| name.0.0.clone()).collect();
     let protocols = texts(&own.alpn);
     if names.is_empty() && protocols.is_empty() && own.certs.is_none() {
         return Err("nothing chooses this route: add names = [\"api.example.com\"] or alpn = [\"h2\"]".into());
     }
     if own.root.is_some() || own.backends.is_some() {
-        (inherited.root, inherited.backends) = (None, None);
+        inherited.root = None;
     }
     // A route that names a CA must not be left open by its listener's "none".
     if own.client_ca.is_some() && inherited.client_verify == Some(ClientVerify::None) {
         inherited.client_verify = None;
     }
-    let service = service(own.or(inherited), folder)?;
+    let service = service(own.or(inherited), Some(&listener.service), folder)?;
     if service.target == Target::Refuse {
         return Err("this route has nothing to serve: add backends or root, here or to its listener".into());
     }
@@ -121,14 +146,6 @@ fn route(
         return Err("certs is empty: name a certificate, or remove the key to use the listener's".into());
     }
     check_forwarding(&service, listener)?;
-    for earlier in listener.routes.iter().filter(|earlier| earlier.protocols == protocols) {
-        if let Some(name) = names.iter().find(|name| earlier.names.contains(name)) {
-            return Err(format!("an earlier route has the name {name} too: keep it in one of them"));
-        }
-        if names.is_empty() && earlier.names.is_empty() && !protocols.is_empty() {
-            return Err("an earlier route has the same alpn: merge them, or give one of them names".into());
-        }
-    }
     Ok(Route { names, protocols, service })
 }
 
@@ -141,7 +158,8 @@ fn check_forwarding(service: &Service, listener: &Listener) -> Result<(), String
     }
 }
 
-fn service(keys: ServiceKeys, folder: &Path) -> Result<Service, String> {
+/// A route shares the certificates and backends of its `parent`, unless `keys` has its own.
+fn service(keys: ServiceKeys, parent: Option<&Service>, folder: &Path) -> Result<Service, String> {
     let client_auth = match (&keys.client_ca, keys.client_verify) {
         (_, Some(ClientVerify::None)) => None,
         (Some(ca), verify) => Some(ClientAuth {
@@ -152,9 +170,14 @@ fn service(keys: ServiceKeys, folder: &Path) -> Result<Service, String> {
         (None, None) if keys.client_crl.is_none() => None,
         (None, _) => return Err("client_verify and client_crl need a CA: add client_ca = \"clients.pem\"".into()),
     };
-    let target = match (&keys.backends, &keys.root) {
+    let members = match (&keys.backends, parent.map(|parent| &parent.target)) {
+        (Some(tables), _) => Some(tables.iter().map(|table| backend(&table.0, folder)).collect()),
+        (None, Some(Target::Backends(inherited))) if keys.root.is_none() => Some(inherited.members.clone()),
+        (None, _) => None,
+    };
+    let target = match (members, &keys.root) {
         (Some(_), Some(_)) => return Err("both backends and root are set: keep one, or give each a route".into()),
-        (Some(_), None) => Target::Backends(backends(&keys, folder)?),
+        (Some(members), None) => Target::Backends(backends(members, &keys, folder)?),
         (None, Some(root)) => Target::Files(Files {
             root: folder.join(root),
             cache_control: text(&keys.cache_control),
@@ -162,7 +185,10 @@ fn service(keys: ServiceKeys, folder: &Path) -> Result<Service, String> {
         }),
         (None, None) => Target::Refuse,
     };
-    let certs = keys.certs.iter().flatten().map(|cert| cert_source(&cert.0, folder)).collect();
+    let certs = match &keys.certs {
+        Some(tables) => tables.iter().map(|cert| cert_source(&cert.0, folder)).collect(),
+        None => parent.map(|parent| parent.certs.clone()).unwrap_or_default(),
+    };
     Ok(Service { certs, alpn: texts(&keys.alpn), client_auth, target })
 }
 
@@ -175,8 +201,7 @@ fn cert_source(table: &schema::Cert, folder: &Path) -> CertSource {
     }
 }
 
-fn backends(keys: &ServiceKeys, folder: &Path) -> Result<Backends, String> {
-    let members: Vec<Backend> = keys.backends.iter().flatten().map(|table| backend(&table.0, folder)).collect();
+fn backends(members: SharedList<Backend>, keys: &ServiceKeys, folder: &Path) -> Result<Backends, String> {
     if members.is_empty() {
         return Err("backends is empty: name at least one, such as \"127.0.0.1:8000\"".into());
     }
@@ -212,7 +237,7 @@ fn backend(table: &schema::Backend, folder: &Path) -> Backend {
 }
 
 fn health_check(table: &schema::HealthCheck) -> Result<HealthCheck, String> {
-    const USUAL: Duration = Duration::from_secs(2);
+    const DEFAULT_PERIOD: Duration = Duration::from_secs(2);
     let path = text(&table.path);
     if path.as_ref().is_some_and(|path| !path.starts_with('/') || path.contains(' ')) {
         return Err("the path of health_check must start with / and hold no space".into());
@@ -220,8 +245,8 @@ fn health_check(table: &schema::HealthCheck) -> Result<HealthCheck, String> {
     Ok(HealthCheck {
         path,
         host: text(&table.host),
-        interval: table.interval.map_or(USUAL, |period| period.0),
-        timeout: table.timeout.map_or(USUAL, |period| period.0),
+        interval: table.interval.map_or(DEFAULT_PERIOD, |period| period.0),
+        timeout: table.timeout.map_or(DEFAULT_PERIOD, |period| period.0),
     })
 }
 

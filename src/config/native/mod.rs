@@ -1,5 +1,6 @@
 //! Ringbolt's own TOML file.
 
+mod error;
 mod hints;
 mod listener;
 mod schema;
@@ -7,13 +8,14 @@ mod schema;
 mod tests;
 mod values;
 
-use std::ops::Range;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 pub use values::ListenAddress;
 
+use self::error::ConfigError;
 use super::{Config, Ktls, Limits, Log, Ocsp, Sessions, Timeouts, text};
 use crate::sys::disk::Disk;
 
@@ -26,35 +28,14 @@ pub fn load(path: &Path, disk: &dyn Disk) -> anyhow::Result<Config> {
 pub fn parse(text: &str, path: &Path) -> anyhow::Result<Config> {
     let file = toml::from_str(text).map_err(|error| hints::explain(&error, text));
     let folder = path.parent().unwrap_or(Path::new(""));
-    file.and_then(|file| config(file, folder)).map_err(|mistake| mistake.locate(text, path))
+    file.and_then(|file| config(file, folder)).map_err(|error| error.locate(text, path))
 }
 
-struct Mistake {
-    place: Option<Range<usize>>,
-    cause: String,
-}
-
-impl Mistake {
-    fn at(place: Range<usize>) -> impl FnOnce(String) -> Self {
-        |cause| Self { place: Some(place), cause }
-    }
-
-    fn locate(self, text: &str, path: &Path) -> anyhow::Error {
-        let Some(before) = self.place.and_then(|place| text.get(..place.start)) else {
-            return anyhow!("{}: {}", path.display(), self.cause);
-        };
-        let number = before.matches('\n').count();
-        let line = text.lines().nth(number).unwrap_or("").trim();
-        // A token's URI can carry its PIN.
-        let shown =
-            if line.is_empty() || line.contains("pin-value") { String::new() } else { format!(" (at: {line:.100})") };
-        anyhow!("{}:{}: {}{shown}", path.display(), number + 1, self.cause)
-    }
-}
-
-fn config(file: schema::File, folder: &Path) -> Result<Config, Mistake> {
+fn config(file: schema::File, folder: &Path) -> Result<Config, ConfigError> {
     let path = |path: Option<PathBuf>| path.map(|path| folder.join(path));
-    let (ktls, timeouts, ocsp) = (Ktls::default(), Timeouts::default(), Ocsp::default());
+    let ktls = Ktls::default();
+    let timeouts = Timeouts::default();
+    let ocsp = Ocsp::default();
     let mut config = Config {
         shards: file.shards.map(|count| count.0),
         pidfile: path(file.pidfile),
@@ -99,28 +80,29 @@ fn config(file: schema::File, folder: &Path) -> Result<Config, Mistake> {
         },
         listeners: Vec::new(),
     };
+    let mut addresses = HashSet::new();
     for table in &file.listener {
         let listener = listener::read(table, folder)?;
-        if listener.address.port() != 0 && config.listeners.iter().any(|earlier| earlier.address == listener.address) {
+        if listener.address.port() != 0 && !addresses.insert(listener.address) {
             let cause = format!("an earlier listener has {} too: merge the two, with routes", listener.address);
-            return Err(Mistake::at(table.span())(cause));
+            return Err(ConfigError::at(table.span())(cause));
         }
         config.listeners.push(listener);
     }
     if config.listeners.is_empty() {
         let cause = "there is no listener: add a [[listener]] with address, certs, and backends or root";
-        return Err(Mistake { place: None, cause: cause.into() });
+        return Err(ConfigError { span: None, cause: cause.into() });
     }
     Ok(config)
 }
 
-fn sessions(table: schema::Sessions, folder: &Path) -> Result<Sessions, Mistake> {
+fn sessions(table: schema::Sessions, folder: &Path) -> Result<Sessions, ConfigError> {
     // RFC 8446, section 4.6.1, forbids longer tickets.
     const WEEK: Duration = Duration::from_secs(7 * 86_400);
     let within_a_week = |period: Option<toml::Spanned<values::Period>>, default: Duration| match period {
         None => Ok(default),
         Some(period) if (Duration::from_secs(1)..=WEEK).contains(&period.get_ref().0) => Ok(period.get_ref().0),
-        Some(period) => Err(Mistake::at(period.span())("this must be from \"1s\" to \"7d\"".into())),
+        Some(period) => Err(ConfigError::at(period.span())("this must be from \"1s\" to \"7d\"".into())),
     };
     let default = Sessions::default();
     Ok(Sessions {

@@ -23,47 +23,47 @@ impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Parsed<T> {
 }
 
 /// One value in any of TOML's simple forms, or a table, so that each type can say in its own words what it wants.
-enum Loose<T> {
+enum AnyValue<T> {
     Flag(bool),
     Number(i64),
     Text(String),
     Table(T),
 }
 
-fn loose<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+fn any_value<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
     deserializer: D,
     wanted: &'static str,
-) -> Result<Loose<T>, D::Error> {
+) -> Result<AnyValue<T>, D::Error> {
     struct Any<T>(&'static str, PhantomData<T>);
 
     impl<'de, T: Deserialize<'de>> Visitor<'de> for Any<T> {
-        type Value = Loose<T>;
+        type Value = AnyValue<T>;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
             f.write_str(self.0)
         }
 
-        fn visit_bool<E>(self, flag: bool) -> Result<Loose<T>, E> {
-            Ok(Loose::Flag(flag))
+        fn visit_bool<E>(self, flag: bool) -> Result<AnyValue<T>, E> {
+            Ok(AnyValue::Flag(flag))
         }
 
-        fn visit_i64<E>(self, number: i64) -> Result<Loose<T>, E> {
-            Ok(Loose::Number(number))
+        fn visit_i64<E>(self, number: i64) -> Result<AnyValue<T>, E> {
+            Ok(AnyValue::Number(number))
         }
 
-        fn visit_str<E>(self, text: &str) -> Result<Loose<T>, E> {
-            Ok(Loose::Text(text.to_owned()))
+        fn visit_str<E>(self, text: &str) -> Result<AnyValue<T>, E> {
+            Ok(AnyValue::Text(text.to_owned()))
         }
 
-        fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<Loose<T>, M::Error> {
-            T::deserialize(MapAccessDeserializer::new(map)).map(Loose::Table)
+        fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<AnyValue<T>, M::Error> {
+            T::deserialize(MapAccessDeserializer::new(map)).map(AnyValue::Table)
         }
     }
 
     deserializer.deserialize_any(Any(wanted, PhantomData))
 }
 
-type Scalar = Loose<serde::de::IgnoredAny>;
+type Scalar = AnyValue<serde::de::IgnoredAny>;
 
 /// A table, or a string that stands for its main key.
 #[derive(Clone)]
@@ -71,11 +71,11 @@ pub struct TextOrTable<T>(pub T);
 
 impl<'de, T: Deserialize<'de> + FromStr<Err = String>> Deserialize<'de> for TextOrTable<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        const WANTED: &str = "a string in quotes, or a table in braces";
-        match loose(deserializer, WANTED)? {
-            Loose::Text(text) => text.parse().map(Self).map_err(D::Error::custom),
-            Loose::Table(table) => Ok(Self(table)),
-            _ => Err(D::Error::custom(format!("expected {WANTED}"))),
+        const EXPECTED: &str = "a string in quotes, or a table in braces";
+        match any_value(deserializer, EXPECTED)? {
+            AnyValue::Text(text) => text.parse().map(Self).map_err(D::Error::custom),
+            AnyValue::Table(table) => Ok(Self(table)),
+            _ => Err(D::Error::custom(format!("expected {EXPECTED}"))),
         }
     }
 }
@@ -86,11 +86,11 @@ pub struct Switch<T>(pub Option<T>);
 
 impl<'de, T: Deserialize<'de> + Default> Deserialize<'de> for Switch<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        const WANTED: &str = "true, false, or a table in braces";
-        match loose(deserializer, WANTED)? {
-            Loose::Flag(on) => Ok(Self(on.then(T::default))),
-            Loose::Table(table) => Ok(Self(Some(table))),
-            _ => Err(D::Error::custom(format!("expected {WANTED}"))),
+        const EXPECTED: &str = "true, false, or a table in braces";
+        match any_value(deserializer, EXPECTED)? {
+            AnyValue::Flag(on) => Ok(Self(on.then(T::default))),
+            AnyValue::Table(table) => Ok(Self(Some(table))),
+            _ => Err(D::Error::custom(format!("expected {EXPECTED}"))),
         }
     }
 }
@@ -101,18 +101,18 @@ pub struct Delay(pub Duration);
 
 impl<'de> Deserialize<'de> for Delay {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        const WANTED: &str = "a duration with its unit, in quotes, such as \"500ms\", \"10s\" or \"1h\"";
+        const EXPECTED: &str = "a duration with its unit, in quotes, such as \"500ms\", \"10s\" or \"1h\"";
         // Keeps every sum of an instant and a duration far from overflow.
-        const LONGEST: Duration = Duration::from_secs(10 * 366 * 86_400);
-        let parsed = match loose(deserializer, WANTED)? {
+        const MAX_DURATION: Duration = Duration::from_secs(10 * 366 * 86_400);
+        let parsed = match any_value(deserializer, EXPECTED)? {
             Scalar::Text(text) => humantime::parse_duration(text.trim()).ok(),
             Scalar::Number(0) => Some(Duration::ZERO),
             _ => None,
         };
         match parsed {
-            Some(duration) if duration <= LONGEST => Ok(Self(duration)),
+            Some(duration) if duration <= MAX_DURATION => Ok(Self(duration)),
             Some(_) => Err(D::Error::custom("this is longer than ten years: choose a shorter time")),
-            None => Err(D::Error::custom(format!("expected {WANTED}"))),
+            None => Err(D::Error::custom(format!("expected {EXPECTED}"))),
         }
     }
 }
@@ -140,13 +140,13 @@ pub struct Bytes(pub u64);
 
 impl<'de> Deserialize<'de> for Bytes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        const WANTED: &str = "a number of bytes, or a size such as \"256KiB\" or \"1MiB\"";
-        let parsed = match loose(deserializer, WANTED)? {
+        const EXPECTED: &str = "a number of bytes, or a size such as \"256KiB\" or \"1MiB\"";
+        let parsed = match any_value(deserializer, EXPECTED)? {
             Scalar::Number(number) => u64::try_from(number).ok(),
             Scalar::Text(text) => size(&text),
             _ => None,
         };
-        parsed.map(Self).ok_or_else(|| D::Error::custom(format!("expected {WANTED}")))
+        parsed.map(Self).ok_or_else(|| D::Error::custom(format!("expected {EXPECTED}")))
     }
 }
 
@@ -162,15 +162,15 @@ fn size(text: &str) -> Option<u64> {
     digits.trim().parse::<u64>().ok()?.checked_mul(1 << shift)
 }
 
-/// A whole number from `LEAST` to `MOST`.
+/// A whole number from `MIN` to `MAX`.
 #[derive(Clone, Copy)]
-pub struct Count<const LEAST: usize, const MOST: usize = { i32::MAX as usize }>(pub usize);
+pub struct Count<const MIN: usize, const MAX: usize = { i32::MAX as usize }>(pub usize);
 
-impl<'de, const LEAST: usize, const MOST: usize> Deserialize<'de> for Count<LEAST, MOST> {
+impl<'de, const MIN: usize, const MAX: usize> Deserialize<'de> for Count<MIN, MAX> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match loose(deserializer, "a whole number")? {
-            Scalar::Number(number) if (LEAST as i64..=MOST as i64).contains(&number) => Ok(Self(number as usize)),
-            _ => Err(D::Error::custom(format!("expected a whole number from {LEAST} to {MOST}, without quotes"))),
+        match any_value(deserializer, "a whole number")? {
+            Scalar::Number(number) if (MIN as i64..=MAX as i64).contains(&number) => Ok(Self(number as usize)),
+            _ => Err(D::Error::custom(format!("expected a whole number from {MIN} to {MAX}, without quotes"))),
         }
     }
 }

@@ -9,8 +9,10 @@ use aws_lc_rs::digest;
 use rustls::sign::SigningKey;
 
 use super::material::{Material, Secret};
-use super::x509::{CertInfo, date};
-use super::{Certificate, Key, KeyKind, Signing};
+use crate::pki::certs::certificate::Certificate;
+use crate::pki::certs::key::Key;
+use crate::pki::key_kind::{KeyKind, Signing};
+use crate::pki::x509::{CertInfo, date};
 use crate::sys::disk::Contents;
 
 pub type Wrap = fn(Arc<dyn SigningKey>, KeyKind, Signing) -> Arc<dyn SigningKey>;

@@ -1,20 +1,20 @@
 //! One certificate that is ready to serve: its chain, its key and its current OCSP staple.
 
 use std::fmt;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
-use rustls::SignatureScheme;
 use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
 use zeroize::Zeroizing;
 
-use super::Key;
-use super::x509::CertInfo;
-use crate::pki::ocsp::Staple;
+use crate::pki::certs::key::Key;
+use crate::pki::key_kind::{KeyKind, Signing};
+use crate::pki::x509::CertInfo;
 
 pub struct Certificate {
     pub origin: PathBuf,
@@ -38,24 +38,6 @@ struct Stapled {
     issued: SystemTime,
     expires: SystemTime,
     from_file: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum KeyKind {
-    Rsa(u32),
-    P256,
-    P384,
-    P521,
-    Ed25519,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Signing {
-    Fast,
-    /// RSA above 2048 bits, in software.
-    Slow,
-    /// The number is the same for all keys on one token, across reloads.
-    Token(u64),
 }
 
 impl Certificate {
@@ -112,9 +94,9 @@ impl Certificate {
     }
 
     /// A later answer stays while it lasts, so that a stale cache cannot turn "revoked" back into "good".
-    pub fn staple(&self, staple: Staple, from_file: bool, now: SystemTime) {
-        let key = Arc::new(CertifiedKey { ocsp: Some(staple.der), ..CertifiedKey::clone(&self.plain) });
-        let new = Arc::new(Stapled { key, issued: staple.issued, expires: staple.expires, from_file });
+    pub(super) fn set_staple(&self, der: Vec<u8>, validity: Range<SystemTime>, from_file: bool, now: SystemTime) {
+        let key = Arc::new(CertifiedKey { ocsp: Some(der), ..CertifiedKey::clone(&self.plain) });
+        let new = Arc::new(Stapled { key, issued: validity.start, expires: validity.end, from_file });
         self.stapled.rcu(|old| match old {
             Some(old) if old.issued > new.issued && now < old.expires => Some(old.clone()),
             _ => Some(new.clone()),
@@ -129,41 +111,5 @@ impl Certificate {
 impl fmt::Debug for Certificate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({}, {:?})", self.origin.display(), self.key_kind, self.names)
-    }
-}
-
-impl KeyKind {
-    /// How such a key signs in TLS 1.3, the cheapest way first.
-    pub fn schemes(self) -> &'static [SignatureScheme] {
-        use SignatureScheme::*;
-        match self {
-            Self::Rsa(_) => &[RSA_PSS_SHA256, RSA_PSS_SHA384, RSA_PSS_SHA512],
-            Self::P256 => &[ECDSA_NISTP256_SHA256],
-            Self::P384 => &[ECDSA_NISTP384_SHA384],
-            Self::P521 => &[ECDSA_NISTP521_SHA512],
-            Self::Ed25519 => &[ED25519],
-        }
-    }
-
-    /// The further ways that only TLS 1.2 allows.
-    pub fn legacy_schemes(self) -> &'static [SignatureScheme] {
-        use SignatureScheme::*;
-        if self.is_rsa() { &[RSA_PKCS1_SHA256, RSA_PKCS1_SHA384, RSA_PKCS1_SHA512] } else { &[] }
-    }
-
-    pub fn is_rsa(self) -> bool {
-        matches!(self, Self::Rsa(_))
-    }
-}
-
-impl fmt::Display for KeyKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Rsa(bits) => f.pad(&format!("RSA-{bits}")),
-            Self::P256 => f.pad("P-256"),
-            Self::P384 => f.pad("P-384"),
-            Self::P521 => f.pad("P-521"),
-            Self::Ed25519 => f.pad("Ed25519"),
-        }
     }
 }

@@ -7,7 +7,8 @@ use ahash::HashMap;
 use rustls::server::ClientHello;
 use rustls::{CipherSuite, NamedGroup, SignatureScheme};
 
-use super::{Certificate, KeyKind};
+use crate::pki::certs::certificate::Certificate;
+use crate::pki::key_kind::{KeyKind, Signing};
 
 const MAX_NAME: usize = 255;
 
@@ -23,14 +24,17 @@ pub struct Chooser {
     default: Candidates,
     /// The first with each kind of key, for a client that can use none of the default ones.
     last_resort: Candidates,
+    slow_signing: Option<Signing>,
     refuse_unknown_names: bool,
 }
 
 impl Chooser {
     /// The first certificate is the default. Among equals the earlier wins.
     pub fn new(certificates: Vec<Arc<Certificate>>, refuse_unknown_names: bool) -> Self {
-        let (mut exact, mut wildcard) = (HashMap::default(), HashMap::default());
-        let (mut default, mut last_resort) = (Candidates::new(), Candidates::new());
+        let mut exact = HashMap::default();
+        let mut wildcard = HashMap::default();
+        let mut default = Candidates::new();
+        let mut last_resort = Candidates::new();
         for certificate in &certificates {
             for name in &certificate.names {
                 let (map, name) = match name.strip_prefix("*.") {
@@ -39,7 +43,8 @@ impl Chooser {
                 };
                 add(map.entry(name.as_bytes().into()).or_default(), certificate);
             }
-            let (own, first) = (&certificate.names, &certificates[0].names);
+            let own = &certificate.names;
+            let first = &certificates[0].names;
             if own.len() == first.len() && own.iter().all(|name| first.contains(name)) {
                 add(&mut default, certificate);
             }
@@ -47,7 +52,13 @@ impl Chooser {
                 add(&mut last_resort, certificate);
             }
         }
-        Self { exact, wildcard, default, last_resort, refuse_unknown_names }
+        let slow_signing = certificates.iter().map(|it| it.signing).find(|&signing| signing != Signing::Fast);
+        Self { exact, wildcard, default, last_resort, slow_signing, refuse_unknown_names }
+    }
+
+    /// Describes the first key that is too slow to sign on a shard, if there is one.
+    pub fn slow_signing(&self) -> Option<Signing> {
+        self.slow_signing
     }
 
     /// `None` means that the client is to be refused. Allocates nothing.

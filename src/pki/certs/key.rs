@@ -9,11 +9,11 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::SigningKey;
 
 use super::material::Material;
-use super::x509::{PublicKey, USABLE_KEYS};
-use super::{KeyKind, Signing};
 use crate::config::KeySource;
+use crate::pki::key_kind::{KeyKind, Signing};
 use crate::pki::token;
-use crate::sys::disk::{Contents, Disk};
+use crate::pki::x509::{PublicKey, USABLE_KEYS};
+use crate::sys::disk::{Contents, Disk, FileRole};
 
 /// No TLS peer would take a signature of this for part of a handshake.
 const PROBE: &[u8] = b"Ringbolt checks that this key belongs to its certificate.";
@@ -36,12 +36,16 @@ impl Key {
     pub fn load(source: &KeySource, passphrase_file: Option<&Path>, disk: &dyn Disk) -> anyhow::Result<Self> {
         match source {
             KeySource::Token { uri, pin_file } => {
-                let pin = pin_file.as_deref().or(passphrase_file).map(|path| read(path, disk)).transpose()?;
+                let pin = pin_file
+                    .as_deref()
+                    .or(passphrase_file)
+                    .map(|path| read(path, FileRole::Passphrase, disk))
+                    .transpose()?;
                 Self::on_token(uri, pin.as_deref().map(Vec::as_slice))
             }
             KeySource::File(path) => {
-                let passphrase = passphrase_file.map(|path| read(path, disk)).transpose()?;
-                let material = Material::parse(path, &read(path, disk)?)?;
+                let passphrase = passphrase_file.map(|path| read(path, FileRole::Passphrase, disk)).transpose()?;
+                let material = Material::parse(path, &read(path, FileRole::Certificate, disk)?)?;
                 let first = || {
                     let secret = material.secrets.first().context("it holds no private key")?;
                     let keys = secret.open(path, passphrase.as_deref().map(Vec::as_slice), &mut Vec::new())?;
@@ -81,15 +85,15 @@ impl Key {
     }
 }
 
-pub(super) fn read(path: &Path, disk: &dyn Disk) -> anyhow::Result<Contents> {
-    disk.read(path).map_err(|error| unreadable(path, &error))
+pub(super) fn read(path: &Path, role: FileRole, disk: &dyn Disk) -> anyhow::Result<Contents> {
+    disk.read_as(path, role).map_err(|error| unreadable(path, &error))
 }
 
 pub(super) fn unreadable(path: &Path, error: &std::io::Error) -> anyhow::Error {
-    let mend = match error.kind() {
+    let hint = match error.kind() {
         std::io::ErrorKind::NotFound => ": check the path, and where any symbolic link leads",
         std::io::ErrorKind::PermissionDenied => ": let the user who starts Ringbolt read it",
         _ => "",
     };
-    anyhow!("{}: cannot read it: {error}{mend}", path.display())
+    anyhow!("{}: cannot read it: {error}{hint}", path.display())
 }

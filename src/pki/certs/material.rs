@@ -10,8 +10,8 @@ use x509_parser::prelude::{CertificateRevocationList, FromDer};
 use zeroize::Zeroizing;
 
 use super::pem;
-use super::x509::{CertInfo, children, values};
 use crate::config::text;
+use crate::pki::x509::{CertInfo, children, values};
 use crate::sys::disk::Contents;
 
 const SEQUENCE: u8 = 0x30;

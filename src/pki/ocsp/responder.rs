@@ -7,7 +7,7 @@ use ::http::uri::{Authority, Scheme};
 use ::http::{Request, Response, Uri};
 use anyhow::Context;
 
-use super::staple::MAX_RESPONSE_BYTES;
+use crate::pki::certs::staple::MAX_RESPONSE_BYTES;
 use crate::pki::http_client::HttpClient;
 
 /// Parses the responder's address from a certificate, and also returns its host and port.

@@ -12,11 +12,11 @@ use ahash::HashMap;
 use anyhow::ensure;
 
 use super::responder;
-use super::staple;
-use super::staple::Staple;
 use crate::config;
 use crate::pki::certs::Certificate;
-use crate::pki::certs::x509::date;
+use crate::pki::certs::staple;
+use crate::pki::certs::staple::Staple;
+use crate::pki::x509::date;
 use crate::sys::backoff::Backoff;
 
 /// A responder that hangs can block only this many threads.
@@ -238,7 +238,7 @@ fn install_staple(certificate: &Certificate, response: &Response<Vec<u8>>) -> an
     let staple = Staple::check(response.body(), certificate, now)?;
     let expires = staple.expires;
     let revocation = staple.revocation(certificate);
-    certificate.staple(staple, false, now);
+    staple.attach(certificate, false, now);
     match revocation {
         Some(warning) => log::error!("{warning}"),
         None => {

@@ -18,8 +18,8 @@ use x509_cert::der::asn1::UintRef;
 
 use super::device::{Token, concise_error, lock};
 use super::uri::TokenUri;
-use crate::pki::certs::KeyKind;
-use crate::pki::certs::x509::rsa_kind;
+use crate::pki::key_kind::KeyKind;
+use crate::pki::x509::rsa_kind;
 
 /// A key that was found on a token and has signed the probe.
 pub struct Opened {

@@ -7,6 +7,7 @@ mod refusal;
 mod revocation;
 
 use std::cell::Cell;
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, ensure};
@@ -18,7 +19,7 @@ use self::refusal::refusal;
 pub use self::refusal::{Refusal, blame_key};
 pub use self::revocation::CrlExpiry;
 use self::revocation::Crls;
-use super::certs::x509::{ALGORITHMS, CertInfo, date};
+use crate::pki::x509::{ALGORITHMS, CertInfo, date};
 
 #[derive(Debug)]
 pub struct Trust {
@@ -27,6 +28,13 @@ pub struct Trust {
     cas: Vec<CertInfo>,
     parents: Vec<Option<usize>>,
     crls: Crls,
+}
+
+/// When a CRL expires, and the file that it came from.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CrlStatus {
+    pub expiry: CrlExpiry,
+    pub file: PathBuf,
 }
 
 /// What the peer's certificate must allow, if it lists purposes.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustls::pki_types::CertificateDer;
 use rustls::{CertificateError, Error, OtherError};
 
-use crate::pki::certs::x509::{CertInfo, Signed};
+use crate::pki::x509::{CertInfo, Signed};
 
 /// webpki follows no longer chain, so no later certificate can be the cause.
 const MAX_INTERMEDIATES: usize = 6;

@@ -16,7 +16,7 @@ use x509_parser::oid_registry::{OID_X509_EXT_DELTA_CRL_INDICATOR, OID_X509_EXT_I
 use x509_parser::prelude::{CertificateRevocationList, FromDer, ParsedExtension, ReasonCode};
 
 use super::refusal::refusal;
-use crate::pki::certs::x509::{CertInfo, Name, PublicKey, Signed, date, time};
+use crate::pki::x509::{CertInfo, Name, PublicKey, Signed, date, time};
 
 #[derive(Debug)]
 pub struct Crls(Vec<Crl>);

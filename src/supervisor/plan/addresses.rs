@@ -1,13 +1,12 @@
 //! Compares the addresses in a configuration with each other, without DNS and without binding any.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
 use crate::config::{BackendAddress, Config, Listener, Service, Target};
-use crate::supervisor::listeners::is_ipv6_only;
 
 /// A backend's address, in the one form that all its spellings share.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -45,15 +44,21 @@ pub fn resolved(path: &Path) -> PathBuf {
     path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.into())
 }
 
+type ListenersByPort<'a> = HashMap<u16, Vec<(&'a Listener, Bound)>>;
+
 /// Refuses an admin address that a listener takes, and a listener that relays to itself.
 pub fn check(config: &Config) -> Result<()> {
+    let mut by_port = ListenersByPort::new();
+    for listener in &config.listeners {
+        by_port.entry(listener.address.port()).or_default().push((listener, Bound::of(listener, config)));
+    }
     for listener in &config.listeners {
         if let Some(address) = config.admin
             && (Bound { address, ipv6_only: false }).overlaps(Bound::of(listener, config))
         {
             bail!("the admin address {address} is on the port of listener {}: give it another port", listener.address);
         }
-        if relays_to_itself(listener, config) {
+        if relays_to_itself(listener, &by_port) {
             bail!(
                 "listener {} is its own backend, directly or through other listeners: give it the address at which \
                  the application listens",
@@ -66,23 +71,34 @@ pub fn check(config: &Config) -> Result<()> {
 
 /// A reload can add such a listener, but a start cannot bind both.
 pub fn overlapping_listeners(config: &Config) -> Option<String> {
-    let bound: Vec<Bound> = config.listeners.iter().map(|listener| Bound::of(listener, config)).collect();
-    bound.iter().enumerate().find_map(|(index, one)| {
-        let other = bound[..index].iter().find(|other| other.overlaps(*one))?;
-        Some(format!("listeners {} and {} overlap: keep one, or give each its own port", other.address, one.address))
-    })
+    let mut by_port: HashMap<u16, Vec<Bound>> = HashMap::new();
+    for bound in config.listeners.iter().map(|listener| Bound::of(listener, config)) {
+        let earlier = by_port.entry(bound.address.port()).or_default();
+        if let Some(other) = earlier.iter().find(|other| other.overlaps(bound)) {
+            return Some(format!(
+                "listeners {} and {} overlap: keep one, or give each its own port",
+                other.address, bound.address
+            ));
+        }
+        earlier.push(bound);
+    }
+    None
 }
 
 /// A TLS connection to a listener with routes may take another route, so only certain loops count.
-fn relays_to_itself(start: &Listener, config: &Config) -> bool {
+fn relays_to_itself(start: &Listener, by_port: &ListenersByPort<'_>) -> bool {
     let mut pending: Vec<&Service> = start.services().collect();
     let mut seen = HashSet::new();
+    let mut visited = HashSet::new();
     while let Some(service) = pending.pop() {
         let Target::Backends(backends) = &service.target else { continue };
+        if !visited.insert((&backends.members, backends.tls.is_none())) {
+            continue;
+        }
         for destination in backends.members.iter().flat_map(|member| destinations(&member.address)) {
             let Destination::Ip(address) = destination else { continue };
-            let on_port = config.listeners.iter().filter(|next| next.address.port() == address.port());
-            for next in on_port.filter(|next| Bound::of(next, config).receives(address.ip())) {
+            let on_port = by_port.get(&address.port()).into_iter().flatten();
+            for &(next, _) in on_port.filter(|(_, bound)| bound.receives(address.ip())) {
                 if std::ptr::eq(next, start) && (start.routes.is_empty() || backends.tls.is_none()) {
                     return true;
                 }
@@ -103,7 +119,7 @@ struct Bound {
 
 impl Bound {
     fn of(listener: &Listener, config: &Config) -> Self {
-        Self { address: listener.address, ipv6_only: is_ipv6_only(listener, config) }
+        Self { address: listener.address, ipv6_only: config.is_ipv6_only(listener) }
     }
 
     fn covers(self, ip: IpAddr) -> bool {

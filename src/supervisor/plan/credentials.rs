@@ -8,19 +8,30 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use rustls::ClientConfig;
 
-use super::LoadMode;
-use crate::config::{BackendTls, CertSource, ClientAuth};
+use crate::config::{BackendTls, CertSource, ClientAuth, Config, SharedList};
 use crate::pki::certs;
-use crate::pki::certs::{CertCache, Certificate, Chooser};
+use crate::pki::certs::{CertStore, Certificate, Chooser, Reread};
 use crate::pki::trust::Trust;
-use crate::sys::disk::{Contents, Disk};
+use crate::sys::disk::{Contents, Disk, FileRole, Stamp};
 use crate::tls::client;
 use crate::tls::client_auth::ClientPolicy;
 use crate::tls::signer;
 use crate::tls::tickets::file::FileKeys;
 
-/// With what is wrong.
+/// Decides what a bad file means.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LoadMode {
+    /// Any bad file is an error.
+    Check,
+    /// At start and on a signal. Only a bad file in a folder is let pass.
+    Load,
+    /// A file that has gone bad keeps its last good contents, so that it holds up no other.
+    FileChanged,
+}
+
+/// The files that were skipped, each with what is wrong with it.
 pub type BadFiles = BTreeMap<PathBuf, String>;
+type TrustStamps = HashMap<TrustFiles, Vec<Option<Stamp>>>;
 type Certificates = Arc<[Arc<Certificate>]>;
 
 /// With no `ca`, the system's roots are trusted.
@@ -31,11 +42,13 @@ pub struct TrustFiles {
 }
 
 pub struct Credentials {
-    library: CertCache,
+    library: CertStore,
     /// Of CA, CRL and ticket key files. The library does the same for certificates.
-    last_good: HashMap<PathBuf, Contents>,
+    last_good: HashMap<PathBuf, Arc<Contents>>,
     /// A CA and a CRL can each be good and still not fit together.
     last_trusts: HashMap<TrustFiles, Arc<Trust>>,
+    /// The metadata of the files behind each trust that loaded without a problem.
+    trust_stamps: TrustStamps,
     self_signed: Option<Arc<Certificate>>,
     /// Read once, since a chroot may hide them later.
     system_roots: Vec<rustls::pki_types::CertificateDer<'static>>,
@@ -44,9 +57,10 @@ pub struct Credentials {
 impl Default for Credentials {
     fn default() -> Self {
         Self {
-            library: CertCache::new(signer::wrap),
+            library: CertStore::new(signer::wrap),
             last_good: HashMap::new(),
             last_trusts: HashMap::new(),
+            trust_stamps: HashMap::new(),
             self_signed: None,
             system_roots: Vec::new(),
         }
@@ -59,48 +73,94 @@ impl Credentials {
     }
 }
 
+/// What the TLS towards a group of backends is made from.
+#[derive(Clone)]
+pub struct BackendCredentials {
+    trust: Option<Arc<Trust>>,
+    identity: Option<Arc<Certificate>>,
+    /// How many CAs and CRLs have expired. Sessions are not verified again, so they must not outlive an expiry.
+    lapsed: usize,
+}
+
+impl BackendCredentials {
+    pub fn client_config(&self, settings: &BackendTls) -> Result<Arc<ClientConfig>> {
+        let identity = self.identity.as_ref().map(|certificate| certificate.certified_key(SystemTime::now()));
+        client::config(settings, self.trust.clone(), identity)
+    }
+}
+
+impl PartialEq for BackendCredentials {
+    fn eq(&self, other: &Self) -> bool {
+        self.trust.as_ref().map(Arc::as_ptr) == other.trust.as_ref().map(Arc::as_ptr)
+            && self.identity.as_ref().map(Arc::as_ptr) == other.identity.as_ref().map(Arc::as_ptr)
+            && self.lapsed == other.lapsed
+    }
+}
+
+/// Loads the credentials of one plan, each only once, and collects the problems and warnings.
 pub struct Loader<'a> {
     pub disk: &'a dyn Disk,
     pub load_mode: LoadMode,
     kept: &'a mut Credentials,
-    lists: Vec<(Vec<CertSource>, Certificates)>,
-    choosers: HashMap<(Vec<CertSource>, bool), Arc<Chooser>>,
+    lists: HashMap<SharedList<CertSource>, Certificates>,
+    /// The values of `lists`, in the order of the configuration.
+    in_order: Vec<Certificates>,
+    choosers: HashMap<(SharedList<CertSource>, bool), Arc<Chooser>>,
     policies: HashMap<ClientAuth, Arc<ClientPolicy>>,
     pub trusts: HashMap<TrustFiles, Arc<Trust>>,
-    good_files: HashMap<PathBuf, Contents>,
+    trust_stamps: TrustStamps,
+    good_files: HashMap<PathBuf, Arc<Contents>>,
     problems: BadFiles,
     warnings: Vec<String>,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(kept: &'a mut Credentials, disk: &'a dyn Disk, load_mode: LoadMode) -> Self {
-        let (lists, choosers, policies, trusts, good_files, problems, warnings) = Default::default();
-        Self { disk, load_mode, kept, lists, choosers, policies, trusts, good_files, problems, warnings }
+    /// Refreshes the certificate store with all that `config` names.
+    pub fn new(kept: &'a mut Credentials, config: &Config, disk: &'a dyn Disk, load_mode: LoadMode) -> Self {
+        let reread = if load_mode == LoadMode::FileChanged { Reread::Changed } else { Reread::All };
+        kept.library.refresh(config.cert_sources(), disk, reread);
+        Self {
+            disk,
+            load_mode,
+            kept,
+            lists: HashMap::new(),
+            in_order: Vec::new(),
+            choosers: HashMap::new(),
+            policies: HashMap::new(),
+            trusts: HashMap::new(),
+            trust_stamps: HashMap::new(),
+            good_files: HashMap::new(),
+            problems: BadFiles::new(),
+            warnings: Vec::new(),
+        }
     }
 
     /// Every certificate once, the bad files, and what the operator should hear.
     pub fn finish(self) -> (Vec<Arc<Certificate>>, BadFiles, Vec<String>) {
         self.kept.last_good = self.good_files;
         self.kept.last_trusts = self.trusts;
-        let (mut seen, mut said) = (HashSet::new(), HashSet::new());
-        let all = self.lists.iter().flat_map(|(_, certificates)| certificates.iter());
+        self.kept.trust_stamps = self.trust_stamps;
+        let mut seen = HashSet::new();
+        let mut said = HashSet::new();
+        let all = self.in_order.iter().flat_map(|certificates| certificates.iter());
         let certificates = all.filter(|certificate| seen.insert(Arc::as_ptr(certificate))).cloned().collect();
         let warnings = self.warnings.into_iter().filter(|line| said.insert(line.clone())).collect();
         (certificates, self.problems, warnings)
     }
 
-    pub fn certificates(&mut self, sources: &[CertSource]) -> Result<Certificates> {
-        if let Some((_, certificates)) = self.lists.iter().find(|(known, _)| known == sources) {
+    pub fn certificates(&mut self, sources: &SharedList<CertSource>) -> Result<Certificates> {
+        if let Some(certificates) = self.lists.get(sources) {
             return Ok(certificates.clone());
         }
         let certificates: Certificates =
             if sources.is_empty() { [self.self_signed()?].into() } else { self.load(sources)?.into() };
-        self.lists.push((sources.to_vec(), certificates.clone()));
+        self.lists.insert(sources.clone(), certificates.clone());
+        self.in_order.push(certificates.clone());
         Ok(certificates)
     }
 
     fn load(&mut self, sources: &[CertSource]) -> Result<Vec<Arc<Certificate>>> {
-        let found = self.kept.library.load(sources, self.disk);
+        let found = self.kept.library.get(sources);
         let is_fatal = found.certificates.is_empty()
             || found.problems.iter().any(|problem| match self.load_mode {
                 LoadMode::Check => true,
@@ -131,9 +191,9 @@ impl<'a> Loader<'a> {
         Ok(self.kept.self_signed.insert(Certificate::self_signed(&["localhost", "127.0.0.1", "::1"])?.into()).clone())
     }
 
-    pub fn chooser(&mut self, sources: &[CertSource], refuse_unknown_names: bool) -> Result<Arc<Chooser>> {
+    pub fn chooser(&mut self, sources: &SharedList<CertSource>, refuse_unknown_names: bool) -> Result<Arc<Chooser>> {
         let certificates = self.certificates(sources)?;
-        let chooser = self.choosers.entry((sources.to_vec(), refuse_unknown_names));
+        let chooser = self.choosers.entry((sources.clone(), refuse_unknown_names));
         Ok(chooser.or_insert_with(|| Chooser::new(certificates.to_vec(), refuse_unknown_names).into()).clone())
     }
 
@@ -150,12 +210,22 @@ impl<'a> Loader<'a> {
         if let Some(trust) = self.trusts.get(&files) {
             return Ok(trust.clone());
         }
+        let paths: Vec<&PathBuf> = files.crl.iter().chain(&files.ca).collect();
+        let stamps: Vec<_> = paths.iter().map(|path| self.disk.stamp(path).ok()).collect();
+        if self.load_mode == LoadMode::FileChanged
+            && let Some(last) = self.kept.last_trusts.get(&files)
+            && self.kept.trust_stamps.get(&files) == Some(&stamps)
+        {
+            for path in paths {
+                self.good_files.extend(self.kept.last_good.get(path).map(|bytes| (path.clone(), bytes.clone())));
+            }
+            return Ok(self.trusts.entry(files).or_insert(last.clone()).clone());
+        }
         let cas = match &files.ca {
-            Some(path) => self.parse(path, certs::parse_certificates)?,
+            Some(path) => self.parse(path, FileRole::CaBundle, certs::parse_certificates)?,
             None => self.system_roots()?,
         };
-        let crls = files.crl.as_ref().map(|path| self.parse(path, certs::parse_crls)).transpose()?;
-        let paths: Vec<&PathBuf> = files.crl.iter().chain(&files.ca).collect();
+        let crls = files.crl.as_ref().map(|path| self.parse(path, FileRole::Crl, certs::parse_crls)).transpose()?;
         let trust = Trust::new(cas, crls.unwrap_or_default())
             .with_context(|| paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" with "));
         let trust = match (trust, self.kept.last_trusts.get(&files).cloned(), paths.first()) {
@@ -165,14 +235,18 @@ impl<'a> Loader<'a> {
             }
             (trust, ..) => trust?.into(),
         };
+        // A bad file is read again each time, so that it is reported until it is mended.
+        if !paths.iter().any(|path| self.problems.contains_key(*path)) {
+            self.trust_stamps.insert(files.clone(), stamps);
+        }
         Ok(self.trusts.entry(files).or_insert(trust).clone())
     }
 
-    pub fn backend_tls(&mut self, settings: &BackendTls) -> Result<Arc<ClientConfig>> {
+    pub fn backend_credentials(&mut self, settings: &BackendTls) -> Result<BackendCredentials> {
         let files = TrustFiles { ca: settings.ca.clone(), crl: settings.crl.clone() };
         let trust = settings.verify.then(|| self.trust(files)).transpose()?;
         let identity =
-            settings.cert.as_ref().map(|source| self.certificates(std::slice::from_ref(source))).transpose()?;
+            settings.cert.as_ref().map(|source| self.certificates(&vec![source.clone()].into())).transpose()?;
         let identity = identity.as_ref().map(|certificates| &certificates[0]);
         if let Some(certificate) =
             identity.filter(|certificate| matches!(certificate.signing, certs::Signing::Token(_)))
@@ -182,7 +256,9 @@ impl<'a> Loader<'a> {
                 certificate.origin.display()
             );
         }
-        client::config(settings, trust, identity.map(|certificate| certificate.certified_key(SystemTime::now())))
+        let now = SystemTime::now();
+        let lapsed = trust.iter().flat_map(|trust| trust.deadlines()).filter(|&deadline| deadline < now).count();
+        Ok(BackendCredentials { trust, identity: identity.cloned(), lapsed })
     }
 
     fn system_roots(&mut self) -> Result<Vec<rustls::pki_types::CertificateDer<'static>>> {
@@ -198,13 +274,13 @@ impl<'a> Loader<'a> {
     }
 
     pub fn ticket_keys(&mut self, path: &Path) -> Result<FileKeys> {
-        self.parse(path, FileKeys::parse)
+        self.parse(path, FileRole::TicketKeys, FileKeys::parse)
     }
 
-    fn parse<T>(&mut self, path: &Path, parse: impl Fn(&Path, &[u8]) -> Result<T>) -> Result<T> {
-        let read = self.disk.read(path).with_context(|| format!("cannot read {}", path.display()));
+    fn parse<T>(&mut self, path: &Path, role: FileRole, parse: impl Fn(&Path, &[u8]) -> Result<T>) -> Result<T> {
+        let read = self.disk.read_as(path, role).with_context(|| format!("cannot read {}", path.display()));
         let (parsed, bytes) =
-            match (read.and_then(|bytes| Ok((parse(path, &bytes)?, bytes))), self.kept.last_good.get(path)) {
+            match (read.and_then(|bytes| Ok((parse(path, &bytes)?, Arc::new(bytes)))), self.kept.last_good.get(path)) {
                 (Err(error), Some(bytes)) if self.load_mode == LoadMode::FileChanged => {
                     let bytes = bytes.clone();
                     self.let_pass(path, format!("{error:#}"));

@@ -3,12 +3,12 @@
 //! A client chooses its listener and route, and a relay does not read what it sends. So a certificate guards a
 //! backend or a root only if every way to it asks for one, or tells the backend whether there was one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
+use std::ptr;
 
 use super::addresses;
 use super::addresses::Destination;
-use super::root_from_outside;
 use crate::config::{ClientAuth, Config, Listener, ProxyField, Route, SendProxy, Service, Target};
 use crate::http::path::is_hidden;
 
@@ -26,24 +26,49 @@ struct Entry<'a> {
     service: &'a Service,
 }
 
-/// Describes the first way round, with the fix.
-pub fn way_round(config: &Config) -> Option<String> {
-    let entries = || config.listeners.iter().flat_map(Entry::all_of);
-    entries().find_map(Entry::guard)?;
-    let mut ways: HashMap<Resource, Vec<Entry<'_>>> = HashMap::new();
-    for entry in entries() {
-        for resource in entry.resources(config) {
-            let known = ways.entry(resource).or_default();
-            // Thousands of routes may share a backend, and one of each kind is enough.
-            if !known.iter().any(|other| other.is_like(entry)) {
-                known.push(entry);
-            }
+/// A sample of the entries that reach one resource. It includes a bypass of any entry that has one.
+#[derive(Default)]
+struct Users<'a> {
+    unguarded: Vec<Entry<'a>>,
+    guarded: HashMap<*const Listener, Vec<Entry<'a>>>,
+}
+
+impl<'a> Users<'a> {
+    /// Two different guards of each kind are enough, since any guard differs from one of them.
+    fn add(&mut self, entry: Entry<'a>) {
+        let sample = match entry.guard() {
+            Some(_) => self.guarded.entry(entry.listener).or_default(),
+            None => &mut self.unguarded,
+        };
+        let same_kind = || sample.iter().filter(|other| other.tells_backend() == entry.tells_backend());
+        if same_kind().count() < 2 && same_kind().all(|other| other.guard() != entry.guard()) {
+            sample.push(entry);
         }
     }
-    entries().filter(|entry| entry.guard().is_some()).find_map(|guarded| {
+
+    fn bypass_of(&self, guarded: Entry<'a>) -> Option<Entry<'a>> {
+        let same_listener = self.guarded.get(&ptr::from_ref(guarded.listener)).into_iter().flatten();
+        self.unguarded.iter().chain(same_listener).copied().find(|other| other.gets_round(guarded))
+    }
+}
+
+/// Describes the first bypass, with the fix.
+pub fn way_round(config: &Config) -> Option<String> {
+    let mut entries: Vec<Entry<'_>> = config.listeners.iter().flat_map(Entry::all_of).collect();
+    entries.iter().find_map(|entry| entry.guard())?;
+    // Thousands of routes may inherit one target, and one route of each kind is enough.
+    let mut kinds = HashSet::new();
+    entries.retain(|entry| kinds.insert((ptr::from_ref(entry.listener), entry.guard(), &entry.service.target)));
+    let mut index: HashMap<Resource, Users<'_>> = HashMap::new();
+    for &entry in &entries {
+        for resource in entry.resources(config) {
+            index.entry(resource).or_default().add(entry);
+        }
+    }
+    entries.into_iter().filter(|entry| entry.guard().is_some()).find_map(|guarded| {
         let resources = guarded.resources(config);
-        let mut others = resources.iter().flat_map(Resource::with_enclosing).filter_map(|it| ways.get(&it)).flatten();
-        let open = others.find(|other| other.gets_round(guarded))?;
+        let mut users = resources.iter().flat_map(Resource::with_enclosing).filter_map(|it| index.get(&it));
+        let open = users.find_map(|users| users.bypass_of(guarded))?;
         let fix = match guarded.service.target {
             Target::Backends(_) => {
                 "give it backends of its own, require the same certificate on both, or tell the backend the \
@@ -78,17 +103,11 @@ impl<'a> Entry<'a> {
         backends.send_proxy == Some(SendProxy::V2) && backends.proxy_fields.iter().any(has_state)
     }
 
-    fn is_like(self, other: Self) -> bool {
-        std::ptr::eq(self.listener, other.listener)
-            && self.guard() == other.guard()
-            && self.tells_backend() == other.tells_backend()
-    }
-
     /// Two listeners may each admit their own CA's clients to one backend. Within a listener, the same would make a
     /// route look stricter than it is.
     fn gets_round(self, guarded: Self) -> bool {
-        let is_weaker = self.guard().is_none()
-            || (std::ptr::eq(self.listener, guarded.listener) && self.guard() != guarded.guard());
+        let is_weaker =
+            self.guard().is_none() || (ptr::eq(self.listener, guarded.listener) && self.guard() != guarded.guard());
         is_weaker && !(self.tells_backend() && guarded.tells_backend())
     }
 
@@ -98,7 +117,7 @@ impl<'a> Entry<'a> {
                 let members = backends.members.iter();
                 members.flat_map(|member| addresses::destinations(&member.address)).map(Resource::Backend).collect()
             }
-            Target::Files(files) => vec![Resource::Root(addresses::resolved(&root_from_outside(config, &files.root)))],
+            Target::Files(files) => vec![Resource::Root(addresses::resolved(&config.outside_chroot(&files.root)))],
             Target::Welcome | Target::Refuse => Vec::new(),
         }
     }

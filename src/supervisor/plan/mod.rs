@@ -13,12 +13,14 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
+use rustls::ServerConfig;
 
-use self::credentials::{BadFiles, Credentials, Loader};
+pub use self::credentials::LoadMode;
+use self::credentials::{BackendCredentials, BadFiles, Credentials, Loader};
 use self::review::Review;
 use crate::config;
-use crate::config::{Backends, Config, Listener, Sessions};
-use crate::pki::certs::Certificate;
+use crate::config::{Backends, CertSource, ClientAuth, Config, Listener, Sessions, SharedList, Tls};
+use crate::pki::certs::{Certificate, Chooser};
 use crate::service::coalescing::Coalescing;
 use crate::service::files::secrets::Secrets;
 use crate::service::frontend::{Service, ServiceTls, Site, Target, Upstream};
@@ -32,29 +34,31 @@ use crate::tls::tickets::Rotator;
 use crate::tls::tickets::file::FileKeys;
 use crate::upstream::registry::{BackendRegistry, Group};
 
-/// Decides what a bad file means.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum LoadMode {
-    /// Any bad file is an error.
-    Check,
-    /// At start and on a signal. Only a bad file in a folder is let pass.
-    Load,
-    /// A file that has gone bad keeps its last good contents, so that it holds up no other.
-    FileChanged,
-}
-
 /// Holds what one plan hands on to the next.
 pub struct Planner {
     pub store: Arc<SessionStore>,
     pub directory: Arc<BackendRegistry>,
     credentials: Credentials,
+    /// The number of site ids that have been given out.
     sites: u64,
+    in_force: Targets,
+}
+
+/// The pools and file caches of a plan. A change of certificates leaves them as they are.
+#[derive(Default)]
+pub struct Targets {
+    groups: HashMap<Backends, (Arc<Group>, Option<BackendCredentials>)>,
+    /// Sites are numbered on from this id, in the order of the configuration. File caches are keyed by the number.
+    site_base: u64,
 }
 
 pub struct Plan {
     /// In the order of the configuration.
     pub listeners: Vec<(Routes, Coalescing, Vec<Service>)>,
     pub groups: Vec<Arc<Group>>,
+    /// Whether `groups` differs from the plan in force.
+    pub has_new_groups: bool,
+    pub targets: Targets,
     pub certificates: Vec<Arc<Certificate>>,
     pub ticket_keys: Option<FileKeys>,
     pub bad_files: BadFiles,
@@ -66,11 +70,11 @@ impl Plan {
     /// A file's last good contents do not cross an upgrade, and a site must not vanish in one.
     pub fn must_still_serve(&self, files: &[String], config: &Config) -> Result<()> {
         let served: HashSet<&Path> = self.certificates.iter().map(|certificate| &*certificate.origin).collect();
-        let sources = || config.listeners.iter().flat_map(Listener::services).flat_map(|service| &service.certs);
+        let sources: HashSet<&Path> = config.cert_sources().map(|source| source.cert.as_path()).collect();
         for file in files.iter().map(Path::new).filter(|file| !served.contains(file)) {
-            let problem = match self.bad_files.iter().find(|(bad, _)| file.starts_with(bad)) {
-                Some((_, problem)) => problem.clone(),
-                None if file.is_file() && sources().any(|source| file.starts_with(&source.cert)) => {
+            let problem = match file.ancestors().find_map(|path| self.bad_files.get(path)) {
+                Some(problem) => problem.clone(),
+                None if file.is_file() && file.ancestors().any(|path| sources.contains(path)) => {
                     format!("{}: it no longer holds a certificate to serve", file.display())
                 }
                 None => continue,
@@ -85,22 +89,35 @@ impl Planner {
     pub fn new(shards: usize) -> Self {
         let keys = ArcSwap::from_pointee(Rotator::default().keys(&Sessions::default(), 0));
         let store = Arc::new(SessionStore { keys, caches: Caches::new(shards) });
-        Self { store, directory: Arc::default(), credentials: Credentials::default(), sites: 0 }
+        Self {
+            store,
+            directory: Arc::default(),
+            credentials: Credentials::default(),
+            sites: 0,
+            in_force: Targets::default(),
+        }
     }
 
     pub fn plan(&mut self, config: &Config, disk: &dyn Disk, load_mode: LoadMode) -> Result<Plan> {
         addresses::check(config)?;
-        let loader = Loader::new(&mut self.credentials, disk, load_mode);
+        let loader = Loader::new(&mut self.credentials, config, disk, load_mode);
+        let reusable = Some(&self.in_force).filter(|_| load_mode == LoadMode::FileChanged);
+        let site_base = reusable.map_or(self.sites, |targets| targets.site_base);
         let mut draft = Draft {
             config,
             store: &self.store,
             loader,
             groups: Vec::new(),
-            sites: &mut self.sites,
+            new_groups: Vec::new(),
+            reusable,
+            targets: Targets { groups: HashMap::new(), site_base },
+            sites: site_base,
+            server_tls: HashMap::new(),
             secrets: Arc::default(),
         };
         let listeners = config.listeners.iter().map(|listener| draft.listener(listener)).collect::<Result<_>>()?;
-        let Draft { mut loader, groups, secrets, .. } = draft;
+        let Draft { mut loader, groups, new_groups, targets, sites, secrets, .. } = draft;
+        self.sites = self.sites.max(sites);
         let ticket_keys =
             config.sessions.ticket_key_file.as_deref().map(|path| loader.ticket_keys(path)).transpose()?;
         let review = Review::of(config, &mut loader, SystemTime::now())?;
@@ -110,38 +127,58 @@ impl Planner {
         if load_mode != LoadMode::FileChanged {
             warnings.extend(self.directory.resolve(&groups));
         }
-        for group in &groups {
+        for group in &new_groups {
             self.directory.fill(group)?;
         }
-        Ok(Plan { listeners, groups, certificates, ticket_keys, bad_files, warnings, review })
+        let has_new_groups = load_mode != LoadMode::FileChanged || !new_groups.is_empty();
+        Ok(Plan { listeners, groups, has_new_groups, targets, certificates, ticket_keys, bad_files, warnings, review })
     }
 
-    /// Forgets what the plan now in force does not use.
-    pub fn sweep(&mut self, groups: &[Arc<Group>]) {
+    /// Records the plan that is now in force, and forgets what it does not use.
+    pub fn commit(&mut self, targets: Targets, groups: &[Arc<Group>]) {
+        self.in_force = targets;
         self.credentials.sweep();
         self.directory.sweep(groups);
     }
 }
 
-/// Under a chroot a root may be given as seen from outside or from inside.
-fn root_from_outside(config: &Config, root: &Path) -> PathBuf {
-    match &config.chroot {
-        Some(jail) if !root.starts_with(jail) => jail.join(root.strip_prefix("/").unwrap_or(root)),
-        _ => root.into(),
-    }
+/// What sets the TLS of one service apart from the others on its listener.
+#[derive(PartialEq, Eq, Hash)]
+struct ServerTlsKey {
+    certs: SharedList<CertSource>,
+    alpn: Vec<String>,
+    client_auth: Option<ClientAuth>,
 }
 
+/// The parts of a [`ServiceTls`] that services with equal settings share.
+#[derive(Clone)]
+struct ServerTls {
+    config: Arc<ServerConfig>,
+    certificates: Arc<Chooser>,
+    slow_lane: Option<u64>,
+}
+
+/// A plan that is being built.
 struct Draft<'a> {
     config: &'a Config,
     store: &'a Arc<SessionStore>,
     loader: Loader<'a>,
     groups: Vec<Arc<Group>>,
-    sites: &'a mut u64,
+    /// The groups that were not taken over from the plan in force.
+    new_groups: Vec<Arc<Group>>,
+    /// The targets of the plan in force, if only credentials have changed since.
+    reusable: Option<&'a Targets>,
+    targets: Targets,
+    /// The id of the last site.
+    sites: u64,
+    /// The TLS settings that the present listener's services use.
+    server_tls: HashMap<ServerTlsKey, ServerTls>,
     secrets: Arc<OnceLock<Secrets>>,
 }
 
 impl Draft<'_> {
     fn listener(&mut self, listener: &Listener) -> Result<(Routes, Coalescing, Vec<Service>)> {
+        self.server_tls.clear();
         let services = listener.services().map(|service| self.service(listener, service)).collect::<Result<_>>()?;
         let mut routes = Routes::default();
         for route in &listener.routes {
@@ -187,29 +224,41 @@ impl Draft<'_> {
         let Some(tls) = &listener.tls else { return Ok(Service { tls: None, target }) };
         // A client that offers only HTTP/1.0, as `curl -0` does, would otherwise be refused.
         let http = ["http/1.1".to_owned(), "http/1.0".to_owned()];
-        let certificates = self.loader.chooser(&service.certs, tls.refuse_unknown_names)?;
-        let parts = server::Parts {
-            tls,
-            alpn: if matches!(target, Target::Files(_)) { &http } else { &service.alpn },
-            chooser: certificates.clone(),
-            clients: service.client_auth.as_ref().map(|auth| self.loader.client_policy(auth)).transpose()?,
-            sessions: &self.config.sessions,
-            store: self.store,
+        let key = ServerTlsKey {
+            certs: service.certs.clone(),
+            alpn: if matches!(target, Target::Files(_)) { http.into() } else { service.alpn.clone() },
+            client_auth: service.client_auth.clone(),
         };
-        let slow_lane =
-            self.loader.certificates(&service.certs)?.iter().find_map(|certificate| signer::lane(certificate.signing));
-        let config = server::config(parts).with_context(|| format!("listener {}", listener.address))?;
+        let ServerTls { config, certificates, slow_lane } = self.server_tls(listener, tls, key)?;
         Ok(Service { tls: Some(ServiceTls { config, certificates, groups: tls.groups.clone(), slow_lane }), target })
     }
 
+    fn server_tls(&mut self, listener: &Listener, tls: &Tls, key: ServerTlsKey) -> Result<ServerTls> {
+        if let Some(shared) = self.server_tls.get(&key) {
+            return Ok(shared.clone());
+        }
+        let certificates = self.loader.chooser(&key.certs, tls.refuse_unknown_names)?;
+        let parts = server::Parts {
+            tls,
+            alpn: &key.alpn,
+            chooser: certificates.clone(),
+            clients: key.client_auth.as_ref().map(|auth| self.loader.client_policy(auth)).transpose()?,
+            sessions: &self.config.sessions,
+            store: self.store,
+        };
+        let config = server::config(parts).with_context(|| format!("listener {}", listener.address))?;
+        let slow_lane = certificates.slow_signing().and_then(signer::lane);
+        Ok(self.server_tls.entry(key).or_insert(ServerTls { config, certificates, slow_lane }).clone())
+    }
+
     fn site(&mut self, files: Option<config::Files>) -> Target {
-        *self.sites += 1;
-        Target::Files(Arc::new(Site::new(*self.sites, files, self.secrets.clone())))
+        self.sites += 1;
+        Target::Files(Arc::new(Site::new(self.sites, files, self.secrets.clone())))
     }
 
     /// Gives it as the serving process sees it.
     fn root(&self, root: &Path) -> Result<PathBuf> {
-        let outside = root_from_outside(self.config, root);
+        let outside = self.config.outside_chroot(root);
         if self.loader.load_mode != LoadMode::FileChanged {
             let found = self
                 .loader
@@ -218,20 +267,32 @@ impl Draft<'_> {
                 .with_context(|| format!("cannot serve files from {}", outside.display()))?;
             ensure!(found.kind == Kind::Folder, "cannot serve files from {}: root must be a folder", outside.display());
         }
-        let inside = self.config.chroot.as_ref().and_then(|jail| outside.strip_prefix(jail).ok());
-        Ok(inside.map_or(root.into(), |inside| Path::new("/").join(inside)))
+        Ok(self.config.inside_chroot(&outside))
+    }
+
+    /// Takes the group over from the plan in force if its own credentials are unchanged.
+    fn add_group(&mut self, backends: &Backends) -> Result<Arc<Group>> {
+        let credentials = backends.tls.as_ref().map(|tls| self.loader.backend_credentials(tls)).transpose()?;
+        let group = match self.reusable.and_then(|targets| targets.groups.get(backends)) {
+            Some((group, earlier)) if *earlier == credentials => group.clone(),
+            _ => {
+                let tls = credentials.as_ref().zip(backends.tls.as_ref());
+                let tls = tls.map(|(credentials, settings)| credentials.client_config(settings)).transpose()?;
+                let group = Arc::new(Group::new(backends.clone(), tls, self.config.chroot.clone()));
+                self.new_groups.push(group.clone());
+                group
+            }
+        };
+        self.groups.push(group.clone());
+        self.targets.groups.insert(backends.clone(), (group.clone(), credentials));
+        Ok(group)
     }
 
     /// Routes that inherit their backends share one pool, and so one health check and one turn order.
     fn upstream(&mut self, backends: &Backends) -> Result<Upstream> {
-        let group = match self.groups.iter().find(|group| group.settings == *backends) {
-            Some(group) => group.clone(),
-            None => {
-                let tls = backends.tls.as_ref().map(|tls| self.loader.backend_tls(tls)).transpose()?;
-                let group = Arc::new(Group::new(backends.clone(), tls, self.config.chroot.clone()));
-                self.groups.push(group.clone());
-                group
-            }
+        let group = match self.targets.groups.get(backends) {
+            Some((group, _)) => group.clone(),
+            None => self.add_group(backends)?,
         };
         Ok(Upstream {
             pool: group.pool.clone(),

@@ -4,18 +4,17 @@
 //! restart or hold up a reload.
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 
-use super::credentials::{Loader, TrustFiles};
-use super::{LoadMode, addresses};
-use crate::config::{CertSource, Cipher, Config, Listener, Target, Tls, Version};
+use super::addresses;
+use super::credentials::{LoadMode, Loader, TrustFiles};
+use crate::config::{Cipher, Config, Listener, Target, Tls, Version};
 use crate::pki::certs::Certificate;
-use crate::pki::certs::x509::date;
-use crate::pki::trust::{CrlExpiry, Trust};
+use crate::pki::trust::{CrlStatus, Trust};
+use crate::pki::x509::date;
 
 #[derive(Default)]
 pub struct Review {
@@ -24,12 +23,6 @@ pub struct Review {
     pub crls: Vec<CrlStatus>,
     /// When the next CA or CRL expires.
     pub trust_deadline: Option<SystemTime>,
-}
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct CrlStatus {
-    pub expiry: CrlExpiry,
-    pub file: PathBuf,
 }
 
 impl Review {
@@ -59,18 +52,18 @@ impl Review {
         let Some(tls) = &listener.tls else { return Ok(()) };
         self.tls13(&place, &tls.versions, &tls.ciphers);
 
-        let mut names: HashMap<&[CertSource], HashSet<String>> = HashMap::new();
+        let mut names = HashMap::new();
         let mut can_serve = false;
         for service in listener.services() {
-            if !names.contains_key(&service.certs[..]) {
+            if !names.contains_key(&service.certs) {
                 let certificates = loader.certificates(&service.certs)?;
                 can_serve |= self.ciphers(&place, tls, &certificates);
-                names.insert(&service.certs, certificates.iter().flat_map(|it| it.names.clone()).collect());
+                names.insert(&service.certs, NameIndex::of(&certificates));
             }
         }
         ensure!(can_serve || loader.load_mode == LoadMode::FileChanged, "{}", no_cipher(&place, "its certificates"));
         for route in &listener.routes {
-            for name in route.names.iter().filter(|name| !is_covered(name, &names[&route.service.certs[..]])) {
+            for name in route.names.iter().filter(|name| !names[&route.service.certs].covers(name)) {
                 self.warnings.push(format!(
                     "{place}: no certificate has the route name {name}, so its clients will not trust the one that \
                      they get: add one to certs, or correct the name"
@@ -175,9 +168,27 @@ fn no_cipher(place: &str, what: &str) -> String {
     )
 }
 
-/// A wildcard route is of use if a certificate has any name under it.
-fn is_covered(name: &str, names: &HashSet<String>) -> bool {
-    let Some((label, parent)) = name.split_once('.') else { return names.contains(name) };
-    let is_sibling = |other: &String| other.split_once('.').is_some_and(|(_, above)| above == parent);
-    names.contains(name) || names.contains(&format!("*.{parent}")) || (label == "*" && names.iter().any(is_sibling))
+/// The names in a list of certificates, for finding routes that none of them fits.
+struct NameIndex {
+    names: HashSet<String>,
+    /// Each name without its first label.
+    parents: HashSet<String>,
+}
+
+impl NameIndex {
+    fn of(certificates: &[Arc<Certificate>]) -> Self {
+        let names: HashSet<String> = certificates.iter().flat_map(|it| it.names.iter().cloned()).collect();
+        let parents = names.iter().filter_map(|name| Some(name.split_once('.')?.1.to_owned())).collect();
+        Self { names, parents }
+    }
+
+    /// A wildcard route is of use if a certificate has any name under it.
+    fn covers(&self, name: &str) -> bool {
+        match name.split_once('.') {
+            _ if self.names.contains(name) => true,
+            Some(("*", parent)) => self.parents.contains(parent),
+            Some((_, parent)) => self.names.contains(&format!("*.{parent}")),
+            None => false,
+        }
+    }
 }

@@ -8,8 +8,8 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
-use crate::pki::certs::x509::ALGORITHMS;
 use crate::pki::trust::{Purpose, Trust, blame_key};
+use crate::pki::x509::ALGORITHMS;
 
 /// The list of acceptable CAs has a length of 16 bits. With an empty one, a client sends what it has.
 const MAX_HINTS: usize = 60_000;

@@ -119,7 +119,7 @@ impl Settings<'_> {
         let own = &frontend.scope;
         let service = |pem: &Pem, middle: &Verify| -> Result<Service> {
             Ok(Service {
-                certs: vec![pem.source.clone()],
+                certs: vec![pem.source.clone()].into(),
                 alpn: self.alpn.clone(),
                 client_auth: client_auth([&pem.verify, middle, &self.global.verify])?,
                 target: Target::Backends(self.backends.clone()),

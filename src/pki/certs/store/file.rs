@@ -11,17 +11,17 @@ use crate::config::{CertSource, KeySource};
 use crate::pki::certs::assemble::{Assembled, Keys, Part, Parts, Wrap};
 use crate::pki::certs::key::read;
 use crate::pki::certs::layout::Place;
-use crate::pki::certs::x509::CertInfo;
-use crate::pki::ocsp::Staple;
-use crate::sys::disk::{Contents, Disk};
+use crate::pki::certs::staple::Staple;
+use crate::pki::x509::CertInfo;
+use crate::sys::disk::{Contents, Disk, FileRole, Kind, Stamp};
 
 pub type Passphrases<'a> = HashMap<&'a Path, anyhow::Result<Contents>>;
 
 /// Each is read once, since it may be a pipe that many files share.
-pub fn read_passphrases<'a>(sources: &'a [CertSource], disk: &dyn Disk) -> Passphrases<'a> {
+pub fn read_passphrases<'a>(sources: &[&'a CertSource], disk: &dyn Disk) -> Passphrases<'a> {
     let mut passphrases = Passphrases::default();
-    for path in sources.iter().filter_map(passphrase_file) {
-        passphrases.entry(path).or_insert_with(|| read(path, disk));
+    for path in sources.iter().copied().filter_map(passphrase_file) {
+        passphrases.entry(path).or_insert_with(|| read(path, FileRole::Passphrase, disk));
     }
     passphrases
 }
@@ -39,12 +39,25 @@ pub struct Job<'a> {
     pub last_good: Option<&'a Arc<Good>>,
     pub passphrases: &'a Passphrases<'a>,
     pub wrap: Wrap,
+    pub reread: Reread,
     pub disk: &'a dyn Disk,
 }
 
+/// Which files a refresh reads again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reread {
+    All,
+    /// Only those whose metadata has changed.
+    Changed,
+}
+
+/// The certificates that a file last gave, and what they were made from.
 pub struct Good {
     digest: Vec<u8>,
-    pub assembled: Assembled,
+    /// The metadata of its inputs, taken before they were read.
+    stamps: Vec<(PathBuf, Option<Stamp>)>,
+    has_own_key: bool,
+    pub assembled: Arc<Assembled>,
 }
 
 #[derive(Default)]
@@ -70,16 +83,34 @@ impl Job<'_> {
 
     /// Gives `None` for a file in a folder that is not meant to be served.
     fn load(&self, warnings: &mut Vec<String>) -> anyhow::Result<Option<Arc<Good>>> {
+        if let Some(good) = self.last_good
+            && self.reread == Reread::Changed
+            && good.stamps == self.stamps(good.has_own_key)
+        {
+            return Ok(Some(good.clone()));
+        }
+        let stamp = self.disk.stamp(&self.place.path);
+        let is_large = stamp.is_ok_and(|it| it.kind == Kind::File && it.size() > FileRole::Certificate.max_bytes());
+        if is_large
+            && self.place.is_in_folder()
+            && self.last_good.is_none()
+            && !self.place.is_named_like_a_certificate()
+        {
+            return Ok(None);
+        }
         let main = self.part(self.place.path.clone())?;
         if self.place.is_in_folder() && self.last_good.is_none() && self.is_bystander(&main, warnings) {
             return Ok(None);
         }
-        let (file, material) = (main.path.display(), &main.material);
+        let file = main.path.display();
+        let material = &main.material;
         if !material.has_certificates() {
             ensure!(material.secrets.is_empty(), "{file}: it holds a key but no certificate: add the certificate");
             return Err(anyhow!("{file}: it holds no certificate: give a PEM, DER or PKCS#12 file that has one"));
         }
         let passphrase = passphrase_file(self.source).map(|path| self.passphrases[path].as_ref());
+        let has_own_key = !material.secrets.is_empty();
+        let stamps = self.stamps(has_own_key);
         let parts = Parts {
             keys: self.keys(&main)?,
             issuers: self.parts(self.place.issuers(self.disk))?,
@@ -87,10 +118,29 @@ impl Job<'_> {
             main,
         };
         let digest = parts.digest();
-        Ok(Some(match self.last_good {
-            Some(good) if good.digest == digest => good.clone(),
-            _ => Arc::new(Good { digest, assembled: parts.assemble(self.wrap)? }),
-        }))
+        let assembled = match self.last_good {
+            Some(good) if good.digest == digest => good.assembled.clone(),
+            _ => Arc::new(parts.assemble(self.wrap)?),
+        };
+        Ok(Some(Arc::new(Good { digest, stamps, has_own_key, assembled })))
+    }
+
+    /// Describes every file that could go into the result. The disk of a load keeps the first stamp of each path, so
+    /// these are never newer than the bytes that were read.
+    fn stamps(&self, has_own_key: bool) -> Vec<(PathBuf, Option<Stamp>)> {
+        let mut paths = vec![self.place.path.clone()];
+        match &self.source.key {
+            Some(KeySource::Token { .. }) => {}
+            Some(KeySource::File(path)) if *path != self.place.path => paths.push(path.clone()),
+            _ if has_own_key => {}
+            _ => {
+                let own = self.place.own_keys(self.disk);
+                paths.extend(if own.is_empty() { self.place.other_keys().to_vec() } else { own });
+            }
+        }
+        paths.extend(self.place.issuers(self.disk));
+        paths.extend(passphrase_file(self.source).map(PathBuf::from));
+        paths.into_iter().map(|path| (path.clone(), self.disk.stamp(&path).ok())).collect()
     }
 
     /// Keys, CAs, DH parameters and notes lie in such folders too.
@@ -136,7 +186,7 @@ impl Job<'_> {
     }
 
     fn part(&self, path: PathBuf) -> anyhow::Result<Part> {
-        let bytes = read(&path, self.disk)?;
+        let bytes = read(&path, FileRole::Certificate, self.disk)?;
         Part::new(path, &bytes)
     }
 
@@ -147,13 +197,14 @@ impl Job<'_> {
             certificates.iter().for_each(|certificate| certificate.forget_staple_file());
             return Ok(());
         };
-        let (bytes, now) = (read(&path, self.disk)?, SystemTime::now());
+        let bytes = read(&path, FileRole::Staple, self.disk)?;
+        let now = SystemTime::now();
         let mut failure = anyhow!("there is no certificate");
         for certificate in certificates {
             match Staple::check(&bytes, certificate, now) {
                 Ok(staple) => {
                     let revocation = staple.revocation(certificate);
-                    certificate.staple(staple, true, now);
+                    staple.attach(certificate, true, now);
                     return revocation.map_or(Ok(()), |warning| Err(anyhow!(warning)));
                 }
                 Err(error) => failure = error,

@@ -12,19 +12,20 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::SystemTime;
 
-use ahash::HashMap;
+use ahash::{HashMap, HashSet};
 
+pub use self::file::Reread;
 use self::file::{Good, Job, Outcome};
-use super::Certificate;
 use super::assemble::Wrap;
 use super::key::unreadable;
 use super::layout::Survey;
-use super::x509::date;
 use crate::config::CertSource;
+use crate::pki::certs::certificate::Certificate;
+use crate::pki::x509::date;
 use crate::sys::disk::Disk;
 
 /// Gives the same `Arc<Certificate>`, with its staple and token session, for as long as the bytes are unchanged.
-pub struct CertCache {
+pub struct CertStore {
     wrap: Wrap,
     shelves: HashMap<CertSource, Shelf>,
 }
@@ -33,6 +34,8 @@ pub struct CertCache {
 struct Shelf {
     files: BTreeMap<PathBuf, Arc<Good>>,
     is_wanted: bool,
+    /// The result of the last refresh.
+    found: Found,
 }
 
 #[derive(Debug, Default)]
@@ -42,7 +45,7 @@ pub struct Found {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Problem {
     pub path: PathBuf,
     /// Names the file and the mend.
@@ -51,60 +54,68 @@ pub struct Problem {
     pub in_folder: bool,
 }
 
-impl Default for CertCache {
+impl Default for CertStore {
     fn default() -> Self {
         Self::new(|key, _, _| key)
     }
 }
 
-impl CertCache {
+impl CertStore {
     /// `wrap` is applied once to every signing key.
     pub fn new(wrap: Wrap) -> Self {
         Self { wrap, shelves: HashMap::default() }
     }
 
-    /// Keeps the order given, a folder's sorted. A file that has gone bad yields a problem and its last good
-    /// certificate.
-    pub fn load(&mut self, sources: &[CertSource], disk: &dyn Disk) -> Found {
+    /// Loads the files of all `sources` in parallel. A file that has gone bad keeps its last good certificates.
+    pub fn refresh<'a>(&mut self, sources: impl IntoIterator<Item = &'a CertSource>, disk: &dyn Disk, reread: Reread) {
+        let mut seen = HashSet::default();
+        let sources: Vec<&CertSource> = sources.into_iter().filter(|source| seen.insert(*source)).collect();
         let surveys: Vec<Survey> = sources.iter().map(|source| Survey::of(&source.cert, disk)).collect();
-        let secrets = file::read_passphrases(sources, disk);
+        let passphrases = file::read_passphrases(&sources, disk);
         let mut jobs = Vec::new();
-        for (source, survey) in sources.iter().zip(&surveys) {
+        for (&source, survey) in sources.iter().zip(&surveys) {
             let files = self.shelves.get(source).map(|shelf| &shelf.files);
             jobs.extend(survey.places.iter().map(|place| {
                 let last_good = files.and_then(|files| files.get(&place.path));
-                Job { source, place, last_good, passphrases: &secrets, wrap: self.wrap, disk }
+                Job { source, place, last_good, passphrases: &passphrases, wrap: self.wrap, reread, disk }
             }));
         }
         let mut outcomes = in_parallel(&jobs, Job::run).into_iter();
-
-        let mut found = Found::default();
-        for (source, survey) in sources.iter().zip(&surveys) {
+        for (&source, survey) in sources.iter().zip(&surveys) {
             let shelf = self.shelves.entry(source.clone()).or_default();
-            shelf.restock(source, survey, outcomes.by_ref().take(survey.places.len()), &mut found);
+            shelf.restock(source, survey, outcomes.by_ref().take(survey.places.len()));
         }
-        let now = SystemTime::now();
-        found.warnings.extend(found.certificates.iter().filter_map(|certificate| out_of_date(certificate, now)));
-        found
     }
 
-    /// Forgets what no `load` since the previous sweep asked for.
+    /// Returns what the last refresh found for `sources`, in their order. A folder's files are sorted by name.
+    pub fn get(&self, sources: &[CertSource]) -> Found {
+        let mut all = Found::default();
+        for shelf in sources.iter().filter_map(|source| self.shelves.get(source)) {
+            all.certificates.extend_from_slice(&shelf.found.certificates);
+            all.problems.extend_from_slice(&shelf.found.problems);
+            all.warnings.extend_from_slice(&shelf.found.warnings);
+        }
+        all
+    }
+
+    /// Reads one list from scratch.
+    #[cfg(any(test, feature = "internals"))]
+    pub fn load(&mut self, sources: &[CertSource], disk: &dyn Disk) -> Found {
+        self.refresh(sources, disk, Reread::All);
+        self.get(sources)
+    }
+
+    /// Forgets what no refresh since the previous sweep asked for.
     pub fn sweep(&mut self) {
         self.shelves.retain(|_, shelf| std::mem::take(&mut shelf.is_wanted));
     }
 }
 
 impl Shelf {
-    fn restock(
-        &mut self,
-        source: &CertSource,
-        survey: &Survey,
-        outcomes: impl Iterator<Item = Outcome>,
-        found: &mut Found,
-    ) {
+    fn restock(&mut self, source: &CertSource, survey: &Survey, outcomes: impl Iterator<Item = Outcome>) {
         self.is_wanted = true;
         let before = std::mem::take(&mut self.files);
-        let problems_before = found.problems.len();
+        let mut found = Found::default();
         for (path, error) in &survey.unreadable {
             let message = unreadable(path, error).to_string();
             found.problems.push(Problem { path: path.clone(), message, in_folder: *path != source.cert });
@@ -117,12 +128,15 @@ impl Shelf {
             found.problems.extend(outcome.problem.map(problem));
             found.warnings.extend(outcome.warnings);
         }
-        if self.files.is_empty() && found.problems[problems_before..].iter().all(|problem| problem.in_folder) {
+        if self.files.is_empty() && found.problems.iter().all(|problem| problem.in_folder) {
             let folder = source.cert.display();
             let message = format!("{folder}: this folder holds no usable certificate: add one, with its private key");
             found.problems.push(Problem { path: source.cert.clone(), message, in_folder: false });
         }
         found.certificates.extend(self.distinct().into_iter().cloned());
+        let now = SystemTime::now();
+        found.warnings.extend(found.certificates.iter().filter_map(|certificate| out_of_date(certificate, now)));
+        self.found = found;
     }
 
     /// Tools save one certificate several times over, with and without its chain. The fullest copy counts.

@@ -13,8 +13,8 @@ use x509_ocsp::{
     BasicOcspResponse, CertId, CertStatus, OcspRequest, OcspResponse, OcspResponseStatus, Request, TbsRequest,
 };
 
-use crate::pki::certs::Certificate;
-use crate::pki::certs::x509::{CertInfo, Signed, children, date};
+use crate::pki::certs::certificate::Certificate;
+use crate::pki::x509::{CertInfo, Signed, children, date};
 
 /// Requests use the first hash, which every responder must support (RFC 5019, section 2.1.1).
 const HASHES: [(ObjectIdentifier, &digest::Algorithm); 4] = [
@@ -71,6 +71,11 @@ impl Staple {
             CertStatus::Unknown(_) => bail!("the responder does not know the certificate"),
         };
         Ok(Self { der: der.to_vec(), issued, expires: expires.min(signer_expires), revoked })
+    }
+
+    /// Makes handshakes with `certificate` carry this response.
+    pub fn attach(self, certificate: &Certificate, from_file: bool, now: SystemTime) {
+        certificate.set_staple(self.der, self.issued..self.expires, from_file, now);
     }
 
     /// Returns a warning if the status is "revoked". Such a response is still stapled, so that clients learn of it.

@@ -8,13 +8,13 @@ use crate::sys::disk::LocalDisk;
 
 struct Bench {
     folder: TempDir,
-    library: CertCache,
+    library: CertStore,
     authority: Sample,
 }
 
 impl Bench {
     fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), library: CertCache::default(), authority: Sample::authority("Root") }
+        Self { folder: TempDir::new().unwrap(), library: CertStore::default(), authority: Sample::authority("Root") }
     }
 
     fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
