@@ -11,7 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
-use support::{EchoBackend, Folder, Offer, Ringbolt, eventually, patience, payload};
+use support::{EchoBackend, Folder, Offer, Ringbolt, eventually, payload, wait_limit};
 
 /// Refuses connections, and keeps its port from other tests. An [`EchoBackend`] can still listen on it.
 struct ClosedPort {
@@ -33,7 +33,7 @@ fn list(addresses: &[SocketAddr]) -> String {
 }
 
 #[track_caller]
-fn visit(server: &Ringbolt, times: usize) {
+fn echo_times(server: &Ringbolt, times: usize) {
     for _ in 0..times {
         server.connect().echo(b"hello");
     }
@@ -92,19 +92,19 @@ fn weights_share_the_connections_and_a_backup_waits_its_turn() {
     let members =
         format!("backends = ['{a}', {{ address = '{b}', weight = 3 }}, {{ address = '{c}', backup = true }}]");
     let server = Ringbolt::start("", &members);
-    visit(&server, 20);
+    echo_times(&server, 20);
     assert_eq!([light.accepted(), heavy.accepted(), backup.accepted()], [5, 15, 0]);
     drop((light, heavy));
-    visit(&server, 5);
+    echo_times(&server, 5);
     assert_eq!(backup.accepted(), 5);
 
     let light = EchoBackend::at(a);
     server.wait_until("the backend has had its trial", || {
-        visit(&server, 1);
+        echo_times(&server, 1);
         light.accepted() > 0
     });
     let before = backup.accepted();
-    visit(&server, 5);
+    echo_times(&server, 5);
     assert_eq!(backup.accepted(), before);
 }
 
@@ -115,7 +115,7 @@ fn least_connections_avoids_the_busy_backend() {
     let mut held = server.connect();
     held.echo(b"hello");
     for _ in 0..6 {
-        visit(&server, 1);
+        echo_times(&server, 1);
         server.wait_for_metric("ringbolt_backend_connections_open", 1);
     }
     assert_eq!(a.accepted().min(b.accepted()), 1);
@@ -129,7 +129,7 @@ fn a_backend_that_is_down_at_start_serves_as_soon_as_it_is_up() {
     assert_eq!(server.connect().read_rest(), (Vec::new(), false));
     server.wait_for_metric("ringbolt_connections_ended_total backend_unreachable", 1);
     let _backend = EchoBackend::at(port.address);
-    visit(&server, 1);
+    echo_times(&server, 1);
 }
 
 #[test]
@@ -165,11 +165,11 @@ fn one_of_three_backends_dies_and_returns_under_load_with_no_new_connection_fail
     let [mut victim, _second, _third] = ports.each_ref().map(|port| EchoBackend::at(port.address));
     let server = Ringbolt::start("", &list(&ports.each_ref().map(|port| port.address)));
     // `phase` is odd during a kill. What the victim has in its queue then dies with it, and no proxy can help that.
-    let tally = Arc::new([const { AtomicUsize::new(0) }; 3]);
+    let counters = Arc::new([const { AtomicUsize::new(0) }; 3]);
     for _ in 0..3 {
-        let (tally, address, offer) = (tally.clone(), server.address(), Offer::new());
+        let (counters, address, offer) = (counters.clone(), server.address(), Offer::new());
         thread::spawn(move || {
-            let [phase, served, failed] = &*tally;
+            let [phase, served, failed] = &*counters;
             while phase.load(SeqCst) != usize::MAX && failed.load(SeqCst) < 100 {
                 let began = phase.load(SeqCst);
                 match offer.connect(address).and_then(|mut client| client.try_echo(b"hello")) {
@@ -180,7 +180,7 @@ fn one_of_three_backends_dies_and_returns_under_load_with_no_new_connection_fail
             }
         });
     }
-    let [phase, served, failed] = &*tally;
+    let [phase, served, failed] = &*counters;
     for _ in 0..2 {
         server.wait_until("the backend has its share", || victim.accepted() >= 10);
         phase.fetch_add(1, SeqCst);
@@ -376,7 +376,7 @@ fn a_backend_is_shown_our_client_certificate() {
     let (pki, echo) = (Pki::new(), EchoBackend::new());
     let inner = pki.inner(&echo, "client_ca = 'ca.pem'");
     assert_eq!(pki.serve(&towards(&[inner.address()], TRUSTING)).connect().read_rest(), (Vec::new(), false));
-    visit(&pki.serve(&towards(&[inner.address()], &format!("{TRUSTING}, cert = 'client.pem'"))), 1);
+    echo_times(&pki.serve(&towards(&[inner.address()], &format!("{TRUSTING}, cert = 'client.pem'"))), 1);
 }
 
 #[test]
@@ -384,7 +384,7 @@ fn sessions_are_reused_with_each_of_the_backends_that_share_a_name() {
     let (pki, echo) = (Pki::new(), EchoBackend::new());
     for version in ["1.2", "1.3"] {
         let inners = [(); 2].map(|()| pki.inner(&echo, &format!("versions = ['{version}']")));
-        visit(&pki.serve(&towards(&inners.each_ref().map(Ringbolt::address), TRUSTING)), 8);
+        echo_times(&pki.serve(&towards(&inners.each_ref().map(Ringbolt::address), TRUSTING)), 8);
         for inner in inners {
             inner.wait_for_metric("ringbolt_handshakes_total resumed", 3);
         }
@@ -397,7 +397,7 @@ fn a_plain_listener_wraps_its_clients_in_tls() {
     let inner = pki.inner(&echo, "");
     let server = pki.serve(&format!("tls = false\n{}", towards(&[inner.address()], TRUSTING)));
     let (mut socket, sent, mut echoed) = (TcpStream::connect(server.address()).unwrap(), payload(30_000), Vec::new());
-    socket.set_read_timeout(Some(patience())).unwrap();
+    socket.set_read_timeout(Some(wait_limit())).unwrap();
     socket.write_all(&sent).unwrap();
     socket.shutdown(std::net::Shutdown::Write).unwrap();
     socket.read_to_end(&mut echoed).unwrap();

@@ -2,7 +2,7 @@
 
 mod support;
 
-use support::desk::{Desk, free_port};
+use support::openssl::{OpensslFolder, free_port};
 
 const VERIFY: &str = "-verify_return_error -verify_hostname localhost";
 
@@ -26,36 +26,36 @@ fn files_as_people_save_them_serve_the_same_chain() {
         "openssl pkcs12 -export -in all -passout pass: | base64",
         "openssl pkcs12 -export -in all -passout pass: | openssl pkcs12 -nodes -passin pass:",
     ];
-    let desk = Desk::new();
-    desk.sh(
+    let folder = OpensslFolder::new();
+    folder.sh(
         r"authority middle ca; issue leaf middle localhost; cat leaf.pem middle.crt >all; printf 'secret\r\n' >pass",
     );
     let listeners = forms.iter().enumerate().map(|(index, form)| {
-        desk.sh(&format!("({form}) >form{index}"));
+        folder.sh(&format!("({form}) >form{index}"));
         format!("certs = [{{ cert = 'form{index}', passphrase_file = 'pass' }}]")
     });
     let listeners: Vec<String> = listeners.collect();
-    let server = desk.serve("", &listeners.iter().map(String::as_str).collect::<Vec<_>>());
+    let server = folder.serve("", &listeners.iter().map(String::as_str).collect::<Vec<_>>());
     for (index, form) in forms.iter().enumerate() {
-        assert!(server.visit_listener(index, VERIFY).is_served(), "{form}");
+        assert!(server.fetch_from(index, VERIFY).is_served(), "{form}");
     }
 }
 
 #[test]
 #[ignore = "needs openssl"]
 fn every_kind_of_key_serves_and_so_does_version_1() {
-    let desk = Desk::new();
+    let folder = OpensslFolder::new();
     let kinds = ["rsa:2048", "rsa:3072", "P-384", "P-521", "ed25519"];
-    desk.sh("mkdir d; KEY=rsa:2048 new_key old; openssl rsa -traditional -in old.key >d/old.pem
+    folder.sh("mkdir d; KEY=rsa:2048 new_key old; openssl rsa -traditional -in old.key >d/old.pem
         openssl req -new -key old.key -subj /CN=old.test | openssl x509 -req -signkey old.key >>d/old.pem");
     for (index, kind) in kinds.iter().enumerate() {
-        desk.sh(&format!("KEY={kind} issue k{index} ca k{index}.test; cp k{index}.pem d"));
+        folder.sh(&format!("KEY={kind} issue k{index} ca k{index}.test; cp k{index}.pem d"));
     }
-    let server = desk.serve("", &["certs = ['d']"]);
+    let server = folder.serve("", &["certs = ['d']"]);
     for version in ["-tls1_2", "-tls1_3"] {
-        server.visit(&format!("{version} -servername old.test")).expect("old.test");
+        server.fetch(&format!("{version} -servername old.test")).expect("old.test");
         for index in 0..kinds.len() {
-            server.visit(&format!("{version} -servername k{index}.test")).expect(&format!("k{index}"));
+            server.fetch(&format!("{version} -servername k{index}.test")).expect(&format!("k{index}"));
         }
     }
 }
@@ -63,15 +63,15 @@ fn every_kind_of_key_serves_and_so_does_version_1() {
 #[test]
 #[ignore = "needs openssl"]
 fn a_pipe_serves() {
-    let (desk, port) = (Desk::new(), free_port());
+    let (folder, port) = (OpensslFolder::new(), free_port());
     let flags = format!("--listen 127.0.0.1:{port} --shards 1 --root www --cert <(cat site.crt site.key)");
-    desk.start(&flags, vec![port]).visit(VERIFY).expect("site");
+    folder.start(&flags, vec![port]).fetch(VERIFY).expect("site");
 }
 
 #[test]
 #[ignore = "needs openssl"]
 fn what_cannot_work_is_refused_with_its_name_and_the_mend() {
-    let desk = Desk::new();
+    let folder = OpensslFolder::new();
     for (form, mend) in [
         ("cat site.crt ca.key", "does not match"),
         ("cat site.crt", "no private key"),
@@ -85,24 +85,24 @@ fn what_cannot_work_is_refused_with_its_name_and_the_mend() {
         ("cat site.crt; openssl pkcs8 -topk8 -v1 PBE-SHA1-3DES -in site.key -passout pass:secret", "openssl pkcs8"),
         ("cat site.crt; openssl ec -aes128 -in site.key -passout pass:secret", "openssl pkcs8"),
     ] {
-        desk.sh(&format!("({form}) >faulty.pem"));
-        let refusal = desk.refusal("certs = ['faulty.pem']");
+        folder.sh(&format!("({form}) >faulty.pem"));
+        let refusal = folder.refusal("certs = ['faulty.pem']");
         assert!(refusal.contains("faulty.pem") && refusal.contains(mend), "{form}: {refusal}");
     }
 
-    let command = desk.refusal("certs = ['faulty.pem']").split('`').nth(1).unwrap().to_owned();
-    desk.sh(&format!("{command} -passin pass:secret -passout pass:better; echo secret >pass"));
+    let command = folder.refusal("certs = ['faulty.pem']").split('`').nth(1).unwrap().to_owned();
+    folder.sh(&format!("{command} -passin pass:secret -passout pass:better; echo secret >pass"));
     let listener = "certs = [{ cert = 'faulty.pem', key = 'faulty.pem.new.key', passphrase_file = 'pass' }]";
-    assert!(desk.refusal(listener).contains("passphrase does not open"));
-    desk.sh("echo better >pass");
-    desk.serve("", &[listener]).visit("").expect("site");
+    assert!(folder.refusal(listener).contains("passphrase does not open"));
+    folder.sh("echo better >pass");
+    folder.serve("", &[listener]).fetch("").expect("site");
 }
 
 #[test]
 #[ignore = "needs openssl"]
 fn folders_work_as_certbot_kubernetes_and_haproxy_lay_them_out() {
-    let desk = Desk::new();
-    desk.sh("authority middle ca; for n in bot pod one two; do issue $n middle $n.test; done
+    let folder = OpensslFolder::new();
+    folder.sh("authority middle ca; for n in bot pod one two; do issue $n middle $n.test; done
         mkdir -p archive/bot live/bot secret/..2026 crt; echo notes | tee live/README >live/bot/README
         cp bot.crt archive/bot/cert1.pem; cp bot.key archive/bot/privkey1.pem; cp middle.crt archive/bot/chain1.pem
         cat bot.crt middle.crt >archive/bot/fullchain1.pem
@@ -111,42 +111,42 @@ fn folders_work_as_certbot_kubernetes_and_haproxy_lay_them_out() {
         ln -s ..2026 secret/..data; for n in tls.crt tls.key ca.crt; do ln -s ..data/$n secret/$n; done
         cat one.pem middle.crt >crt/one.pem; echo torn >crt/one.pem.bak
         cp two.crt crt/two.pem; cp two.key crt/two.pem.key; cp middle.crt crt/two.pem.issuer");
-    let server = desk.serve("", &["certs = ['live', 'secret', 'crt']"]);
+    let server = folder.serve("", &["certs = ['live', 'secret', 'crt']"]);
     for name in ["bot", "pod", "one", "two"] {
-        server.visit(&format!("-verify_return_error -servername {name}.test")).expect(name);
+        server.fetch(&format!("-verify_return_error -servername {name}.test")).expect(name);
     }
-    desk.sh("\"$RINGBOLT\" check --config ringbolt.toml");
+    folder.sh("\"$RINGBOLT\" check --config ringbolt.toml");
 }
 
 #[test]
 #[ignore = "needs openssl"]
 fn a_bad_file_in_a_folder_is_skipped_and_counted_but_fails_check() {
-    let (desk, admin) = (Desk::new(), free_port());
-    desk.sh("mkdir d; cp site.pem d; head -c 300 site.pem >d/torn.pem");
-    assert!(desk.refusal("certs = ['d']").contains("torn.pem"));
-    let server = desk.serve(&format!("[admin]\nlisten = '127.0.0.1:{admin}'"), &["certs = ['d']"]);
-    server.visit("").expect("site");
+    let (folder, admin) = (OpensslFolder::new(), free_port());
+    folder.sh("mkdir d; cp site.pem d; head -c 300 site.pem >d/torn.pem");
+    assert!(folder.refusal("certs = ['d']").contains("torn.pem"));
+    let server = folder.serve(&format!("[admin]\nlisten = '127.0.0.1:{admin}'"), &["certs = ['d']"]);
+    server.fetch("").expect("site");
     server.wait_for_log("torn.pem");
-    let metrics = desk.sh(&format!(
+    let metrics = folder.sh(&format!(
         r"exec 3<>/dev/tcp/127.0.0.1/{admin}
         printf 'GET /metrics HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n' >&3; timeout 20 cat <&3"
     ));
     assert!(metrics.contains("\nringbolt_certificate_files_skipped 1\n"), "{metrics}");
 
-    desk.sh("head -c 200 site.pem >d/site.pem");
+    folder.sh("head -c 200 site.pem >d/site.pem");
     server.reload();
     server.wait_for_log("site.pem: the block");
-    server.visit("").expect("site");
+    server.fetch("").expect("site");
 }
 
 #[test]
 #[ignore = "needs openssl"]
 fn the_name_and_the_clients_abilities_choose() {
-    let desk = Desk::new();
-    desk.sh("issue wild ca '*.shop.test'; issue pay ca pay.shop.test; KEY=rsa:2048 issue rsa ca pay.shop.test
+    let folder = OpensslFolder::new();
+    folder.sh("issue wild ca '*.shop.test'; issue pay ca pay.shop.test; KEY=rsa:2048 issue rsa ca pay.shop.test
         UNTIL=yesterday issue stale ca pay.shop.test");
     let certs = "certs = ['site.pem', 'wild.pem', 'stale.pem', 'rsa.pem', 'pay.pem']";
-    let server = desk.serve("", &[certs, &format!("{certs}\nrefuse_unknown_names = true")]);
+    let server = folder.serve("", &[certs, &format!("{certs}\nrefuse_unknown_names = true")]);
     for (options, expected) in [
         ("-servername PAY.Shop.test.", "pay"),
         ("-servername pay.shop.test -tls1_2", "pay"),
@@ -156,12 +156,12 @@ fn the_name_and_the_clients_abilities_choose() {
         ("-servername 127.0.0.1", "site"),
         ("-noservername", "site"),
     ] {
-        server.visit_listener(0, options).expect(expected);
-        server.visit_listener(1, options).expect(expected);
+        server.fetch_from(0, options).expect(expected);
+        server.fetch_from(1, options).expect(expected);
     }
     for unknown in ["-servername shop.test", "-servername a.b.shop.test"] {
-        server.visit_listener(0, unknown).expect("site");
-        server.visit_listener(1, unknown).expect_refusal();
+        server.fetch_from(0, unknown).expect("site");
+        server.fetch_from(1, unknown).expect_refusal();
     }
     server.wait_for_log("stale.pem: the certificate expired");
 }

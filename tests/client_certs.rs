@@ -2,7 +2,7 @@
 
 mod support;
 
-use support::desk::Desk;
+use support::openssl::OpensslFolder;
 
 const OPEN: &str = "certs = ['site.pem']";
 const GUARDED: &str = "certs = ['site.pem']\nclient_ca = 'ca.crt'";
@@ -13,29 +13,29 @@ const WAYS_TO_RESUME: [&str; 3] = ["-tls1_3", "-tls1_2", "-tls1_2 -no_ticket"];
 #[test]
 #[ignore = "needs openssl"]
 fn refusals_are_explained_in_the_log() {
-    let desk = Desk::new();
-    desk.sh("authority partner; authority stranger; cat ca.crt partner.crt >cas.pem
+    let folder = OpensslFolder::new();
+    folder.sh("authority partner; authority stranger; cat ca.crt partner.crt >cas.pem
         cp -r www open; issue friend ca c; issue guest partner c; issue foreign stranger c; issue gone ca c; revoke gone ca
         UNTIL=yesterday issue stale ca c; issue server ca c extendedKeyUsage=serverAuth
         openssl x509 -req -in friend.csr -CA ca.crt -CAkey ca.key -out old.pem; cat friend.key >>old.pem");
     let required = "certs = ['site.pem']\nclient_ca = 'cas.pem'\nclient_crl = 'ca.crl'";
     let optional = format!("root = 'open'\n{required}\nclient_verify = 'optional'");
-    let server = desk.serve("log.level = 'debug'", &[required, &optional]);
+    let server = folder.serve("log.level = 'debug'", &[required, &optional]);
     let mut refused =
         vec![("foreign", "not issued by"), ("gone", "revoked"), ("stale", "expired at"), ("server", "clientAuth")];
     // OpenSSL 3.2 and later write version 3 here.
-    if desk.sh("openssl x509 -in old.pem -text").contains("Version: 1") {
+    if folder.sh("openssl x509 -in old.pem -text").contains("Version: 1") {
         refused.push(("old", "version 1"));
     }
     for version in VERSIONS {
-        server.visit_listener(0, version).expect_refusal();
+        server.fetch_from(0, version).expect_refusal();
         server.wait_for_log("no certificate");
-        server.visit_listener(1, version).expect("site");
+        server.fetch_from(1, version).expect("site");
         for listener in 0..2 {
-            server.visit_listener(listener, &format!("{version} -cert friend.pem")).expect("site");
-            server.visit_listener(listener, &format!("{version} -cert guest.pem")).expect("site");
+            server.fetch_from(listener, &format!("{version} -cert friend.pem")).expect("site");
+            server.fetch_from(listener, &format!("{version} -cert guest.pem")).expect("site");
             for (client, reason) in &refused {
-                server.visit_listener(listener, &format!("{version} -cert {client}.pem")).expect_refusal();
+                server.fetch_from(listener, &format!("{version} -cert {client}.pem")).expect_refusal();
                 server.wait_for_log(reason);
             }
         }
@@ -45,13 +45,13 @@ fn refusals_are_explained_in_the_log() {
 #[test]
 #[ignore = "needs openssl"]
 fn a_session_does_not_cross_to_a_stricter_listener_or_route() {
-    let desk = Desk::new();
-    desk.sh("cp -r www open; authority other; issue friend ca c");
+    let folder = OpensslFolder::new();
+    folder.sh("cp -r www open; authority other; issue friend ca c");
     let with_route = format!(
         "root = 'open'\n{OPEN}\n[[listener.route]]\nroot = 'www'\nnames = ['inner.test']\nclient_ca = 'ca.crt'"
     );
     let optional = format!("root = 'open'\n{GUARDED}\nclient_verify = 'optional'");
-    let server = desk.serve("", &[&with_route, GUARDED, &optional, &format!("{OPEN}\nclient_ca = 'other.crt'")]);
+    let server = folder.serve("", &[&with_route, GUARDED, &optional, &format!("{OPEN}\nclient_ca = 'other.crt'")]);
     for way in WAYS_TO_RESUME {
         for (from, identity, to, name) in [
             (0, "", 0, "inner.test"),
@@ -59,9 +59,9 @@ fn a_session_does_not_cross_to_a_stricter_listener_or_route() {
             (2, "", 1, "localhost"),
             (1, "-cert friend.pem", 3, "localhost"),
         ] {
-            server.visit_listener(from, &format!("{way} -servername localhost {identity} -sess_out s")).expect("site");
-            server.visit_listener(to, &format!("{way} -servername {name} -sess_in s")).expect_refusal();
-            let back = server.visit_listener(from, &format!("{way} -servername localhost -sess_in s"));
+            server.fetch_from(from, &format!("{way} -servername localhost {identity} -sess_out s")).expect("site");
+            server.fetch_from(to, &format!("{way} -servername {name} -sess_in s")).expect_refusal();
+            let back = server.fetch_from(from, &format!("{way} -servername localhost -sess_in s"));
             assert!(back.expect("site").is_resumed(), "{way} on listener {from}");
         }
     }
@@ -70,33 +70,33 @@ fn a_session_does_not_cross_to_a_stricter_listener_or_route() {
 #[test]
 #[ignore = "needs openssl"]
 fn a_session_ends_when_the_policy_changes() {
-    let desk = Desk::new();
-    desk.sh("issue friend ca c");
-    let server = desk.serve("", &[GUARDED]);
+    let folder = OpensslFolder::new();
+    folder.sh("issue friend ca c");
+    let server = folder.serve("", &[GUARDED]);
     let resumptions = resumable_sessions(&server);
-    desk.sh("revoke friend ca");
+    folder.sh("revoke friend ca");
     server.reconfigure("", &[&format!("{GUARDED}\nclient_crl = 'ca.crl'")]);
-    server.wait_until("the CRL applies", || !server.visit("-cert friend.pem").is_served());
-    resumptions.iter().for_each(|options| server.visit(options).expect_refusal());
+    server.wait_until("the CRL applies", || !server.fetch("-cert friend.pem").is_served());
+    resumptions.iter().for_each(|options| server.fetch(options).expect_refusal());
 }
 
 #[test]
 #[ignore = "needs openssl"]
 fn a_session_ends_when_the_client_certificate_expires() {
-    let desk = Desk::new();
-    let server = desk.serve("", &[GUARDED]);
-    desk.sh("UNTIL='6 seconds' issue friend ca c");
+    let folder = OpensslFolder::new();
+    let server = folder.serve("", &[GUARDED]);
+    folder.sh("UNTIL='6 seconds' issue friend ca c");
     let resumptions = resumable_sessions(&server);
-    server.wait_until("the certificate expires", || !server.visit("-cert friend.pem").is_served());
-    resumptions.iter().for_each(|options| server.visit(options).expect_refusal());
+    server.wait_until("the certificate expires", || !server.fetch("-cert friend.pem").is_served());
+    resumptions.iter().for_each(|options| server.fetch(options).expect_refusal());
 }
 
 /// Returns options with which `friend` has been seen to resume, showing no certificate.
-fn resumable_sessions(server: &support::desk::Server<'_>) -> Vec<String> {
+fn resumable_sessions(server: &support::openssl::Server<'_>) -> Vec<String> {
     let begin = |(index, way)| {
-        server.visit(&format!("{way} -cert friend.pem -sess_out s{index}")).expect("site");
+        server.fetch(&format!("{way} -cert friend.pem -sess_out s{index}")).expect("site");
         let options = format!("{way} -sess_in s{index}");
-        assert!(server.visit(&options).expect("site").is_resumed(), "{way}");
+        assert!(server.fetch(&options).expect("site").is_resumed(), "{way}");
         options
     };
     WAYS_TO_RESUME.into_iter().enumerate().map(begin).collect()

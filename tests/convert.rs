@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use support::{EchoBackend, Folder, Offer, Ringbolt, TLS12, TLS13, eventually, free_port, patience};
+use support::{EchoBackend, Folder, Offer, Ringbolt, TLS12, TLS13, eventually, free_port, wait_limit};
 
 /// An address as the name makes a client send none.
 const NAMES: [&str; 9] = [
@@ -84,7 +84,7 @@ struct Site {
 }
 
 /// The certificate that a client got, and what the backend got ahead of the client's bytes.
-type Visit = (&'static str, String);
+type Observation = (&'static str, String);
 
 impl Site {
     fn new() -> Self {
@@ -152,32 +152,32 @@ impl Site {
     }
 
     /// Runs the real program until its log says `ready`, and surveys it.
-    fn survey_original(&self, line: &[&str], text: &str, ready: &str) -> Vec<Visit> {
+    fn survey_original(&self, line: &[&str], text: &str, ready: &str) -> Vec<Observation> {
         let (port, log) = (free_port(), File::create(self.folder.path("log")).unwrap());
         self.configure(text, port);
         let mut command = Command::new(line[0]);
         command.args(&line[1..]).current_dir(self.folder.path("")).stdout(log.try_clone().unwrap()).stderr(log);
         let _original = Original(command.process_group(0).spawn().unwrap());
         assert!(eventually(|| self.folder.read("log").contains(ready)), "{}", self.folder.read("log"));
-        self.survey(([127, 0, 0, 1], port).into())
+        self.observe_all(([127, 0, 0, 1], port).into())
     }
 
     /// Visits under each of [`NAMES`]: first with no certificate, then with one, over both versions.
-    fn survey(&self, address: SocketAddr) -> Vec<Visit> {
-        let mut visits = Vec::new();
+    fn observe_all(&self, address: SocketAddr) -> Vec<Observation> {
+        let mut observations = Vec::new();
         for (suite, is_known) in [(TLS13, false), (TLS12, false), (TLS13, true), (TLS12, true)] {
             for name in NAMES {
                 let mut offer = Offer::of(suite).name(name).alpn(&["http/1.1", "h2"]);
                 if is_known {
                     offer.config.client_auth_cert_resolver = self.identity.clone();
                 }
-                visits.push(self.visit(&offer, address).unwrap_or(("-", String::new())));
+                observations.push(self.observe(&offer, address).unwrap_or(("-", String::new())));
             }
         }
-        visits
+        observations
     }
 
-    fn visit(&self, offer: &Offer, address: SocketAddr) -> io::Result<Visit> {
+    fn observe(&self, offer: &Offer, address: SocketAddr) -> io::Result<Observation> {
         const END: &[u8] = b"that is all";
         let (mut client, mut echoed) = (offer.connect(address)?, Vec::new());
         client.write_all(END)?;
@@ -215,12 +215,12 @@ fn hitch_file(text: &str) -> String {
 }
 
 /// Those that a client with no certificate got.
-fn certificates(visits: &[Visit]) -> String {
-    visits[..NAMES.len()].iter().map(|(file, _)| *file).collect::<Vec<_>>().join(" ")
+fn certificates(observations: &[Observation]) -> String {
+    observations[..NAMES.len()].iter().map(|(file, _)| *file).collect::<Vec<_>>().join(" ")
 }
 
 #[track_caller]
-fn assert_alike(ours: &[Visit], theirs: &[Visit], file: &str) {
+fn assert_alike(ours: &[Observation], theirs: &[Observation], file: &str) {
     for (at, (ours, theirs)) in ours.iter().zip(theirs).enumerate() {
         assert_eq!(ours, theirs, "round {} for {} with\n{file}", at / NAMES.len(), NAMES[at % NAMES.len()]);
     }
@@ -235,7 +235,7 @@ fn hitch_chooses_the_same_certificate_and_sends_the_same_header() {
         let file = hitch_file(file);
         // The worker opens the port, at times after the master has said that it is ready.
         let theirs = site.survey_original(&["hitch", "--config", "conf"], &file, "Process 0 online");
-        assert_alike(&site.survey(site.in_place_of("hitch", &file).address()), &theirs, &file);
+        assert_alike(&site.observe_all(site.in_place_of("hitch", &file).address()), &theirs, &file);
     }
 }
 
@@ -244,7 +244,7 @@ fn a_converted_hitch_file_behaves_the_same() {
     let site = Site::new();
     for (file, expected) in HITCH_FILES {
         let file = hitch_file(file);
-        let direct = site.survey(site.in_place_of("hitch", &file).address());
+        let direct = site.observe_all(site.in_place_of("hitch", &file).address());
         assert_eq!(certificates(&direct), expected, "{file}");
         if file.contains("pem-file = {") && !file.contains("write-proxy-v2") {
             // Any other name reaches the guarded backend, which the native file does not allow.
@@ -252,7 +252,7 @@ fn a_converted_hitch_file_behaves_the_same() {
             assert!(output.status.code() == Some(1) && !output.stdout.is_empty(), "{output:?}");
             assert!(String::from_utf8_lossy(&output.stderr).contains("will not load until"), "{output:?}");
         } else {
-            assert_alike(&site.survey(site.converted("hitch", &file).address()), &direct, &file);
+            assert_alike(&site.observe_all(site.converted("hitch", &file).address()), &direct, &file);
         }
     }
 }
@@ -262,19 +262,19 @@ fn a_converted_stud_file_behaves_the_same() {
     const FILE: &str = "\u{feff}frontend = \"127.0.0.1,FRONT\"\r\nbackend=[127.0.0.1]:BACK\r\n\
                         pem-file = 'www'\r\n\tpem-file = a \r\nwrite-proxy = on\r\nciphers = HIGH\r\n";
     let site = Site::new();
-    let direct = site.survey(site.in_place_of("stud", FILE).address());
+    let direct = site.observe_all(site.in_place_of("stud", FILE).address());
     assert_eq!(certificates(&direct), "a a a a a a www a a");
     assert_eq!(direct[0].1, r"PROXY TCP4 127.0.0.1 127.0.0.1 FROM TO\r\n");
-    assert_alike(&site.survey(site.converted("stud", FILE).address()), &direct, FILE);
+    assert_alike(&site.observe_all(site.converted("stud", FILE).address()), &direct, FILE);
 }
 
 #[test]
 fn a_converted_stunnel_file_routes_and_verifies() {
     let site = Site::new();
-    let visits = site.survey(site.converted("stunnel", STUNNEL_FILE).address());
-    assert_eq!(certificates(&visits), "a a a twice1 a a - a a");
-    assert_eq!(certificates(&visits[2 * NAMES.len()..]), "a a a twice1 a a www a a");
-    assert_eq!(visits[0].1, r"PROXY TCP4 127.0.0.1 127.0.0.1 FROM TO\r\n");
+    let observations = site.observe_all(site.converted("stunnel", STUNNEL_FILE).address());
+    assert_eq!(certificates(&observations), "a a a twice1 a a - a a");
+    assert_eq!(certificates(&observations[2 * NAMES.len()..]), "a a a twice1 a a www a a");
+    assert_eq!(observations[0].1, r"PROXY TCP4 127.0.0.1 127.0.0.1 FROM TO\r\n");
 }
 
 #[test]
@@ -292,7 +292,7 @@ fn a_converted_stunnel_client_fails_over_and_checks_the_name() {
         );
         let near = site.converted("stunnel", &file);
         let mut socket = TcpStream::connect(near.address()).unwrap();
-        socket.set_read_timeout(Some(patience())).unwrap();
+        socket.set_read_timeout(Some(wait_limit())).unwrap();
         let echoed = socket.write_all(b"hello").and_then(|()| socket.read_exact(&mut [0; 5]));
         assert_eq!(echoed.is_ok(), is_served, "{name}\n{}", near.log());
     }
@@ -303,7 +303,7 @@ fn a_converted_stunnel_client_fails_over_and_checks_the_name() {
 fn stunnel_behaves_like_its_converted_file() {
     let (site, file) = (Site::new(), format!("debug = info\n{STUNNEL_FILE}"));
     let theirs = site.survey_original(&["stunnel4", "conf"], &file, "Accepting new connections");
-    assert_alike(&site.survey(site.converted("stunnel", &file).address()), &theirs, &file);
+    assert_alike(&site.observe_all(site.converted("stunnel", &file).address()), &theirs, &file);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::process::{Command, Output};
 
 use rustix::process::{Pid, Signal, geteuid, kill_process};
-use support::{Backend, EchoBackend, Folder, Offer, Ringbolt, TLS12, eventually, patience};
+use support::{Backend, EchoBackend, Folder, Offer, Ringbolt, TLS12, eventually, wait_limit};
 
 /// The flags that every server here needs. Later ones override them.
 fn usual(backend: SocketAddr) -> String {
@@ -185,7 +185,7 @@ fn a_client_speaks_tls_to_the_backend_and_verifies_it_if_told_to() {
         folder.write("hitch.conf", &file);
         let near = start(folder, far.address(), &by_name);
         let mut socket = TcpStream::connect(near.address()).unwrap();
-        socket.set_read_timeout(Some(patience())).unwrap();
+        socket.set_read_timeout(Some(wait_limit())).unwrap();
         let echoed = socket.write_all(b"hello").and_then(|()| socket.read_exact(&mut [0; 5]));
         assert_eq!(echoed.is_ok(), is_served, "{file}\n{}", near.log());
     }
@@ -207,7 +207,7 @@ fn it_drops_to_its_user_and_chroot_and_still_reloads_as_root() {
     let jail = folder.path("jail");
     fs::create_dir(&jail).unwrap();
     let backend = UnixListener::bind(jail.join("app.sock")).unwrap();
-    socket2::SockRef::from(&backend).set_read_timeout(Some(patience())).unwrap();
+    socket2::SockRef::from(&backend).set_read_timeout(Some(wait_limit())).unwrap();
     fs::set_permissions(jail.join("app.sock"), fs::Permissions::from_mode(0o666)).unwrap();
     // Only root can reach the key.
     fs::set_permissions(folder.path(""), fs::Permissions::from_mode(0o700)).unwrap();
@@ -240,7 +240,7 @@ fn syslog_is_reached_from_a_chroot_as_root() {
     let (folder, backend) = (Folder::new(), Backend::new());
     folder.write("dev/null", "");
     let syslog = UnixDatagram::bind(folder.path("dev/log")).unwrap();
-    syslog.set_read_timeout(Some(patience())).unwrap();
+    syslog.set_read_timeout(Some(wait_limit())).unwrap();
     // In a mount namespace of its own, the test's socket is /dev/log.
     let script = r#"mount --bind /dev/null dev/null && mount --rbind dev /dev && exec "$0" hitch "$@""#;
     let flags = usual(backend.address()) + " -s --syslog-facility local3 -u nobody -r . site.pem";

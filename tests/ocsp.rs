@@ -4,7 +4,7 @@ mod support;
 
 use std::net::TcpListener;
 
-use support::desk::{Desk, Process, Server, free_port};
+use support::openssl::{OpensslFolder, Process, Server, free_port};
 
 const FETCH: &str = "[ocsp]\nfetch = true\nrefresh = '1s'\ntimeout = '10m'";
 const GOOD: &str = "Cert Status: good";
@@ -24,14 +24,14 @@ fn issue_with_responder(name: &str, port: u16) -> String {
 }
 
 fn wait_for_staple(server: &Server<'_>, options: &str, text: &str) {
-    server.wait_until(text, || server.visit(&format!("-status {options}")).0.contains(text));
+    server.wait_until(text, || server.fetch(&format!("-status {options}")).0.contains(text));
 }
 
 #[test]
 #[ignore = "needs openssl"]
 fn a_file_is_stapled_only_if_it_passes_the_checks() {
-    let desk = Desk::new();
-    desk.sh("cp ca.crt site.pem.issuer; issue other ca other.test; issue signer ca '' extendedKeyUsage=OCSPSigning
+    let folder = OpensslFolder::new();
+    folder.sh("cp ca.crt site.pem.issuer; issue other ca other.test; issue signer ca '' extendedKeyUsage=OCSPSigning
         authority stranger; issue impostor stranger '' extendedKeyUsage=OCSPSigning");
     for (script, warning) in [
         (write_response("site", "ca", "-ndays 1"), None),
@@ -41,11 +41,11 @@ fn a_file_is_stapled_only_if_it_passes_the_checks() {
         (write_response("site", "impostor", "-ndays 1"), Some("not signed by")),
         ("echo text >site.ocsp".to_owned(), Some("not an OCSP response")),
     ] {
-        desk.sh(&script);
-        let server = desk.serve("", &["certs = ['site.pem']"]);
+        folder.sh(&script);
+        let server = folder.serve("", &["certs = ['site.pem']"]);
         for version in ["-tls1_2", "-tls1_3"] {
-            let visit = server.visit(&format!("-status {version}"));
-            assert!(visit.expect("site").0.contains(warning.map_or(GOOD, |_| NONE)), "{script}\n{}", server.log());
+            let fetch = server.fetch(&format!("-status {version}"));
+            assert!(fetch.expect("site").0.contains(warning.map_or(GOOD, |_| NONE)), "{script}\n{}", server.log());
         }
         if let Some(warning) = warning {
             server.wait_for_log(warning);
@@ -56,42 +56,42 @@ fn a_file_is_stapled_only_if_it_passes_the_checks() {
 #[test]
 #[ignore = "needs openssl"]
 fn a_staple_is_dropped_when_it_expires() {
-    let desk = Desk::new();
+    let folder = OpensslFolder::new();
     // The shortest life that `openssl ocsp` gives is a minute, but a staple also ends with its signer.
-    desk.sh("cat ca.crt >>site.pem; UNTIL='5 seconds' issue signer ca '' extendedKeyUsage=OCSPSigning");
-    desk.sh(&(write_response("site", "signer", "-ndays 1") + "; mv site.ocsp elsewhere"));
-    let server = desk.serve("", &["certs = [{ cert = 'site.pem', ocsp_file = 'elsewhere' }]"]);
-    assert!(server.visit("-status").0.contains(GOOD));
+    folder.sh("cat ca.crt >>site.pem; UNTIL='5 seconds' issue signer ca '' extendedKeyUsage=OCSPSigning");
+    folder.sh(&(write_response("site", "signer", "-ndays 1") + "; mv site.ocsp elsewhere"));
+    let server = folder.serve("", &["certs = [{ cert = 'site.pem', ocsp_file = 'elsewhere' }]"]);
+    assert!(server.fetch("-status").0.contains(GOOD));
     wait_for_staple(&server, "", NONE);
 }
 
 #[test]
 #[ignore = "needs openssl"]
 fn staples_are_fetched_and_refreshed_while_another_responder_hangs() {
-    let desk = Desk::new();
+    let folder = OpensslFolder::new();
     let port = free_port();
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    desk.sh(&issue_with_responder("live", port));
+    folder.sh(&issue_with_responder("live", port));
     for name in ["a", "b", "c"] {
-        desk.sh(&issue_with_responder(name, silent.local_addr().unwrap().port()));
+        folder.sh(&issue_with_responder(name, silent.local_addr().unwrap().port()));
     }
-    let server = desk.serve(FETCH, &["certs = ['a.pem', 'b.pem', 'c.pem', 'live.pem']"]);
+    let server = folder.serve(FETCH, &["certs = ['a.pem', 'b.pem', 'c.pem', 'live.pem']"]);
     server.wait_for_log("live.pem: OCSP responder");
-    assert!(server.visit("-status -servername a.test").expect("a").0.contains(NONE));
+    assert!(server.fetch("-status -servername a.test").expect("a").0.contains(NONE));
 
     let responder = || {
         let command = format!(
             "exec openssl ocsp -port {port} -index ca.index -CA ca.crt -rsigner ca.crt -rkey ca.key -ndays 1 >out 2>&1"
         );
-        Process(desk.bash(&command).spawn().unwrap())
+        Process(folder.bash(&command).spawn().unwrap())
     };
     let first = responder();
     wait_for_staple(&server, "-servername live.test", GOOD);
     drop(first);
     server.wait_for_log("the current staple lasts until");
-    assert!(server.visit("-status -servername live.test").0.contains(GOOD));
+    assert!(server.fetch("-status -servername live.test").0.contains(GOOD));
 
-    desk.sh("revoke live ca");
+    folder.sh("revoke live ca");
     let _second = responder();
     wait_for_staple(&server, "-servername live.test", "Cert Status: revoked");
     server.wait_for_log("was revoked at");

@@ -11,8 +11,8 @@ use std::thread;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use socket2::{Domain, Socket, Type};
-use support::desk::{Desk, Process};
-use support::{Offer, Ringbolt, free_port, patience};
+use support::openssl::{OpensslFolder, Process};
+use support::{Offer, Ringbolt, free_port, wait_limit};
 
 const GRAFANA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/grafana");
 const ALERTS: &str = include_str!("../grafana/alerts.yml");
@@ -21,9 +21,9 @@ const CONNECTION_LIMIT: usize = 100;
 #[test]
 #[ignore = "needs prometheus"]
 fn every_query_of_the_dashboard_returns_data() {
-    let desk = Desk::new();
-    let site = Site::under_load(&desk);
-    let prometheus = Prometheus::scraping(&desk, site.server.admin_address().port());
+    let folder = OpensslFolder::new();
+    let site = Site::under_load(&folder);
+    let prometheus = Prometheus::scraping(&folder, site.server.admin_address().port());
     eventually(|| prometheus.has_data("up == 1", &[]));
     assert!(site.server.reload());
 
@@ -57,20 +57,20 @@ fn every_query_of_the_dashboard_returns_data() {
 #[test]
 #[ignore = "needs prometheus"]
 fn promtool_accepts_a_scrape() {
-    let desk = Desk::new();
-    let site = Site::under_load(&desk);
+    let folder = OpensslFolder::new();
+    let site = Site::under_load(&folder);
     site.fail_some_connections();
     for series in ["handshakes_total resumed", "connections_ended_total backend", "http_responses_total"] {
         site.wait_for_any(&format!("ringbolt_{series}"));
     }
-    fs::write(desk.path("scrape"), get(site.server.admin_address().port(), "/metrics").unwrap()).unwrap();
-    desk.sh("promtool check metrics <scrape");
+    fs::write(folder.path("scrape"), get(site.server.admin_address().port(), "/metrics").unwrap()).unwrap();
+    folder.sh("promtool check metrics <scrape");
 }
 
 #[test]
 #[ignore = "needs prometheus"]
 fn promtool_accepts_the_rules_and_their_tests_pass() {
-    Desk::new().sh(&format!(
+    OpensslFolder::new().sh(&format!(
         "cd '{GRAFANA}'; promtool check config prometheus.yml; promtool check rules --lint-fatal alerts.yml
         promtool test rules alerts_test.yml"
     ));
@@ -142,20 +142,20 @@ struct Site {
 }
 
 impl Site {
-    fn under_load(desk: &Desk) -> Self {
-        desk.sh("cat ca.crt >>site.pem; openssl ca -config ca.cnf -gencrl -crldays 1 -out ca.crl
+    fn under_load(folder: &OpensslFolder) -> Self {
+        folder.sh("cat ca.crt >>site.pem; openssl ca -config ca.cnf -gencrl -crldays 1 -out ca.crl
             openssl ocsp -index ca.index -CA ca.crt -rsigner ca.crt -rkey ca.key -no_nonce -issuer ca.crt \
                 -ndays 1 -cert site.crt -respout site.ocsp");
         // Bound but not listening: it refuses connections, and no other test can take its port.
         let dead_backend = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         dead_backend.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
         let (live, dead) = (backend(), dead_backend.local_addr().unwrap().as_socket().unwrap());
-        let certs = format!("certs = ['{}']", desk.path("site.pem").display());
+        let certs = format!("certs = ['{}']", folder.path("site.pem").display());
         // Listeners may not share an address, even with port 0.
         let on = |host| format!("[[listener]]\naddress = '127.0.0.{host}:0'\n{certs}");
-        let clients = format!("client_ca = {:?}\nclient_crl = {:?}", desk.path("ca.crt"), desk.path("ca.crl"));
+        let clients = format!("client_ca = {:?}\nclient_crl = {:?}", folder.path("ca.crt"), folder.path("ca.crl"));
         let listeners = [
-            format!("{certs}\nroot = '{}'", desk.path("www").display()),
+            format!("{certs}\nroot = '{}'", folder.path("www").display()),
             format!("{}\nbackends = ['{live}', '{dead}']", on(2)),
             format!("{}\nbackends = ['{dead}']\n{clients}\nclient_verify = 'optional'", on(3)),
         ];
@@ -167,7 +167,7 @@ impl Site {
             let address = site.server.addresses[listener];
             let url = format!("https://localhost/index.html --connect {address} --ca ca.crt");
             let pace = "--rate 20 --clients 8 --threads 1 --duration 10m --per-session 4";
-            Process(desk.bash(&format!("exec \"$RINGBOLT\" bench {url} {pace} {options}")).spawn().unwrap())
+            Process(folder.bash(&format!("exec \"$RINGBOLT\" bench {url} {pace} {options}")).spawn().unwrap())
         };
         site._load = vec![bench(0, ""), bench(1, "--resume ids")];
         site
@@ -220,14 +220,14 @@ struct Prometheus {
 
 impl Prometheus {
     /// With the configuration and rules that we ship, but for the target and the pace.
-    fn scraping(desk: &Desk, admin: u16) -> Self {
+    fn scraping(folder: &OpensslFolder, admin: u16) -> Self {
         let shipped = include_str!("../grafana/prometheus.yml");
         assert!(shipped.contains("ringbolt:9464") && shipped.contains("15s"));
         let config = shipped.replace("ringbolt:9464", &format!("127.0.0.1:{admin}")).replace("15s", "1s");
-        fs::write(desk.path("prometheus.yml"), config).unwrap();
-        fs::write(desk.path("alerts.yml"), ALERTS).unwrap();
-        let (port, log) = (free_port(), desk.path("prometheus.log"));
-        let mut command = desk.bash(&format!(
+        fs::write(folder.path("prometheus.yml"), config).unwrap();
+        fs::write(folder.path("alerts.yml"), ALERTS).unwrap();
+        let (port, log) = (free_port(), folder.path("prometheus.log"));
+        let mut command = folder.bash(&format!(
             "exec prometheus --config.file=prometheus.yml --storage.tsdb.path=data --web.listen-address=127.0.0.1:{port}"
         ));
         let mut process = Process(command.stdout(File::create(&log).unwrap()).spawn().unwrap());
@@ -276,7 +276,7 @@ impl Prometheus {
 fn get(port: u16, path: &str) -> Result<String, String> {
     let fetch = || -> io::Result<String> {
         let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
-        stream.set_read_timeout(Some(patience()))?;
+        stream.set_read_timeout(Some(wait_limit()))?;
         stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())?;
         let mut reply = String::new();
         stream.read_to_string(&mut reply)?;

@@ -19,7 +19,7 @@ fn connections_and_sessions_live_through_reloads_under_load() {
     server.folder.configure("", &format!("certs = ['renewed.pem']\n{}", new.setting()));
     for _ in 0..10 {
         assert!(server.reload());
-        load.let_run();
+        load.wait_for_progress();
     }
     load.finish();
     held.echo(b"after");

@@ -2,7 +2,7 @@
 
 mod support;
 
-use support::desk::Desk;
+use support::openssl::OpensslFolder;
 use support::*;
 
 /// `list NAME NUMBER [OPTION...]` writes NAME.crl for the CA `ca`. With `-crlexts delta`, its base is number 5.
@@ -11,35 +11,35 @@ const LISTS: &str = "sed -i 's/^policy=any/&\\ncrlnumber=number/' ca.cnf
     list() { echo $2 >number; openssl ca -config ca.cnf -gencrl -crldays 3 -out $1.crl \"${@:3}\"; }
     PAST='-crl_lastupdate 200101000000Z -crl_nextupdate 200201000000Z'\n";
 
-fn towards(desk: &Desk, inner: &Ringbolt, crl: &str) -> Ringbolt {
-    let tls = format!("ca = {:?}, crl = {:?}, name = 'localhost'", desk.path("ca.crt"), desk.path(crl));
+fn towards(folder: &OpensslFolder, inner: &Ringbolt, crl: &str) -> Ringbolt {
+    let tls = format!("ca = {:?}, crl = {:?}, name = 'localhost'", folder.path("ca.crt"), folder.path(crl));
     Ringbolt::start("", &format!("backends = ['{}']\nbackend_tls = {{ {tls} }}", inner.address()))
 }
 
-fn backend(desk: &Desk, echo: &EchoBackend) -> Ringbolt {
-    Ringbolt::start("", &format!("certs = [{:?}]\n{}", desk.path("site.pem"), echo.setting()))
+fn backend(folder: &OpensslFolder, echo: &EchoBackend) -> Ringbolt {
+    Ringbolt::start("", &format!("certs = [{:?}]\n{}", folder.path("site.pem"), echo.setting()))
 }
 
 #[test]
 #[ignore = "needs openssl"]
 fn every_list_counts_for_a_backend() {
-    let (desk, echo) = (Desk::new(), EchoBackend::new());
-    desk.sh(&format!(
+    let (folder, echo) = (OpensslFolder::new(), EchoBackend::new());
+    folder.sh(&format!(
         "openssl ca -config ca.cnf -gencrl -crldays 1 -out version1.crl
         {LISTS} list stale 03 $PAST; list old 05; openssl ca -config ca.cnf -revoke site.crt
         list new 06; list delta 07 -crlexts delta
         cat stale.crl old.crl >renewed.crl; cat old.crl new.crl >both.crl; cat old.crl delta.crl >changed.crl"
     ));
-    let inner = backend(&desk, &echo);
+    let inner = backend(&folder, &echo);
     for crl in ["version1.crl", "renewed.crl"] {
-        let server = towards(&desk, &inner, crl);
+        let server = towards(&folder, &inner, crl);
         server.connect().echo(b"hello");
         assert!(server.metric("ringbolt_crl_expiry_timestamp_seconds issuer=\"CN=ca\"") > 1.7e9);
         let report = server.folder.command("check --config ringbolt.toml").output().unwrap();
         assert_eq!(String::from_utf8(report.stdout).unwrap().matches("CRL of \"CN=ca\", until").count(), 1);
     }
     for (crl, reason) in [("both.crl", "Revoked"), ("changed.crl", "Revoked"), ("stale.crl", "expired at 2020")] {
-        let server = towards(&desk, &inner, crl);
+        let server = towards(&folder, &inner, crl);
         assert!(server.connect().try_echo(b"hello").is_err(), "{crl}");
         server.wait_for_log(reason);
     }
@@ -48,10 +48,10 @@ fn every_list_counts_for_a_backend() {
 #[test]
 #[ignore = "needs openssl"]
 fn a_session_with_a_backend_ends_when_its_list_expires() {
-    let (desk, echo) = (Desk::new(), EchoBackend::new());
-    let inner = backend(&desk, &echo);
-    desk.sh("openssl ca -config ca.cnf -gencrl -crlsec 6 -out brief.crl");
-    let server = towards(&desk, &inner, "brief.crl");
+    let (folder, echo) = (OpensslFolder::new(), EchoBackend::new());
+    let inner = backend(&folder, &echo);
+    folder.sh("openssl ca -config ca.cnf -gencrl -crlsec 6 -out brief.crl");
+    let server = towards(&folder, &inner, "brief.crl");
     server.connect().echo(b"hello");
     server.wait_until("the backend is refused", || server.connect().try_echo(b"hello").is_err());
     server.wait_for_log("expired at");
@@ -60,8 +60,8 @@ fn a_session_with_a_backend_ends_when_its_list_expires() {
 #[test]
 #[ignore = "needs openssl"]
 fn check_refuses_an_expired_list_and_a_delta_without_its_base() {
-    let desk = Desk::new();
-    desk.sh(&format!(
+    let folder = OpensslFolder::new();
+    folder.sh(&format!(
         "{LISTS} list stale 03 $PAST; list early 04; list delta 07 -crlexts delta; list odd 08 -md sha224
         cat early.crl delta.crl >gap.crl"
     ));
@@ -71,7 +71,7 @@ fn check_refuses_an_expired_list_and_a_delta_without_its_base() {
         ("gap.crl", "number 5 or later"),
         ("odd.crl", "SHA224, which is not supported"),
     ] {
-        let complaint = desk.refusal(&format!("certs = ['site.pem']\nclient_ca = 'ca.crt'\nclient_crl = '{crl}'"));
+        let complaint = folder.refusal(&format!("certs = ['site.pem']\nclient_ca = 'ca.crt'\nclient_crl = '{crl}'"));
         assert!(complaint.contains(crl) && complaint.contains(reason), "{complaint}");
     }
 }
@@ -79,12 +79,12 @@ fn check_refuses_an_expired_list_and_a_delta_without_its_base() {
 #[test]
 #[ignore = "needs openssl"]
 fn an_unsupported_signature_is_named() {
-    let desk = Desk::new();
-    desk.sh("KEY=rsa:2048 authority rsa; KEY=rsa:1024 authority weak; cat rsa.crt weak.crt >cas.pem
+    let folder = OpensslFolder::new();
+    folder.sh("KEY=rsa:2048 authority rsa; KEY=rsa:1024 authority weak; cat rsa.crt weak.crt >cas.pem
         issue c ca c; issue under-weak weak c
         sign() { openssl x509 -req -in c.csr -extfile c.ext -CA rsa.crt -CAkey rsa.key \"${@:2}\" -out $1.pem; cat c.key >>$1.pem; }
         sign sha1 -sha1; sign sha224 -sha224; sign pss -sigopt rsa_padding_mode:pss -sigopt rsa_pss_saltlen:max");
-    let server = desk.serve("log.level = 'debug'", &["certs = ['site.pem']\nclient_ca = 'cas.pem'"]);
+    let server = folder.serve("log.level = 'debug'", &["certs = ['site.pem']\nclient_ca = 'cas.pem'"]);
     for (client, reason) in [
         ("sha224", "signed with sha224WithRSAEncryption"),
         ("pss", "signed with RSA-PSS"),
@@ -92,7 +92,7 @@ fn an_unsupported_signature_is_named() {
         ("sha1", "signed with SHA-1"),
     ] {
         assert!(!server.log().contains("SHA-1") && !server.log().contains("wrong signature"), "{}", server.log());
-        server.visit(&format!("-cipher DEFAULT@SECLEVEL=0 -cert {client}.pem")).expect_refusal();
+        server.fetch(&format!("-cipher DEFAULT@SECLEVEL=0 -cert {client}.pem")).expect_refusal();
         server.wait_for_log(reason);
     }
 }

@@ -119,7 +119,7 @@ fn an_abstract_notify_socket_is_told_and_a_missing_one_is_logged() {
     };
     let name = format!("ringbolt-test-{}", std::process::id());
     let manager = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
-    manager.set_read_timeout(Some(patience())).unwrap();
+    manager.set_read_timeout(Some(wait_limit())).unwrap();
     let server = start(&format!("@{name}"));
     let mut message = [0; 200];
     let length = manager.recv(&mut message).unwrap();

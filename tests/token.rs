@@ -2,21 +2,21 @@
 
 mod support;
 
-use support::desk::Desk;
+use support::openssl::OpensslFolder;
 
 const MODULE: &str = "/usr/lib/softhsm/libsofthsm2.so";
 /// The last character tests that a `?` in `pin-value` reaches the token.
 const PIN: &str = "hush7315?";
 
 /// Each key is a label and a kind. It is generated on the token, and gets the certificate LABEL.crt for LABEL.test.
-fn desk_with_token(keys: &[(&str, &str)]) -> Desk {
-    let desk = Desk::new();
-    desk.sh(&format!(
+fn desk_with_token(keys: &[(&str, &str)]) -> OpensslFolder {
+    let folder = OpensslFolder::new();
+    folder.sh(&format!(
         "mkdir tokens; echo directories.tokendir = $PWD/tokens >softhsm2.conf; echo '{PIN}' >pin.txt
         softhsm2-util --init-token --free --label edge --pin {PIN} --so-pin 12345678"
     ));
     for (label, kind) in keys {
-        desk.sh(&format!(
+        folder.sh(&format!(
             "tool() {{ pkcs11-tool --module {MODULE} --token-label edge --login --pin {PIN} --label {label} \"$@\"; }}
             tool --keypairgen --key-type {kind}; tool --read-object --type pubkey --output-file public.der
             openssl pkey -pubin -inform DER -in public.der -out public.pem
@@ -24,7 +24,7 @@ fn desk_with_token(keys: &[(&str, &str)]) -> Desk {
                 -extfile <(echo subjectAltName=DNS:{label}.test) -out {label}.crt"
         ));
     }
-    desk
+    folder
 }
 
 fn uri(object: &str, pin: &str) -> String {
@@ -38,10 +38,10 @@ fn source(name: &str, uri: &str) -> String {
 #[test]
 #[ignore = "needs openssl, softhsm2 and opensc"]
 fn handshakes_succeed_with_keys_that_never_leave_the_token() {
-    let desk = desk_with_token(&[("rsa", "rsa:2048"), ("ec", "EC:prime256v1")]);
+    let folder = desk_with_token(&[("rsa", "rsa:2048"), ("ec", "EC:prime256v1")]);
     let rsa = source("rsa", &uri("rsa", "pin-source=pin.txt"));
     let ec = source("ec", &uri("ec", &format!("pin-value={PIN}")));
-    let server = desk.serve("[log]\nlevel = 'debug'", &[&format!("certs = [{rsa}, {ec}]")]);
+    let server = folder.serve("[log]\nlevel = 'debug'", &[&format!("certs = [{rsa}, {ec}]")]);
     for (name, options) in [
         ("ec", "-tls1_3"),
         ("ec", "-tls1_2"),
@@ -50,36 +50,36 @@ fn handshakes_succeed_with_keys_that_never_leave_the_token() {
         ("rsa", "-tls1_2 -sigalgs RSA+SHA256"),
         ("rsa", "-tls1_2 -sigalgs RSA+SHA384"),
     ] {
-        server.visit(&format!("-verify_return_error -servername {name}.test {options}")).expect(name);
+        server.fetch(&format!("-verify_return_error -servername {name}.test {options}")).expect(name);
     }
-    let listing = desk.sh("\"$RINGBOLT\" check --config ringbolt.toml");
+    let listing = folder.sh("\"$RINGBOLT\" check --config ringbolt.toml");
     assert!(!(server.log() + &listing).contains(PIN));
 }
 
 #[test]
 #[ignore = "needs openssl, softhsm2 and opensc"]
 fn a_key_that_is_taken_off_the_token_and_put_back_signs_again() {
-    let desk = desk_with_token(&[]);
+    let folder = desk_with_token(&[]);
     let import = format!("softhsm2-util --import site.key --token edge --label site --id 01 --pin {PIN}");
-    desk.sh(&format!("{import}; issue soft ca soft.test"));
+    folder.sh(&format!("{import}; issue soft ca soft.test"));
     let server =
-        desk.serve("", &[&format!("certs = [{}, 'soft.pem']", source("site", &uri("site", "pin-source=pin.txt")))]);
-    server.visit("").expect("site");
+        folder.serve("", &[&format!("certs = [{}, 'soft.pem']", source("site", &uri("site", "pin-source=pin.txt")))]);
+    server.fetch("").expect("site");
 
-    desk.sh(&format!(
+    folder.sh(&format!(
         "pkcs11-tool --module {MODULE} --token-label edge -l -p {PIN} --delete-object --type privkey --id 01"
     ));
-    server.wait_until("the key is missed", || !server.visit("").is_served());
+    server.wait_until("the key is missed", || !server.fetch("").is_served());
     server.wait_for_log("cannot sign");
-    server.visit("-servername soft.test").expect("soft");
-    desk.sh(&import);
-    server.visit("").expect("site");
+    server.fetch("-servername soft.test").expect("soft");
+    folder.sh(&import);
+    server.fetch("").expect("site");
 }
 
 #[test]
 #[ignore = "needs openssl, softhsm2 and opensc"]
 fn errors_name_the_mistake_and_never_the_pin() {
-    let desk = desk_with_token(&[("ec", "EC:prime256v1"), ("weak", "rsa:1024")]);
+    let folder = desk_with_token(&[("ec", "EC:prime256v1"), ("weak", "rsa:1024")]);
     let pin = format!("pin-value={PIN}");
     for (certificate, uri, hint) in [
         ("site", uri("ec", &pin), "does not match"),
@@ -92,7 +92,7 @@ fn errors_name_the_mistake_and_never_the_pin() {
         ("ec", uri("ec", &pin).replace("edge", "absent"), "one of \"edge\""),
         ("ec", uri("ec", &pin).replace(MODULE, "/absent.so"), "module-path"),
     ] {
-        let refusal = desk.refusal(&format!("certs = [{}]", source(certificate, &uri)));
+        let refusal = folder.refusal(&format!("certs = [{}]", source(certificate, &uri)));
         assert!(refusal.contains(&format!("{certificate}.crt")) && refusal.contains(hint), "{refusal}");
         assert!(!refusal.contains(PIN), "{refusal}");
     }
@@ -101,9 +101,9 @@ fn errors_name_the_mistake_and_never_the_pin() {
 #[test]
 #[ignore = "needs openssl, softhsm2 and opensc"]
 fn speed_lists_a_token_key_after_software_of_its_kind() {
-    let desk = desk_with_token(&[("ec", "EC:prime256v1")]);
+    let folder = desk_with_token(&[("ec", "EC:prime256v1")]);
     let output =
-        desk.sh(&format!("\"$RINGBOLT\" speed --json --duration 1ms --key '{}'", uri("ec", "pin-source=pin.txt")));
+        folder.sh(&format!("\"$RINGBOLT\" speed --json --duration 1ms --key '{}'", uri("ec", "pin-source=pin.txt")));
     let report: serde_json::Value = serde_json::from_str(&output).unwrap();
     let keys = report["keys"].as_array().unwrap();
     let labels = keys.iter().map(|row| format!("{} {}", row["key"], row["source"]).replace('"', ""));

@@ -31,7 +31,7 @@ fn upgrades_under_load_lose_nothing_whatever_the_shard_count() {
         let old = server.pid();
         server.folder.configure(&format!("shards = {shards}"), &backend.setting());
         assert!(server.upgrade() && server.pid() != old, "{}", server.log());
-        load.let_run();
+        load.wait_for_progress();
     }
     load.finish();
     assert!(offer.connect(server.address()).unwrap().is_resumed());
@@ -135,7 +135,7 @@ fn systemd_passes_the_socket_and_is_told_of_every_change() {
     let (backend, folder, listener) = (EchoBackend::new(), Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     folder.configure("", &format!("address = '{}'\n{}", listener.local_addr().unwrap(), backend.setting()));
     let manager = UnixDatagram::bind(folder.path("notify")).unwrap();
-    manager.set_read_timeout(Some(patience())).unwrap();
+    manager.set_read_timeout(Some(wait_limit())).unwrap();
     let mut command =
         through_bash(&folder, "LISTEN_FDS=1 LISTEN_PID=$$ exec \"$0\" serve --config ringbolt.toml 3<&0 </dev/null");
     command.stdin(std::os::fd::OwnedFd::from(listener)).env("NOTIFY_SOCKET", folder.path("notify"));

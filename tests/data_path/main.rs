@@ -220,7 +220,7 @@ fn floods_of_records_without_data_are_cut_off(mode: Mode) {
 
 fn a_stalled_client_holds_up_nobody_and_times_out(mode: Mode) {
     let backend = Backend::new();
-    let server = mode.serve(&format!("timeouts.idle = '{}s'", patience().as_secs() / 40 + 2), &backend.setting());
+    let server = mode.serve(&format!("timeouts.idle = '{}s'", wait_limit().as_secs() / 40 + 2), &backend.setting());
     let (mut stalled, mut flood) = (server.connect(), backend.accept());
     stalled.half_close();
     let flood = thread::spawn(move || while flood.write_all(&[0; 1 << 16]).is_ok() {});

@@ -57,7 +57,7 @@ fn converse(peers: &mut [Peer; 2], random: &mut Rng, seed: u64) {
             let state = peers
                 .each_ref()
                 .map(|peer| (peer.plan, peer.written, peer.message.len(), peer.received.len(), peer.heard_clean_end));
-            assert!(last_progress.elapsed() < patience(), "seed {seed} hangs: {state:?}");
+            assert!(last_progress.elapsed() < wait_limit(), "seed {seed} hangs: {state:?}");
             std::thread::sleep(Duration::from_micros(200));
         }
     }

@@ -16,8 +16,8 @@ const RELOADS: u32 = 200;
 const UPGRADES: u32 = 10;
 const FILE: usize = 3 << 20;
 
-type Visit = fn(&Offer, SocketAddr, &mut Rng, &[u8]);
-const VISITS: [Visit; 6] = [short_echo, short_echo, long_echo, download, abort, dying_backend];
+type ClientKind = fn(&Offer, SocketAddr, &mut Rng, &[u8]);
+const CLIENT_KINDS: [ClientKind; 6] = [short_echo, short_echo, long_echo, download, abort, dying_backend];
 
 fn main() {
     let length = Duration::from_secs(std::env::args().nth(1).map_or(600, |seconds| seconds.parse().unwrap()));
@@ -35,11 +35,11 @@ fn main() {
     let command = folder.command_of(&std::env::var("RINGBOLT").unwrap(), "serve --config ringbolt.toml");
     let server = folder.launch(command);
 
-    let mut visits = under_load(&server, || (0..5).for_each(|_| reload_after(&server, length / RELOADS)));
+    let mut connections = under_load(&server, || (0..5).for_each(|_| reload_after(&server, length / RELOADS)));
     let began = at_rest(&server, "after warming up");
     let mut held = server.connect();
     // The upgrades come early, so that the last process has time to show a leak.
-    visits += under_load(&server, || {
+    connections += under_load(&server, || {
         for number in 0..RELOADS {
             reload_after(&server, length / RELOADS);
             assert!(number >= 4 * UPGRADES || number % 4 > 0 || server.upgrade(), "{}", server.log());
@@ -49,7 +49,7 @@ fn main() {
     drop(held);
     let ended = at_rest(&server, "at the end");
     println!(
-        "{visits} connections, {RELOADS} reloads and {UPGRADES} upgrades; every transfer to a healthy backend was intact"
+        "{connections} connections, {RELOADS} reloads and {UPGRADES} upgrades; every transfer to a healthy backend was intact"
     );
     assert!(ended[0] <= began[0] * 1.25 && ended[1..] == began[1..], "something has leaked");
 }
@@ -62,18 +62,19 @@ fn reload_after(server: &Ringbolt, pause: Duration) {
 
 /// Returns the number of connections made.
 fn under_load(server: &Ringbolt, action: impl FnOnce()) -> usize {
-    let (stop, visits, address, bytes) = (AtomicBool::new(false), AtomicUsize::new(0), server.address(), payload(FILE));
+    let (stop, connections, address, bytes) =
+        (AtomicBool::new(false), AtomicUsize::new(0), server.address(), payload(FILE));
     thread::scope(|scope| {
-        for (seed, visit) in (0..).zip(VISITS) {
-            let (stop, visits, bytes) = (&stop, &visits, &bytes);
+        for (seed, run_client) in (0..).zip(CLIENT_KINDS) {
+            let (stop, connections, bytes) = (&stop, &connections, &bytes);
             scope.spawn(move || {
                 let (mut random, mut offer) = (Rng::with_seed(seed), Offer::new());
                 while !stop.load(SeqCst) {
                     if random.u8(..4) == 0 {
                         offer = Offer::of(if random.bool() { TLS12 } else { TLS13 });
                     }
-                    visit(&offer, address, &mut random, bytes);
-                    visits.fetch_add(1, SeqCst);
+                    run_client(&offer, address, &mut random, bytes);
+                    connections.fetch_add(1, SeqCst);
                     thread::sleep(Duration::from_millis(random.u64(..40)));
                 }
             });
@@ -82,7 +83,7 @@ fn under_load(server: &Ringbolt, action: impl FnOnce()) -> usize {
         stop.store(true, SeqCst);
         acted.unwrap();
     });
-    visits.into_inner()
+    connections.into_inner()
 }
 
 /// Memory, descriptors and threads. The least of several looks, since a health check or scrape comes and goes.

@@ -13,14 +13,14 @@ pub use super::{Process, free_port};
 const PAGE: &str = "the page behind the handshake";
 const FUNCTIONS: &str = include_str!("pki.sh");
 
-pub struct Desk(tempfile::TempDir);
+pub struct OpensslFolder(tempfile::TempDir);
 
-impl Desk {
+impl OpensslFolder {
     /// Starts with the CA `ca`, and its certificate `site` for localhost.
     pub fn new() -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
-        desk.sh(&format!("mkdir www; echo '{PAGE}' >www/index.html; authority ca; issue site ca localhost"));
-        desk
+        let folder = Self(tempfile::tempdir().unwrap());
+        folder.sh(&format!("mkdir www; echo '{PAGE}' >www/index.html; authority ca; issue site ca localhost"));
+        folder
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -56,7 +56,7 @@ impl Desk {
     pub fn start(&self, arguments: &str, ports: Vec<u16>) -> Server<'_> {
         let log = File::create(self.path("log")).unwrap();
         let process = Process(self.bash(&format!("exec \"$RINGBOLT\" serve {arguments}")).stdout(log).spawn().unwrap());
-        let server = Server { desk: self, process, ports };
+        let server = Server { folder: self, process, ports };
         server.wait_until("it listens", || {
             server.ports.iter().all(|&port| TcpStream::connect(("127.0.0.1", port)).is_ok())
         });
@@ -81,23 +81,23 @@ impl Desk {
 }
 
 pub struct Server<'a> {
-    desk: &'a Desk,
+    folder: &'a OpensslFolder,
     process: Process,
     pub ports: Vec<u16>,
 }
 
 impl Server<'_> {
     /// Asks the first listener for the page, with these options of `openssl s_client`.
-    pub fn visit(&self, options: &str) -> Visit {
-        self.visit_listener(0, options)
+    pub fn fetch(&self, options: &str) -> FetchOutput {
+        self.fetch_from(0, options)
     }
 
-    pub fn visit_listener(&self, listener: usize, options: &str) -> Visit {
-        Visit(self.desk.sh(&format!("visit {} {options}", self.ports[listener])))
+    pub fn fetch_from(&self, listener: usize, options: &str) -> FetchOutput {
+        FetchOutput(self.folder.sh(&format!("fetch {} {options}", self.ports[listener])))
     }
 
     pub fn reconfigure(&self, top: &str, listeners: &[&str]) {
-        self.desk.configure(top, listeners, &self.ports);
+        self.folder.configure(top, listeners, &self.ports);
         self.reload();
     }
 
@@ -106,26 +106,26 @@ impl Server<'_> {
     }
 
     pub fn log(&self) -> String {
-        fs::read_to_string(self.desk.path("log")).unwrap()
+        fs::read_to_string(self.folder.path("log")).unwrap()
     }
 
     pub fn wait_for_log(&self, text: &str) {
         self.wait_until(&format!("the log says {text:?}"), || self.log().contains(text));
     }
 
-    pub fn wait_until(&self, what: &str, mut is_so: impl FnMut() -> bool) {
+    pub fn wait_until(&self, what: &str, mut condition: impl FnMut() -> bool) {
         let started = Instant::now();
-        while !is_so() {
-            assert!(started.elapsed() < Duration::from_secs(30), "waited in vain until {what}:\n{}", self.log());
+        while !condition() {
+            assert!(started.elapsed() < Duration::from_secs(30), "timed out waiting until {what}:\n{}", self.log());
             std::thread::sleep(Duration::from_millis(20));
         }
     }
 }
 
 /// What `openssl s_client` printed.
-pub struct Visit(pub String);
+pub struct FetchOutput(pub String);
 
-impl Visit {
+impl FetchOutput {
     pub fn is_served(&self) -> bool {
         self.0.contains(PAGE)
     }

@@ -40,8 +40,8 @@ revoke() {
   openssl ca -config "$2.cnf" -gencrl -crldays 1 -out "$2.crl"
 }
 
-# visit PORT [OPTION...]: fails only if openssl did not run or did not end.
-visit() {
+# fetch PORT [OPTION...]: fails only if openssl did not run or did not end.
+fetch() {
   printf 'GET /index.html HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n' |
     timeout 20 openssl s_client -connect "127.0.0.1:$1" -ign_eof -CAfile ca.crt "${@:2}" || test $? = 1
 }
