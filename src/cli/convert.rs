@@ -10,6 +10,7 @@ use crate::config::dialect::stud::Stud;
 use crate::config::dialect::stunnel::Stunnel;
 use crate::config::dialect::writer;
 use crate::config::{Loaded, Source, native};
+use crate::pki::certs::claims;
 use crate::supervisor;
 use crate::sys::disk::LocalDisk;
 
@@ -31,8 +32,8 @@ enum Program {
 pub fn run(args: Args) -> Result<()> {
     let line = CommandLine::with_config(args.file.clone());
     let Loaded { config, mut warnings } = match args.program {
-        Program::Hitch => Hitch(&line).load(&LocalDisk),
-        Program::Stud => Stud(&line).load(&LocalDisk),
+        Program::Hitch => Hitch(&line, claims).load(&LocalDisk),
+        Program::Stud => Stud(&line, claims).load(&LocalDisk),
         Program::Stunnel => Stunnel(&args.file).load(&LocalDisk),
     }?;
     // hitch's user often comes from the flags in its unit file, and `serve` does not refuse root as hitch does.

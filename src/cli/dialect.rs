@@ -8,8 +8,9 @@ use anyhow::{Result, anyhow};
 use super::print;
 use crate::config::Source;
 use crate::config::dialect::getopt::{self, CommandLine, Flag};
+use crate::config::pkcs11::without_pins;
 use crate::supervisor;
-use crate::telemetry::log::{LogFileError, without_pins};
+use crate::telemetry::log::LogFileError;
 
 /// Gives `None` once it has answered `--help` or `--version`.
 pub fn parse(program: &str, flags: &[&[Flag]], args: Vec<OsString>) -> Result<Option<CommandLine>> {

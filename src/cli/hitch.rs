@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use super::dialect;
 use crate::config::dialect::hitch::{FLAGS, Hitch};
 use crate::config::{Loaded, Source};
+use crate::pki::certs::claims;
 use crate::supervisor;
 use crate::sys::disk::Disk;
 
@@ -27,11 +28,11 @@ fn hitch(program: &str, args: Vec<OsString>) -> Result<()> {
         return Ok(());
     };
     if line.has("test") {
-        eprint!("{}", dialect::test(program, &Hitch(&line))?);
+        eprint!("{}", dialect::test(program, &Hitch(&line, claims))?);
         return Ok(());
     }
     let report = |bound: &[SocketAddr]| line.path("dbg-listen").map_or(Ok(()), |path| write_addresses(&path, bound));
-    supervisor::serve(&NotAsRoot(Hitch(&line)), &report)
+    supervisor::serve(&NotAsRoot(Hitch(&line, claims)), &report)
 }
 
 /// hitch serves as root only when it is told to in so many words.

@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow};
 use clap::{CommandFactory, Parser};
 
-use crate::telemetry::log::without_pins;
+use crate::config::pkcs11::{mentions_pin, without_pins};
 
 /// A TLS terminator for Linux, on io_uring and kernel TLS
 #[derive(Parser)]
@@ -45,10 +45,10 @@ enum Command {
     Speed(speed::Args),
     /// Run with hitch's flags and files
     #[command(disable_help_flag = true)]
-    Hitch(Foreign),
+    Hitch(DialectArgs),
     /// Run with stud's flags and files
     #[command(disable_help_flag = true)]
-    Stud(Foreign),
+    Stud(DialectArgs),
     /// Print a hitch, stud or stunnel configuration as Ringbolt's own
     Convert(convert::Args),
     /// Print a shell's completion script
@@ -58,7 +58,7 @@ enum Command {
 }
 
 #[derive(clap::Args)]
-struct Foreign {
+struct DialectArgs {
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     args: Vec<OsString>,
 }
@@ -67,11 +67,11 @@ pub fn run() -> ExitCode {
     let mut args = std::env::args_os();
     let program = args.next().unwrap_or_default();
     let command = match Path::new(&program).file_name().and_then(|name| name.to_str()) {
-        Some("hitch") => Command::Hitch(Foreign { args: args.collect() }),
-        Some("stud") => Command::Stud(Foreign { args: args.collect() }),
+        Some("hitch") => Command::Hitch(DialectArgs { args: args.collect() }),
+        Some("stud") => Command::Stud(DialectArgs { args: args.collect() }),
         _ => match Command::try_parse() {
             Ok(command) => command,
-            Err(error) if error.to_string().contains("pin-value=") => {
+            Err(error) if error.use_stderr() && mentions_pin(&error.to_string()) => {
                 let _ = write!(io::stderr(), "{}", without_pins(&error.to_string()));
                 return ExitCode::from(2);
             }
@@ -86,8 +86,8 @@ pub fn run() -> ExitCode {
         Command::Bench(args) => bench::run(*args),
         Command::Tune(args) => tune::run(args),
         Command::Speed(args) => speed::run(args),
-        Command::Hitch(foreign) => return hitch::run("hitch", foreign.args),
-        Command::Stud(foreign) => return stud::run("stud", foreign.args),
+        Command::Hitch(dialect) => return hitch::run("hitch", dialect.args),
+        Command::Stud(dialect) => return stud::run("stud", dialect.args),
         Command::Convert(args) => convert::run(args),
         Command::Completions { shell } => completions(shell),
         Command::Man => manual(),

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::dialect;
 use crate::config::dialect::stud::{DEFAULT_CONFIG, FLAGS, Stud};
+use crate::pki::certs::claims;
 use crate::supervisor;
 
 pub fn run(program: &str, args: Vec<OsString>) -> ExitCode {
@@ -17,7 +18,7 @@ fn stud(program: &str, args: Vec<OsString>) -> Result<()> {
     match dialect::parse(program, FLAGS, args)? {
         None => Ok(()),
         Some(line) if line.has("default-config") => super::print(DEFAULT_CONFIG),
-        Some(line) if line.has("test") => super::print(&dialect::test(program, &Stud(&line))?),
-        Some(line) => supervisor::serve(&Stud(&line), &|_| Ok(())),
+        Some(line) if line.has("test") => super::print(&dialect::test(program, &Stud(&line, claims))?),
+        Some(line) => supervisor::serve(&Stud(&line, claims), &|_| Ok(())),
     }
 }

@@ -68,11 +68,11 @@ pub fn toml(bytes: &[u8]) {
 }
 
 pub fn hitch(bytes: &[u8]) {
-    dialect(&Hitch(&CommandLine::with_config(INPUT.into())), bytes);
+    dialect(&Hitch(&CommandLine::with_config(INPUT.into()), crate::pki::certs::claims), bytes);
 }
 
 pub fn stud(bytes: &[u8]) {
-    dialect(&Stud(&CommandLine::with_config(INPUT.into())), bytes);
+    dialect(&Stud(&CommandLine::with_config(INPUT.into()), crate::pki::certs::claims), bytes);
 }
 
 pub fn stunnel(bytes: &[u8]) {
@@ -87,7 +87,9 @@ fn dialect(source: &dyn Source, bytes: &[u8]) {
 
 pub fn ciphers(bytes: &[u8]) {
     let arguments = ["--ciphers", &text::decode(bytes), "site.pem"].map(Into::into).to_vec();
-    if let Ok(Ok(loaded)) = CommandLine::parse(hitch::FLAGS, arguments).map(|line| Hitch(&line).load(&Only(b""))) {
+    if let Ok(Ok(loaded)) =
+        CommandLine::parse(hitch::FLAGS, arguments).map(|line| Hitch(&line, crate::pki::certs::claims).load(&Only(b"")))
+    {
         assert!(loaded.config.listeners.iter().flat_map(|listener| &listener.tls).all(|tls| !tls.ciphers.is_empty()));
     }
 }

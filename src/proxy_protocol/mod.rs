@@ -14,6 +14,9 @@ pub struct Ends {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
     use super::incoming::{Header, parse};
     use super::outgoing::{Session, header, local_header};
     use super::*;
@@ -72,16 +75,17 @@ mod tests {
 
     #[test]
     fn damaged_headers_never_panic_or_overrun() {
-        let (mut random, samples) = (fastrand::Rng::with_seed(6), samples());
-        for _ in 0..20_000 {
-            let mut bytes = samples[random.usize(..samples.len())].0.clone();
-            for _ in 0..random.usize(1..4) {
-                let at = random.usize(..bytes.len());
-                bytes[at] = if random.bool() { random.u8(..) } else { random.choice(*b"\r\n \0").unwrap() };
+        let byte = prop_oneof![any::<u8>(), prop::sample::select(&b"\r\n \0"[..])];
+        let edits = prop::collection::vec((any::<Index>(), byte), 1..4);
+        let samples = samples();
+        proptest!(crate::sys::testing::seeded(5000), |(sample in any::<Index>(), edits in edits)| {
+            let mut bytes = sample.get(&samples).0.clone();
+            for (at, byte) in edits {
+                *at.get_mut(&mut bytes) = byte;
             }
             if let Header::Whole { length, .. } = parse(&bytes) {
                 assert!(length <= bytes.len());
             }
-        }
+        });
     }
 }

@@ -31,11 +31,15 @@ pub fn set_file(file: Option<Arc<File>>) -> io::Result<()> {
 }
 
 pub fn flush() {
-    QUEUE.get().inspect(|queue| queue.flush());
+    if let Some(queue) = QUEUE.get() {
+        queue.flush();
+    }
 }
 
 pub fn write(format: AccessFormat, fields: &[(&str, Value)]) {
-    QUEUE.get().inspect(|queue| queue.push(line(format, SystemTime::now(), fields).into_bytes()));
+    if let Some(queue) = QUEUE.get() {
+        queue.push(line(format, SystemTime::now(), fields).into_bytes());
+    }
 }
 
 fn line(format: AccessFormat, time: SystemTime, fields: &[(&str, Value)]) -> String {

@@ -14,6 +14,7 @@ use log::{Level, LevelFilter, Metadata, Record};
 
 use super::queue::Queue;
 use super::whole_lines::WholeLines;
+use crate::config::pkcs11::without_pins;
 use crate::config::{Facility, LogLevel};
 
 const SYSLOG_SOCKET: &str = "/dev/log";
@@ -104,18 +105,10 @@ impl log::Log for Logger {
     }
 
     fn flush(&self) {
-        QUEUE.get().inspect(|queue| queue.flush());
+        if let Some(queue) = QUEUE.get() {
+            queue.flush();
+        }
     }
-}
-
-/// A key's URI that was mistyped, or given as something else, is quoted like any file name.
-pub fn without_pins(message: &str) -> String {
-    const KEY: &str = "pin-value=";
-    let mut parts = message.split(KEY);
-    let start = parts.next().unwrap_or_default().to_owned();
-    parts.fold(start, |text, part| {
-        text + KEY + "***" + part.trim_start_matches(|next| !matches!(next, '&' | ' ' | '\n'))
-    })
 }
 
 /// Whatever a message quotes, it cannot start another line or drive a terminal.
@@ -209,11 +202,6 @@ mod tests {
     #[test]
     fn a_message_stays_on_its_line() {
         assert_eq!(one_line("a\nb\r\x1b[2Jé"), "a\\nb\\r\\u{1b}[2Jé");
-    }
-
-    #[test]
-    fn a_pin_is_left_out() {
-        assert_eq!(without_pins("pkcs1:?pin-value=12;34&a=b: gone"), "pkcs1:?pin-value=***&a=b: gone");
     }
 
     #[test]

@@ -179,8 +179,8 @@ mod tests {
 
     #[test]
     fn damaged_lines_give_settings_or_a_cause() {
-        for args in super::super::testing::damaged("-qtbx --backend=y --q -- z") {
+        super::super::testing::with_damaged("-qtbx --backend=y --q -- z", |args| {
             assert!(!read(&args).is_empty());
-        }
+        });
     }
 }

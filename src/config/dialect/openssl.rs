@@ -234,6 +234,8 @@ fn is(suite: &str, word: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::sample::select;
+
     use super::*;
 
     fn resolve(ciphers: &str) -> Result<(Vec<&'static str>, Vec<String>)> {
@@ -276,10 +278,10 @@ mod tests {
 
     #[test]
     fn damaged_strings_never_repeat_a_cipher() {
-        for text in super::super::testing::damaged("ECDHE-RSA-AES128-GCM-SHA256:+AES:ALL:-RC4-MD5@STRENGTH") {
+        super::super::testing::with_damaged("ECDHE-RSA-AES128-GCM-SHA256:+AES:ALL:-RC4-MD5@STRENGTH", |text| {
             let ciphers = resolve(&text).unwrap_or_default().0;
             assert!(ciphers.iter().enumerate().all(|(at, cipher)| !ciphers[..at].contains(cipher)), "{text}");
-        }
+        });
     }
 
     #[test]
@@ -288,17 +290,17 @@ mod tests {
         let known = "ALL HIGH ECDHE kEECDH aRSA RSA ECDSA AES AES128 AES256 AESGCM CHACHA20 SHA256 TLSv1.2 SSLv3 DH \
                      aNULL nonsense AESGCM+aECDSA EECDH+AES256 ECDHE-RSA-AES128-GCM-SHA256 @STRENGTH";
         let known: Vec<_> = known.split_whitespace().collect();
-        let mut random = fastrand::Rng::with_seed(3);
-        for _ in 0..150 {
-            let rules = (0..random.usize(1..7)).map(|_| match *random.choice(&known).unwrap() {
-                command @ "@STRENGTH" => command.to_owned(),
-                word => format!("{}{word}", random.choice(["", "", "", "", "!", "-", "+"]).unwrap()),
+        let rule = (select(known), select(&["", "", "", "", "!", "-", "+"][..]));
+        proptest::proptest!(crate::sys::testing::seeded(150), |(rules in proptest::collection::vec(rule, 1..7))| {
+            let rules = rules.into_iter().map(|(word, operator)| match word {
+                "@STRENGTH" => word.to_owned(),
+                _ => format!("{operator}{word}"),
             });
             let text = rules.collect::<Vec<_>>().join(":");
             let output = std::process::Command::new("openssl").args(["ciphers", "--", &text]).output().unwrap();
             let listed = String::from_utf8(output.stdout).unwrap();
             let expected: Vec<_> = words(&listed).filter(|suite| SUITES[..6].contains(suite)).collect();
             assert_eq!(resolve(&text).unwrap_or_default().0, expected, "{text}");
-        }
+        });
     }
 }

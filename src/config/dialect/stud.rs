@@ -53,11 +53,11 @@ write-proxy = off
 proxy-proxy = off
 "#;
 
-pub struct Stud<'a>(pub &'a CommandLine);
+pub struct Stud<'a>(pub &'a CommandLine, pub super::hitch::ReadClaims);
 
 impl Source for Stud<'_> {
     fn load(&self, disk: &dyn Disk) -> Result<Loaded> {
-        let mut settings = Settings::new(Program::Stud, disk);
+        let mut settings = Settings::new(Program::Stud, disk, self.1);
         let mut given = Vec::new();
         for flag in &self.0.flags {
             match flag.path().filter(|_| flag.key == "config") {
@@ -145,7 +145,7 @@ mod tests {
         let folder = Folder::new();
         let path = folder.write("stud.conf", file);
         let args = args.split_whitespace().map(|arg| if arg == "FILE" { path.clone().into() } else { arg.into() });
-        Stud(&CommandLine::parse(FLAGS, args.collect())?)
+        Stud(&CommandLine::parse(FLAGS, args.collect())?, crate::pki::certs::claims)
             .load(&LocalDisk)
             .map_err(|e| anyhow::anyhow!(folder.shorten(e)))
     }
@@ -196,10 +196,10 @@ mod tests {
     #[test]
     fn damaged_files_give_their_line() {
         // A damaged host would be looked up.
-        for file in damaged(&SAMPLE.replace("frontend = \"*,443\"", "")) {
+        with_damaged(&SAMPLE.replace("frontend = \"*,443\"", ""), |file| {
             if let Err(error) = load(&file, "--config FILE c.pem") {
                 assert!(error.to_string().starts_with("stud.conf:"), "{error}");
             }
-        }
+        });
     }
 }

@@ -3,9 +3,11 @@
 use std::fs;
 use std::path::PathBuf;
 
+use proptest::prelude::*;
 use tempfile::TempDir;
 
 use crate::config::{Backends, Service, Target};
+use crate::sys::testing::seeded;
 
 pub struct Folder(TempDir);
 
@@ -49,14 +51,12 @@ pub fn resaved(sample: &str) -> Vec<Vec<u8>> {
     ]
 }
 
-/// Copies of the ASCII text `sample`, each with one slip.
-pub fn damaged(sample: &str) -> impl Iterator<Item = String> {
-    const SLIPS: [&str; 14] = ["", "é", "\"", "\n", "0", "-1", "99999999999", "[", "]", "{", "}", "=", ":", "#"];
-    let mut random = fastrand::Rng::with_seed(8);
-    (0..1000).map(move |_| {
+/// Runs `check` on copies of the ASCII text `sample`, each with one typing error.
+pub fn with_damaged(sample: &str, check: impl Fn(String)) {
+    const TYPOS: &[&str] = &["", "é", "\"", "\n", "0", "-1", "99999999999", "[", "]", "{", "}", "=", ":", "#"];
+    proptest!(seeded(1000), |(at in 0..sample.len(), length in 0..4usize, typo in prop::sample::select(TYPOS))| {
         let mut text = sample.to_owned();
-        let at = random.usize(..text.len());
-        text.replace_range(at..(at + random.usize(..4)).min(text.len()), random.choice(SLIPS).unwrap());
-        text
-    })
+        text.replace_range(at..(at + length).min(text.len()), typo);
+        check(text);
+    });
 }

@@ -23,8 +23,11 @@ impl ConfigError {
         let number = before.matches('\n').count();
         let line = text.lines().nth(number).unwrap_or("").trim();
         // A token's URI can carry its PIN.
-        let shown =
-            if line.is_empty() || line.contains("pin-value") { String::new() } else { format!(" (at: {line:.100})") };
+        let shown = if line.is_empty() || crate::config::pkcs11::mentions_pin(line) {
+            String::new()
+        } else {
+            format!(" (at: {line:.100})")
+        };
         anyhow!("{}:{}: {}{shown}", path.display(), number + 1, self.cause)
     }
 }

@@ -6,6 +6,7 @@
 mod assemble;
 mod certificate;
 mod chooser;
+mod claims;
 mod key;
 mod layout;
 mod material;
@@ -17,6 +18,7 @@ mod store;
 
 pub use certificate::Certificate;
 pub use chooser::Chooser;
+pub use claims::claims;
 pub use key::Key;
 pub use layout::companions;
 pub use material::{parse_certificates, parse_crls};

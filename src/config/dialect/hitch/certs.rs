@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use x509_parser::prelude::{GeneralName, Pem as PemBlock};
 use zeroize::Zeroizing;
 
+use super::claim::Claim;
 use super::settings::{Demand, Pem, Program, Settings, Verify};
 use crate::config::dialect::Setting;
 use crate::config::{CertSource, text};
@@ -20,9 +20,6 @@ pub struct GlobalCerts {
     /// Whether the default loses one of its names to another.
     pub default_is_outranked: bool,
 }
-
-/// A name, and the kind of key: an RSA and an ECDSA certificate do not compete, since both are used.
-type Claim = (String, String);
 
 impl GlobalCerts {
     pub fn gather(settings: &mut Settings) -> Result<Self> {
@@ -42,9 +39,8 @@ impl GlobalCerts {
             let verifies = |pem: &Pem| pem.verify.demand.as_ref().is_some_and(|(demand, _)| *demand != Demand::None);
             ranked.retain(|pem| pem.source.cert != default.source.cert || verifies(pem));
             if !ranked.is_empty() {
-                let own = claims(&default.source.cert, settings.disk);
-                default_is_outranked =
-                    ranked.iter().any(|pem| !claims(&pem.source.cert, settings.disk).is_disjoint(&own));
+                let own = claims(&default.source.cert, settings);
+                default_is_outranked = ranked.iter().any(|pem| !claims(&pem.source.cert, settings).is_disjoint(&own));
             }
             ranked.push(default.clone());
         }
@@ -58,7 +54,7 @@ fn scan(setting: &Setting, listed: &[Pem], settings: &mut Settings) -> Result<Ve
     let pem = |path: &Path| Pem { source: CertSource::new(path.into()), verify: Verify::default() };
     let unreadable = |path: &Path, error| setting.error(format!("cannot read {}: {error}", path.display()));
     let paths = disk.list(folder).map_err(|error| unreadable(folder, error))?;
-    let mut claimed: HashSet<Claim> = listed.iter().flat_map(|pem| claims(&pem.source.cert, disk)).collect();
+    let mut claimed: HashSet<Claim> = listed.iter().flat_map(|pem| claims(&pem.source.cert, settings)).collect();
     let (mut files, mut names_are_unique) = (Vec::new(), true);
     for path in &paths {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -69,9 +65,11 @@ fn scan(setting: &Setting, listed: &[Pem], settings: &mut Settings) -> Result<Ve
             continue;
         }
         let text = read(path, disk).map_err(|error| unreadable(path, error))?;
-        match claims_in(&text).filter(|_| text.contains("PRIVATE KEY-----")) {
+        match (settings.read_claims)(&text).filter(|_| text.contains("PRIVATE KEY-----")) {
             Some(claims) => {
-                claims.into_iter().for_each(|claim| names_are_unique &= claimed.insert(claim));
+                for claim in claims {
+                    names_are_unique &= claimed.insert(claim);
+                }
                 files.push(pem(path));
             }
             None => settings.notes.add(setting, format!("skipped {name}, which is not a certificate with its key")),
@@ -87,25 +85,10 @@ fn scan(setting: &Setting, listed: &[Pem], settings: &mut Settings) -> Result<Ve
 }
 
 /// None for a file that cannot be read: loading it will say why.
-fn claims(path: &Path, disk: &dyn Disk) -> HashSet<Claim> {
-    read(path, disk).ok().and_then(|text| claims_in(&text)).unwrap_or_default()
+fn claims(path: &Path, settings: &Settings) -> HashSet<Claim> {
+    read(path, settings.disk).ok().and_then(|text| (settings.read_claims)(&text)).into_iter().flatten().collect()
 }
 
 fn read(path: &Path, disk: &dyn Disk) -> std::io::Result<Zeroizing<String>> {
     Ok(Zeroizing::new(text::decode(&disk.read(path)?)))
-}
-
-fn claims_in(text: &str) -> Option<HashSet<Claim>> {
-    let start = text.find("-----BEGIN CERTIFICATE-----")?;
-    let block = PemBlock::iter_from_buffer(&text.as_bytes()[start..]).next()?.ok()?;
-    let certificate = block.parse_x509().ok()?;
-    let alternatives = certificate.subject_alternative_name().ok()?;
-    let mut names: Vec<&str> = (alternatives.iter().flat_map(|extension| &extension.value.general_names))
-        .filter_map(|name| if let GeneralName::DNSName(name) = name { Some(*name) } else { None })
-        .collect();
-    if names.is_empty() {
-        names.extend(certificate.subject().iter_common_name().filter_map(|name| name.as_str().ok()));
-    }
-    let kind = certificate.public_key().algorithm.algorithm.to_id_string();
-    Some(names.into_iter().map(|name| (name.to_ascii_lowercase(), kind.clone())).collect())
 }

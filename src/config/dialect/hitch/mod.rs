@@ -1,6 +1,7 @@
 //! hitch's flags and file. stud, from which hitch was forked, is read into the same [`Settings`].
 
 mod certs;
+mod claim;
 mod grammar;
 mod listeners;
 mod settings;
@@ -8,6 +9,7 @@ mod settings;
 mod tests;
 
 use anyhow::Result;
+pub use claim::{Claim, KeyFamily, ReadClaims};
 pub(super) use settings::{Program, Settings};
 
 use super::getopt::Takes::{Nothing, Switch, Value};
@@ -70,11 +72,11 @@ pub(super) const SHARED_FLAGS: &[Flag] = &[
     Flag::new('h', "help", Nothing, "Print this help"),
 ];
 
-pub struct Hitch<'a>(pub &'a CommandLine);
+pub struct Hitch<'a>(pub &'a CommandLine, pub ReadClaims);
 
 impl Source for Hitch<'_> {
     fn load(&self, disk: &dyn Disk) -> Result<Loaded> {
-        let mut settings = Settings::new(Program::Hitch, disk);
+        let mut settings = Settings::new(Program::Hitch, disk, self.1);
         // Files come first wherever they are named, so that flags override them.
         for path in self.0.flags.iter().filter(|flag| flag.key == "config").filter_map(Setting::path) {
             for setting in grammar::parse(&read_text(&path, disk)?, &path, &mut settings.notes)? {

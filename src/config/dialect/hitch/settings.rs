@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::claim::ReadClaims;
 use crate::config::dialect::openssl::Choices;
 use crate::config::dialect::{MAX_NUMBER, Notes, Setting, UNLIMITED, address};
 use crate::config::*;
@@ -23,6 +24,7 @@ pub struct Settings<'a> {
     pub notes: Notes,
     pub(super) program: Program,
     pub(super) disk: &'a dyn Disk,
+    pub(super) read_claims: ReadClaims,
     pub(super) config: Config,
     pub(super) socket: SocketOptions,
     pub(super) backends: Backends,
@@ -76,9 +78,9 @@ pub(super) enum Demand {
 }
 
 impl<'a> Settings<'a> {
-    pub fn new(program: Program, disk: &'a dyn Disk) -> Self {
-        const PATIENCE: Duration = Duration::from_secs(30);
-        let timeouts = Timeouts { handshake: PATIENCE, connect: PATIENCE, idle: UNLIMITED, ..Timeouts::default() };
+    pub fn new(program: Program, disk: &'a dyn Disk, read_claims: ReadClaims) -> Self {
+        const TIMEOUT: Duration = Duration::from_secs(30);
+        let timeouts = Timeouts { handshake: TIMEOUT, connect: TIMEOUT, idle: UNLIMITED, ..Timeouts::default() };
         let ocsp = Ocsp { refresh: Duration::from_secs(1800), ..Ocsp::default() };
         let mut backends = Backends::new([BackendAddress::Ip(([127, 0, 0, 1], 8000).into())]);
         backends.resolve_every = None;
@@ -87,6 +89,7 @@ impl<'a> Settings<'a> {
             notes: Notes::default(),
             program,
             disk,
+            read_claims,
             config: Config { shards: Some(1), timeouts, ocsp, ..Config::default() },
             socket: SocketOptions { backlog: 100, keepalive: Some(Duration::from_secs(3600)), ..Default::default() },
             backends,

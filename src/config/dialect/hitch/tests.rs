@@ -27,7 +27,7 @@ proxy-authority = off
 fn load_in(folder: &Folder, file: impl AsRef<[u8]>, args: &str) -> Result<Loaded> {
     let mut args: Vec<_> = args.split_whitespace().map(Into::into).collect();
     args.extend(["--ocsp-dir=".into(), "--config".into(), folder.write("hitch.conf", file).into()]);
-    let loaded = Hitch(&CommandLine::parse(FLAGS, args)?).load(&LocalDisk);
+    let loaded = Hitch(&CommandLine::parse(FLAGS, args)?, crate::pki::certs::claims).load(&LocalDisk);
     let Loaded { config, warnings } = loaded.map_err(|error| anyhow!(folder.shorten(error)))?;
     Ok(Loaded { config, warnings: warnings.iter().map(|warning| folder.shorten(warning)).collect() })
 }
@@ -169,9 +169,9 @@ fn resaved_files_read_the_same() {
 
 #[test]
 fn damaged_files_give_their_line() {
-    for file in damaged(SAMPLE) {
+    with_damaged(SAMPLE, |file| {
         if let Err(error) = load(&file, "c.pem") {
             assert!(error.to_string().starts_with("hitch.conf:"), "{error}");
         }
-    }
+    });
 }

@@ -147,9 +147,11 @@ fn resaved_files_read_the_same() {
 fn damaged_files_give_their_line() {
     // A host before the port would be looked up.
     let names_a_host = |file: &String| file.lines().any(|line| line.starts_with("accept") && line.contains(':'));
-    for file in damaged(SAMPLE).filter(|file| !names_a_host(file)) {
-        if let Err(error) = load(&file) {
+    with_damaged(SAMPLE, |file| {
+        if !names_a_host(&file)
+            && let Err(error) = load(&file)
+        {
             assert!(error.to_string().starts_with("stunnel.conf:"), "{error}");
         }
-    }
+    });
 }

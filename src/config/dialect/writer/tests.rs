@@ -1,7 +1,12 @@
+//! Checks that what is written reads back as the same configuration.
+
 use std::path::Path;
+
+use proptest::prelude::*;
 
 use super::write;
 use crate::config::{Config, native};
+use crate::sys::testing::seeded;
 
 /// Headers and lines with a `!` stay; the test keeps any choice of the rest.
 const EVERY_KEY: &str = r#"
@@ -99,17 +104,22 @@ fn parse(text: &str, path: &str) -> Config {
 
 #[test]
 fn any_configuration_reads_back_the_same_from_any_folder() {
-    let mut random = fastrand::Rng::with_seed(5);
-    for round in 0..200 {
-        let is_kept = |line: &&str| round == 0 || line.starts_with('[') || line.ends_with('!') || random.bool();
-        let config = parse(&EVERY_KEY.lines().filter(is_kept).collect::<Vec<_>>().join("\n"), "/etc/in.toml");
+    let round_trip = |file: &str| {
+        let config = parse(file, "/etc/in.toml");
         let text = write(&config).unwrap();
         assert_eq!(parse(&text, "/elsewhere/out.toml"), config, "{text}");
-    }
+    };
+    round_trip(EVERY_KEY);
+    proptest!(seeded(200), |(kept in prop::collection::vec(any::<bool>(), EVERY_KEY.lines().count()))| {
+        let lines = EVERY_KEY.lines().zip(kept);
+        let lines = lines.filter(|(line, is_kept)| *is_kept || line.starts_with('[') || line.ends_with('!'));
+        round_trip(&lines.map(|(line, _)| line).collect::<Vec<_>>().join("
+    "));
+    });
 }
 
 #[test]
-fn defaults_go_unsaid() {
+fn defaults_are_left_out() {
     let text = "[[listener]]\naddress = \"0.0.0.0:443\"\ncerts = [\"/site.pem\"]\nbackends = [\"127.0.0.1:80\"]\n";
     assert_eq!(write(&parse(text, "/in.toml")).unwrap(), text);
 }
