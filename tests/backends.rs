@@ -53,7 +53,8 @@ fn names_and_protocols_choose_the_backend() {
     for (choice, backend) in choices.iter().zip(&backends[1..]) {
         listener += &format!("\n[[listener.route]]\n{choice}\n{}", backend.setting());
     }
-    let (server, mut due) = (Ringbolt::start("", &listener), [0; 5]);
+    let server = Ringbolt::start("", &listener);
+    let mut due = [0; 5];
     for (name, offered, backend, agreed) in [
         ("a.test", &["h2"][..], 0, None),
         ("y.a.test", &["h2"], 1, None),
@@ -70,7 +71,9 @@ fn names_and_protocols_choose_the_backend() {
 
 #[test]
 fn backends_are_reached_by_ipv6_unix_socket_and_host_name() {
-    let (folder, six, named) = (Folder::new(), EchoBackend::at("[::1]:0".parse().unwrap()), EchoBackend::new());
+    let folder = Folder::new();
+    let six = EchoBackend::at("[::1]:0".parse().unwrap());
+    let named = EchoBackend::new();
     let unix = UnixListener::bind(folder.path("socket")).unwrap();
     thread::spawn(move || unix.accept().and_then(|(socket, _)| io::copy(&mut &socket, &mut &socket)));
     let route =
@@ -110,7 +113,8 @@ fn weights_share_the_connections_and_a_backup_waits_its_turn() {
 
 #[test]
 fn least_connections_avoids_the_busy_backend() {
-    let (a, b) = (EchoBackend::new(), EchoBackend::new());
+    let a = EchoBackend::new();
+    let b = EchoBackend::new();
     let server = Ringbolt::start("", &(list(&[a.address, b.address]) + "\nbalance = 'least_connections'"));
     let mut held = server.connect();
     held.echo(b"hello");
@@ -134,7 +138,8 @@ fn a_backend_that_is_down_at_start_serves_as_soon_as_it_is_up() {
 
 #[test]
 fn a_backend_that_does_not_answer_is_passed_over_with_no_byte_lost() {
-    let (silent, good) = (ClosedPort::new(), EchoBackend::new());
+    let silent = ClosedPort::new();
+    let good = EchoBackend::new();
     // With its queue full, the kernel drops further SYNs.
     silent.socket.listen(0).unwrap();
     let fill = || TcpStream::connect_timeout(&silent.address, Duration::from_millis(200)).ok();
@@ -147,7 +152,8 @@ fn a_backend_that_does_not_answer_is_passed_over_with_no_byte_lost() {
 
 #[test]
 fn no_other_backend_is_tried_once_bytes_were_sent() {
-    let (first, spare) = (support::Backend::new(), EchoBackend::new());
+    let first = support::Backend::new();
+    let spare = EchoBackend::new();
     let members = format!("backends = ['{}', {{ address = '{}', backup = true }}]", first.address(), spare.address);
     let server = Ringbolt::start("", &members);
     let mut client = server.connect();
@@ -162,12 +168,14 @@ fn no_other_backend_is_tried_once_bytes_were_sent() {
 #[test]
 fn one_of_three_backends_dies_and_returns_under_load_with_no_new_connection_failing() {
     let ports = [ClosedPort::new(), ClosedPort::new(), ClosedPort::new()];
-    let [mut victim, _second, _third] = ports.each_ref().map(|port| EchoBackend::at(port.address));
+    let [mut restarted, _second, _third] = ports.each_ref().map(|port| EchoBackend::at(port.address));
     let server = Ringbolt::start("", &list(&ports.each_ref().map(|port| port.address)));
-    // `phase` is odd during a kill. What the victim has in its queue then dies with it, and no proxy can help that.
+    // `phase` is odd during a kill. What the restarted has in its queue then dies with it, and no proxy can help that.
     let counters = Arc::new([const { AtomicUsize::new(0) }; 3]);
     for _ in 0..3 {
-        let (counters, address, offer) = (counters.clone(), server.address(), Offer::new());
+        let counters = counters.clone();
+        let address = server.address();
+        let offer = Offer::new();
         thread::spawn(move || {
             let [phase, served, failed] = &*counters;
             while phase.load(SeqCst) != usize::MAX && failed.load(SeqCst) < 100 {
@@ -182,16 +190,16 @@ fn one_of_three_backends_dies_and_returns_under_load_with_no_new_connection_fail
     }
     let [phase, served, failed] = &*counters;
     for _ in 0..2 {
-        server.wait_until("the backend has its share", || victim.accepted() >= 10);
+        server.wait_until("the backend has its share", || restarted.accepted() >= 10);
         phase.fetch_add(1, SeqCst);
-        drop(victim);
+        drop(restarted);
         phase.fetch_add(1, SeqCst);
         wait_for_health(&server, ports[0].address, false);
         let target = served.load(SeqCst) + 60;
         server.wait_until("the others have served", || served.load(SeqCst) >= target);
-        victim = EchoBackend::at(ports[0].address);
+        restarted = EchoBackend::at(ports[0].address);
     }
-    server.wait_until("the backend has its share", || victim.accepted() >= 10);
+    server.wait_until("the backend has its share", || restarted.accepted() >= 10);
     phase.store(usize::MAX, SeqCst);
     assert_eq!(failed.load(SeqCst), 0, "{}", server.log());
 }
@@ -217,32 +225,33 @@ fn web_backend(is_ready: Arc<AtomicBool>) -> SocketAddr {
 #[test]
 fn an_http_check_takes_a_backend_from_its_own_route_alone() {
     let is_ready = Arc::new(AtomicBool::new(true));
-    let (fickle, steady) = (web_backend(is_ready.clone()), web_backend(Arc::new(true.into())));
+    let flaky = web_backend(is_ready.clone());
+    let steady = web_backend(Arc::new(true.into()));
     let check = |path: &str| format!("health_check = {{ path = '{path}', interval = '50ms' }}");
     let other = format!("{}\n[[listener.route]]\nnames = ['other.test']\n{}", check("/ready"), check("/alive"));
-    let server = Ringbolt::start("", &format!("{}\n{other}", list(&[fickle, steady])));
+    let server = Ringbolt::start("", &format!("{}\n{other}", list(&[flaky, steady])));
     let share = |name: &str| {
-        let is_fickle = |_: &u8| {
+        let is_flaky = |_: &u8| {
             let mut client = Offer::new().name(name).connect(server.address()).unwrap();
             client.write_all(b"who?\n\n").unwrap();
-            client.read_rest().0 == fickle.to_string().as_bytes()
+            client.read_rest().0 == flaky.to_string().as_bytes()
         };
-        (0..10).filter(is_fickle).count()
+        (0..10).filter(is_flaky).count()
     };
     is_ready.store(false, SeqCst);
-    wait_for_health(&server, fickle, false);
+    wait_for_health(&server, flaky, false);
     assert!(server.reload());
     assert_eq!([share("localhost"), share("other.test")], [0, 5]);
     assert_eq!(server.metric("ringbolt_backend_up other.test"), 2.0);
     is_ready.store(true, SeqCst);
-    wait_for_health(&server, fickle, true);
+    wait_for_health(&server, flaky, true);
     assert_eq!(share("localhost"), 5);
 
     is_ready.store(false, SeqCst);
-    wait_for_health(&server, fickle, false);
-    server.folder.configure("", &list(&[fickle, steady]));
+    wait_for_health(&server, flaky, false);
+    server.folder.configure("", &list(&[flaky, steady]));
     assert!(server.reload());
-    wait_for_health(&server, fickle, true);
+    wait_for_health(&server, flaky, true);
 }
 
 #[test]
@@ -312,7 +321,8 @@ fn towards(backends: &[SocketAddr], tls: &str) -> String {
 
 #[test]
 fn a_backend_certificate_is_verified_unless_that_is_switched_off() {
-    let (pki, echo) = (Pki::new(), EchoBackend::new());
+    let pki = Pki::new();
+    let echo = EchoBackend::new();
     let inner = pki.inner(&echo, "");
     for tls in ["ca = 'ca.pem', name = 'wrong.test'", "ca = 'ca.pem'", "ca = 'site.pem', name = 'inner.test'"] {
         let server = pki.serve(&towards(&[inner.address()], tls));
@@ -359,7 +369,8 @@ fn checks_speak_proxy_and_tls() {
 
 #[test]
 fn the_system_roots_are_the_default() {
-    let (pki, echo) = (Pki::new(), EchoBackend::new());
+    let pki = Pki::new();
+    let echo = EchoBackend::new();
     let inner = pki.inner(&echo, "");
     for (roots, is_trusted) in [("site.pem", false), ("ca.pem", true)] {
         let folder = Folder::new();
@@ -373,7 +384,8 @@ fn the_system_roots_are_the_default() {
 
 #[test]
 fn a_backend_is_shown_our_client_certificate() {
-    let (pki, echo) = (Pki::new(), EchoBackend::new());
+    let pki = Pki::new();
+    let echo = EchoBackend::new();
     let inner = pki.inner(&echo, "client_ca = 'ca.pem'");
     assert_eq!(pki.serve(&towards(&[inner.address()], TRUSTING)).connect().read_rest(), (Vec::new(), false));
     echo_times(&pki.serve(&towards(&[inner.address()], &format!("{TRUSTING}, cert = 'client.pem'"))), 1);
@@ -381,7 +393,8 @@ fn a_backend_is_shown_our_client_certificate() {
 
 #[test]
 fn sessions_are_reused_with_each_of_the_backends_that_share_a_name() {
-    let (pki, echo) = (Pki::new(), EchoBackend::new());
+    let pki = Pki::new();
+    let echo = EchoBackend::new();
     for version in ["1.2", "1.3"] {
         let inners = [(); 2].map(|()| pki.inner(&echo, &format!("versions = ['{version}']")));
         echo_times(&pki.serve(&towards(&inners.each_ref().map(Ringbolt::address), TRUSTING)), 8);
@@ -393,10 +406,13 @@ fn sessions_are_reused_with_each_of_the_backends_that_share_a_name() {
 
 #[test]
 fn a_plain_listener_wraps_its_clients_in_tls() {
-    let (pki, echo) = (Pki::new(), EchoBackend::new());
+    let pki = Pki::new();
+    let echo = EchoBackend::new();
     let inner = pki.inner(&echo, "");
     let server = pki.serve(&format!("tls = false\n{}", towards(&[inner.address()], TRUSTING)));
-    let (mut socket, sent, mut echoed) = (TcpStream::connect(server.address()).unwrap(), payload(30_000), Vec::new());
+    let mut socket = TcpStream::connect(server.address()).unwrap();
+    let sent = payload(30_000);
+    let mut echoed = Vec::new();
     socket.set_read_timeout(Some(wait_limit())).unwrap();
     socket.write_all(&sent).unwrap();
     socket.shutdown(std::net::Shutdown::Write).unwrap();

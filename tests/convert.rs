@@ -93,7 +93,8 @@ impl Site {
             params.distinguished_name.push(DnType::CommonName, common_name);
             params
         };
-        let (folder, mut certificates) = (Folder::new(), Vec::new());
+        let folder = Folder::new();
+        let mut certificates = Vec::new();
         for (file, name) in [
             ("a", Some("a.test")),
             ("common", None),
@@ -141,7 +142,8 @@ impl Site {
     /// The result is checked and served from another folder.
     fn converted(&self, program: &str, text: &str) -> Ringbolt {
         self.configure(text, 0);
-        let (output, elsewhere) = (self.folder.command(&format!("convert {program} conf")).output(), Folder::new());
+        let output = self.folder.command(&format!("convert {program} conf")).output();
+        let elsewhere = Folder::new();
         let output = output.unwrap();
         assert!(output.status.success(), "{output:?}");
         elsewhere.write("ringbolt.toml", output.stdout);
@@ -153,7 +155,8 @@ impl Site {
 
     /// Runs the real program until its log says `ready`, and surveys it.
     fn survey_original(&self, line: &[&str], text: &str, ready: &str) -> Vec<Observation> {
-        let (port, log) = (free_port(), File::create(self.folder.path("log")).unwrap());
+        let port = free_port();
+        let log = File::create(self.folder.path("log")).unwrap();
         self.configure(text, port);
         let mut command = Command::new(line[0]);
         command.args(&line[1..]).current_dir(self.folder.path("")).stdout(log.try_clone().unwrap()).stderr(log);
@@ -179,7 +182,8 @@ impl Site {
 
     fn observe(&self, offer: &Offer, address: SocketAddr) -> io::Result<Observation> {
         const END: &[u8] = b"that is all";
-        let (mut client, mut echoed) = (offer.connect(address)?, Vec::new());
+        let mut client = offer.connect(address)?;
+        let mut echoed = Vec::new();
         client.write_all(END)?;
         while !echoed.ends_with(END) {
             let mut byte = [0];
@@ -187,7 +191,8 @@ impl Site {
             echoed.extend(byte);
         }
         // The ports differ from run to run, so the right ones are blanked.
-        let (from, to) = (client.socket.local_addr()?.port(), address.port());
+        let from = client.socket.local_addr()?.port();
+        let to = address.port();
         if echoed.get(24..28) == Some(&[from.to_be_bytes(), to.to_be_bytes()].concat()) {
             echoed[24..28].fill(0);
         }
@@ -284,7 +289,8 @@ fn a_converted_stunnel_client_fails_over_and_checks_the_name() {
     // Bound but not listening, so that it refuses.
     let down = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
     down.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
-    let (first, second) = (down.local_addr().unwrap().as_socket().unwrap(), far.address());
+    let first = down.local_addr().unwrap().as_socket().unwrap();
+    let second = far.address();
     for (name, is_served) in [("a.test", true), ("other.test", false)] {
         let file = format!(
             "foreground = yes\nsyslog = no\n[out]\nclient = yes\naccept = 127.0.0.1:FRONT\nfailover = prio\n\
@@ -301,7 +307,8 @@ fn a_converted_stunnel_client_fails_over_and_checks_the_name() {
 #[test]
 #[ignore = "needs stunnel"]
 fn stunnel_behaves_like_its_converted_file() {
-    let (site, file) = (Site::new(), format!("debug = info\n{STUNNEL_FILE}"));
+    let site = Site::new();
+    let file = format!("debug = info\n{STUNNEL_FILE}");
     let theirs = site.survey_original(&["stunnel4", "conf"], &file, "Accepting new connections");
     assert_alike(&site.observe_all(site.converted("stunnel", &file).address()), &theirs, &file);
 }

@@ -84,7 +84,8 @@ fn the_seccomp_profile_allows_io_uring_and_refuses_the_rest() {
 #[ignore = "needs systemd"]
 fn systemd_finds_no_fault_in_the_units() {
     let folder = tempfile::tempdir().unwrap();
-    let (service, socket) = (folder.path().join("ringbolt.service"), folder.path().join("ringbolt.socket"));
+    let service = folder.path().join("ringbolt.service");
+    let socket = folder.path().join("ringbolt.socket");
     fs::write(&service, SERVICE.replace("/usr/bin/ringbolt", &format!("\"{RINGBOLT}\""))).unwrap();
     fs::write(&socket, SOCKET).unwrap();
     let report = run(Command::new("systemd-analyze").args(["verify", "--man=no"]).args([service, socket]));

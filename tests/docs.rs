@@ -23,7 +23,8 @@ fn quoted(text: &str) -> impl Iterator<Item = &str> {
 
 #[test]
 fn every_configuration_key_is_documented() {
-    let (folder, docs) = (Folder::new(), text_of("docs", "md"));
+    let folder = Folder::new();
+    let docs = text_of("docs", "md");
     let sections = ["", "admin.", "timeouts.", "limits.", "sessions.", "log.", "ocsp."];
     let in_listener =
         ["x = 1", "health_check.x = 1", "backend_tls.x = 1", "certs = [{ x = 1 }]", "backends = [{ x = 1 }]"];
@@ -41,7 +42,8 @@ fn every_configuration_key_is_documented() {
 
 #[test]
 fn the_tests_beside_the_promises_exist() {
-    let (page, tests) = (fs::read_to_string("docs/operations.md").unwrap(), text_of("tests", "rs"));
+    let page = fs::read_to_string("docs/operations.md").unwrap();
+    let tests = text_of("tests", "rs");
     for name in quoted(page.split_once("| Promise |").unwrap().1).filter(|name| !name.contains('/')) {
         assert!(tests.contains(&format!("fn {name}(")), "there is no test {name}");
     }

@@ -37,7 +37,8 @@ fn it_goes_on_accepting_during_the_delay_and_a_second_signal_ends_it() {
 fn the_deadline_resets_both_sides() {
     let backend = Backend::new();
     let mut server = Ringbolt::start("timeouts.drain = '100ms'", &backend.setting());
-    let (mut client, mut peer) = (server.connect(), backend.accept());
+    let mut client = server.connect();
+    let mut peer = backend.accept();
     server.signal(Signal::TERM);
     assert!(server.exit_status().success() && !client.read_rest().1);
     assert_eq!(peer.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
@@ -48,7 +49,8 @@ fn idle_http_connections_are_closed_and_downloads_finish() {
     let folder = Folder::new();
     folder.write("www/large", payload(20 << 20));
     let mut server = folder.serve("timeouts.drain = '1h'", "root = 'www'");
-    let (mut idle, mut busy) = (server.connect(), server.connect());
+    let mut idle = server.connect();
+    let mut busy = server.connect();
     idle.write_all(b"HEAD /large HTTP/1.1\r\nHost: a\r\n\r\n").unwrap();
     busy.write_all(b"GET /large HTTP/1.1\r\nHost: a\r\n\r\n").unwrap();
     server.wait_for_metric("ringbolt_http_responses_total", 2);

@@ -33,7 +33,8 @@ fn serve_needs_no_certificate_or_backend_on_either_family() {
 
 #[test]
 fn each_mistake_gets_one_message_with_its_mend() {
-    let (folder, taken) = (Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let folder = Folder::new();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let another = Ringbolt::start("", "root = '.'");
     folder.write("typo.toml", "[[listener]]\nadress = '127.0.0.1:1'\n");
     folder.write("half.pem", folder.read("site.pem").split("-----BEGIN PRIVATE").next().unwrap());
@@ -58,7 +59,8 @@ fn each_mistake_gets_one_message_with_its_mend() {
 
 #[test]
 fn check_lists_certificates_and_binds_nothing() {
-    let (folder, taken) = (Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let folder = Folder::new();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     folder.configure("", &format!("address = '{}'\nroot = '.'", taken.local_addr().unwrap()));
     let (code, text) = run(&folder, "check --config ringbolt.toml");
     assert!(

@@ -53,7 +53,8 @@ impl Drop for Detached<'_> {
 
 #[test]
 fn under_its_name_it_sends_proxy_v2_and_stays_hitch_in_an_upgrade() {
-    let (folder, backend) = (Folder::new(), Backend::new());
+    let folder = Folder::new();
+    let backend = Backend::new();
     symlink(env!("CARGO_BIN_EXE_ringbolt"), folder.path("hitch")).unwrap();
     let mut command = Command::new(folder.path("hitch"));
     let flags = usual(backend.address()) + " -p pid --write-proxy site.pem";
@@ -70,7 +71,8 @@ fn under_its_name_it_sends_proxy_v2_and_stays_hitch_in_an_upgrade() {
 
 #[test]
 fn a_daemon_serves_once_its_parent_returns() {
-    let (folder, backend) = (Folder::new(), EchoBackend::new());
+    let folder = Folder::new();
+    let backend = EchoBackend::new();
     let daemon = Detached(&folder);
     let flags = usual(backend.address) + " --daemon -p pid -l hitch.log --dbg-listen bound site.pem";
     // This returns only when the daemon has let go of the pipes too.
@@ -93,9 +95,12 @@ fn a_daemon_serves_once_its_parent_returns() {
 
 #[test]
 fn exit_codes_are_those_of_hitch() {
-    let (folder, taken) = (Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (_daemon, address) = (Detached(&folder), taken.local_addr().unwrap());
-    let (usual, port) = (usual(([127, 0, 0, 1], 1).into()), address.port());
+    let folder = Folder::new();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let _daemon = Detached(&folder);
+    let address = taken.local_addr().unwrap();
+    let usual = usual(([127, 0, 0, 1], 1).into());
+    let port = address.port();
     folder.write("hitch.conf", "\u{feff}workers = 2\r\nworkrs = 3\r\n");
     for (arguments, code, text) in [
         (String::new(), 1, "name a certificate"),
@@ -124,7 +129,8 @@ fn exit_codes_are_those_of_hitch() {
 
 #[test]
 fn a_reload_takes_a_good_file_and_refuses_a_bad_one() {
-    let (folder, backend) = (Folder::new(), EchoBackend::new());
+    let folder = Folder::new();
+    let backend = EchoBackend::new();
     let other = folder.issue("other.pem", "localhost");
     folder.write("hitch.conf", r#"pem-file = "site.pem""#);
     let server = start(folder, backend.address, "--config hitch.conf");
@@ -203,7 +209,8 @@ fn it_wants_a_user_as_root() {
 #[test]
 #[ignore = "needs root"]
 fn it_drops_to_its_user_and_chroot_and_still_reloads_as_root() {
-    let (folder, unused) = (Folder::new(), Backend::new());
+    let folder = Folder::new();
+    let unused = Backend::new();
     let jail = folder.path("jail");
     fs::create_dir(&jail).unwrap();
     let backend = UnixListener::bind(jail.join("app.sock")).unwrap();
@@ -237,7 +244,8 @@ fn it_drops_to_its_user_and_chroot_and_still_reloads_as_root() {
 #[test]
 #[ignore = "needs root and unshare"]
 fn syslog_is_reached_from_a_chroot_as_root() {
-    let (folder, backend) = (Folder::new(), Backend::new());
+    let folder = Folder::new();
+    let backend = Backend::new();
     folder.write("dev/null", "");
     let syslog = UnixDatagram::bind(folder.path("dev/log")).unwrap();
     syslog.set_read_timeout(Some(wait_limit())).unwrap();

@@ -81,7 +81,8 @@ fn every_alert_is_documented_and_tested_both_firing_and_quiet() {
     let names = |text: &'static str, prefix| -> BTreeSet<_> {
         text.lines().filter_map(|line| line.trim().strip_prefix(prefix)?.split([',', '`']).next()).collect()
     };
-    let (alerts, tests) = (names(ALERTS, "- alert: Ringbolt"), include_str!("../grafana/alerts_test.yml"));
+    let alerts = names(ALERTS, "- alert: Ringbolt");
+    let tests = include_str!("../grafana/alerts_test.yml");
     assert_eq!(alerts.len(), ALERTS.matches("- alert:").count());
     // A case that expects no alert is written on one line.
     assert_eq!(names(tests, "- alertname: Ringbolt"), alerts, "tested firing");
@@ -149,7 +150,8 @@ impl Site {
         // Bound but not listening: it refuses connections, and no other test can take its port.
         let dead_backend = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         dead_backend.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
-        let (live, dead) = (backend(), dead_backend.local_addr().unwrap().as_socket().unwrap());
+        let live = backend();
+        let dead = dead_backend.local_addr().unwrap().as_socket().unwrap();
         let certs = format!("certs = ['{}']", folder.path("site.pem").display());
         // Listeners may not share an address, even with port 0.
         let on = |host| format!("[[listener]]\naddress = '127.0.0.{host}:0'\n{certs}");
@@ -226,7 +228,8 @@ impl Prometheus {
         let config = shipped.replace("ringbolt:9464", &format!("127.0.0.1:{admin}")).replace("15s", "1s");
         fs::write(folder.path("prometheus.yml"), config).unwrap();
         fs::write(folder.path("alerts.yml"), ALERTS).unwrap();
-        let (port, log) = (free_port(), folder.path("prometheus.log"));
+        let port = free_port();
+        let log = folder.path("prometheus.log");
         let mut command = folder.bash(&format!(
             "exec prometheus --config.file=prometheus.yml --storage.tsdb.path=data --web.listen-address=127.0.0.1:{port}"
         ));

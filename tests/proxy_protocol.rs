@@ -30,7 +30,8 @@ fn behind_balancer(server: &Ringbolt, header: &[u8]) -> io::Result<Client> {
 }
 
 fn v1_for(client: &Client) -> String {
-    let (from, to) = (client.socket.local_addr().unwrap(), client.socket.peer_addr().unwrap());
+    let from = client.socket.local_addr().unwrap();
+    let to = client.socket.peer_addr().unwrap();
     let family = if from.is_ipv4() { 4 } else { 6 };
     format!("PROXY TCP{family} {} {} {} {}\r\n", from.ip(), to.ip(), from.port(), to.port())
 }
@@ -39,7 +40,8 @@ fn v1_for(client: &Client) -> String {
 #[track_caller]
 fn header_of(mut client: Client, backend: &Backend) -> Vec<u8> {
     client.write_all(b"payload").unwrap();
-    let (mut socket, mut bytes) = (backend.accept(), Vec::new());
+    let mut socket = backend.accept();
+    let mut bytes = Vec::new();
     while !bytes.ends_with(b"payload") {
         bytes.push(0);
         socket.read_exact(bytes.last_chunk_mut::<1>().unwrap()).unwrap();
@@ -50,7 +52,8 @@ fn header_of(mut client: Client, backend: &Backend) -> Vec<u8> {
 /// Of a version 2 header for IPv4. Those inside the TLS field join the others, and it keeps its first five bytes.
 fn fields(header: &[u8]) -> BTreeMap<u8, Vec<u8>> {
     assert_eq!(header, v2(1, 0x11, &header[16..]));
-    let (mut fields, mut rest) = (BTreeMap::new(), &header[28..]);
+    let mut fields = BTreeMap::new();
+    let mut rest = &header[28..];
     while let [kind, high, low, tail @ ..] = rest {
         let length = if *kind == 0x20 { 5 } else { u16::from_be_bytes([*high, *low]).into() };
         fields.insert(*kind, tail[..length].to_vec());
@@ -66,7 +69,9 @@ fn folder_with_clients() -> Folder {
         params.distinguished_name.push(rcgen::DnType::CommonName, name);
         (params, rcgen::KeyPair::generate().unwrap())
     };
-    let (folder, (mut ca, ca_key), (alice, key)) = (Folder::new(), named("Test CA"), named("alice"));
+    let folder = Folder::new();
+    let (mut ca, ca_key) = named("Test CA");
+    let (alice, key) = named("alice");
     ca.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
     let ca = rcgen::CertifiedIssuer::self_signed(ca, ca_key).unwrap();
     folder.write("ca.pem", ca.pem());
@@ -76,8 +81,8 @@ fn folder_with_clients() -> Folder {
 
 fn as_alice(mut offer: Offer, folder: &Folder) -> Offer {
     let pem = folder.path("alice.pem");
-    let (chain, key) =
-        (vec![CertificateDer::from_pem_file(&pem).unwrap()], PrivateKeyDer::from_pem_file(&pem).unwrap());
+    let chain = vec![CertificateDer::from_pem_file(&pem).unwrap()];
+    let key = PrivateKeyDer::from_pem_file(&pem).unwrap();
     let identity = CertifiedKey::from_der(chain, key, offer.config.crypto_provider()).unwrap();
     offer.config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
     offer
@@ -133,7 +138,8 @@ fn expect_both_versions_understood(folder: Folder, port: u16, extra: &str) {
 #[test]
 #[ignore = "needs nginx"]
 fn nginx_understands_both_versions() {
-    let (folder, port) = (folder_with_clients(), free_port());
+    let folder = folder_with_clients();
+    let port = free_port();
     let ends = "$proxy_protocol_addr $proxy_protocol_port $proxy_protocol_server_addr $proxy_protocol_server_port";
     let paths =
         ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path temp;")).concat();
@@ -147,7 +153,8 @@ fn nginx_understands_both_versions() {
 #[test]
 #[ignore = "needs haproxy"]
 fn haproxy_understands_both_versions() {
-    let (folder, port) = (folder_with_clients(), free_port());
+    let folder = folder_with_clients();
+    let port = free_port();
     let text = "%[src] %[src_port] %[dst] %[dst_port] %[fc_pp_authority]";
     let rule = format!("mode http\nhttp-request return content-type text/plain lf-string '{text}'");
     let _haproxy = Program::haproxy(&folder, port, "accept-proxy", &rule);
@@ -158,7 +165,9 @@ fn haproxy_understands_both_versions() {
 #[test]
 #[ignore = "needs haproxy"]
 fn our_fields_are_those_that_haproxy_writes_for_the_same_client() {
-    let (folder, backend, port) = (folder_with_clients(), Backend::new(), free_port());
+    let folder = folder_with_clients();
+    let backend = Backend::new();
+    let port = free_port();
     let bind = "ssl crt site.pem ca-file ca.pem verify optional alpn h2,http/1.1";
     let line = format!("server test {} send-proxy-v2-ssl-cn proxy-v2-options authority,ssl-cipher", backend.address());
     let _haproxy = Program::haproxy(&folder, port, bind, &line);
@@ -226,8 +235,8 @@ fn an_incoming_header_names_the_client_however_it_arrives() {
         (v2(0, 0x11, &ENDS), None),
     ] {
         for in_pieces in [true, false] {
-            let (mut client, mut bytes) =
-                (Offer::new().over(TcpStream::connect(server.address()).unwrap()), header.clone());
+            let mut client = Offer::new().over(TcpStream::connect(server.address()).unwrap());
+            let mut bytes = header.clone();
             client.tls.write_tls(&mut bytes).unwrap();
             let (slow, rest) = bytes.split_at(if in_pieces { header.len() - 1 } else { 0 });
             for byte in slow {
@@ -247,7 +256,8 @@ fn an_incoming_header_names_the_client_however_it_arrives() {
 
 #[test]
 fn a_large_header_is_forwarded_byte_for_byte() {
-    let (backend, header) = (Backend::new(), v2(1, 0x11, &[&ENDS[..], &[0xee, 0xff, 0], &[7; 0xff00]].concat()));
+    let backend = Backend::new();
+    let header = v2(1, 0x11, &[&ENDS[..], &[0xee, 0xff, 0], &[7; 0xff00]].concat());
     let server = Ringbolt::start("", &format!("{}\naccept_proxy = true\nsend_proxy = 'forward'", backend.setting()));
     assert!(header_of(behind_balancer(&server, &header).unwrap(), &backend) == header);
 }
@@ -258,7 +268,8 @@ fn a_missing_malformed_or_late_header_closes_the_connection() {
     let server = Ringbolt::start("timeouts.handshake = '3s'", &(backend.setting() + "\naccept_proxy = true"));
     let mut late = TcpStream::connect(server.address()).unwrap();
     late.write_all(&V1[..20]).unwrap();
-    let (short, no_command) = (v2(1, 0x11, &ENDS[..4]), v2(7, 0x11, &ENDS));
+    let short = v2(1, 0x11, &ENDS[..4]);
+    let no_command = v2(7, 0x11, &ENDS);
     for header in [&b""[..], b"PROXY TCP4 192.0.2.7 nowhere 1 2\r\n", &V1[..V1.len() - 2], &short, &no_command] {
         assert!(behind_balancer(&server, header).is_err(), "{}", header.escape_ascii());
     }
@@ -293,7 +304,8 @@ fn limits_count_the_original_client() {
 
 #[test]
 fn hashing_follows_the_original_client() {
-    let (a, b) = (EchoBackend::new(), EchoBackend::new());
+    let a = EchoBackend::new();
+    let b = EchoBackend::new();
     let pool = format!("backends = ['{}', '{}']\nbalance = 'client_hash'", a.address, b.address);
     let server = Ringbolt::start("", &(pool + "\naccept_proxy = true"));
     for client in 0..30 {

@@ -23,7 +23,8 @@ fn backend(folder: &OpensslFolder, echo: &EchoBackend) -> Ringbolt {
 #[test]
 #[ignore = "needs openssl"]
 fn every_list_counts_for_a_backend() {
-    let (folder, echo) = (OpensslFolder::new(), EchoBackend::new());
+    let folder = OpensslFolder::new();
+    let echo = EchoBackend::new();
     folder.sh(&format!(
         "openssl ca -config ca.cnf -gencrl -crldays 1 -out version1.crl
         {LISTS} list stale 03 $PAST; list old 05; openssl ca -config ca.cnf -revoke site.crt
@@ -48,7 +49,8 @@ fn every_list_counts_for_a_backend() {
 #[test]
 #[ignore = "needs openssl"]
 fn a_session_with_a_backend_ends_when_its_list_expires() {
-    let (folder, echo) = (OpensslFolder::new(), EchoBackend::new());
+    let folder = OpensslFolder::new();
+    let echo = EchoBackend::new();
     let inner = backend(&folder, &echo);
     folder.sh("openssl ca -config ca.cnf -gencrl -crlsec 6 -out brief.crl");
     let server = towards(&folder, &inner, "brief.crl");

@@ -19,7 +19,8 @@ fn resumes(offer: &Offer, server: &Ringbolt) -> bool {
 
 #[test]
 fn tickets_and_session_ids_work_on_every_shard() {
-    let (backend, mut by_id) = (EchoBackend::new(), Offer::of(TLS12));
+    let backend = EchoBackend::new();
+    let mut by_id = Offer::of(TLS12);
     by_id.config.resumption = Resumption::default().tls12_resumption(Tls12Resumption::SessionIdOnly);
     for tickets in [true, false] {
         let server = Ringbolt::start(&format!("shards = 4\nsessions.tickets = {tickets}"), &backend.setting());
@@ -34,8 +35,8 @@ fn tickets_and_session_ids_work_on_every_shard() {
 #[test]
 fn keys_rotate_by_themselves_and_sessions_expire() {
     let backend = EchoBackend::new();
-    let (server, offer) =
-        (Ringbolt::start("sessions = { rotate = '1s', lifetime = '3s' }", &backend.setting()), Offer::new());
+    let server = Ringbolt::start("sessions = { rotate = '1s', lifetime = '3s' }", &backend.setting());
+    let offer = Offer::new();
     assert!(!resumes(&offer, &server) && resumes(&offer, &server));
     server.wait_until("the session has expired", || !resumes(&offer, &server));
     assert!(
@@ -46,14 +47,17 @@ fn keys_rotate_by_themselves_and_sessions_expire() {
 
 /// Another server's ticket, which allows early data.
 fn offer_with_foreign_ticket(folder: &Folder) -> Offer {
-    let (pem, mut offer) = (folder.path("site.pem"), Offer::new());
+    let pem = folder.path("site.pem");
+    let mut offer = Offer::new();
     offer.config.enable_early_data = true;
-    let (chain, key) = (CertificateDer::from_pem_file(&pem).unwrap(), PrivateKeyDer::from_pem_file(&pem).unwrap());
+    let chain = CertificateDer::from_pem_file(&pem).unwrap();
+    let key = PrivateKeyDer::from_pem_file(&pem).unwrap();
     let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
     let builder = builder.with_safe_default_protocol_versions().unwrap();
     let mut config = builder.with_no_client_auth().with_single_cert(vec![chain], key).unwrap();
     config.max_early_data_size = 1 << 20;
-    let (other, mut tls) = (Backend::new(), ServerConnection::new(config.into()).unwrap());
+    let other = Backend::new();
+    let mut tls = ServerConnection::new(config.into()).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| rustls::Stream::new(&mut tls, &mut other.accept()).write_all(b"x").unwrap());
         offer.connect(other.address()).unwrap().read_exact(&mut [0]).unwrap();
@@ -89,7 +93,8 @@ fn next_key_file(folder: &Folder) -> String {
 
 #[test]
 fn nodes_one_rotation_apart_share_sessions() {
-    let (backend, folder) = (EchoBackend::new(), Folder::new());
+    let backend = EchoBackend::new();
+    let folder = Folder::new();
     let nodes = [(); 3].map(|()| node(&next_key_file(&folder), &backend.setting()));
     let offer = Offer::new();
     assert!(!resumes(&offer, &nodes[0]) && [1, 0, 1, 2, 1, 0].iter().all(|&index| resumes(&offer, &nodes[index])));
@@ -100,7 +105,8 @@ fn nodes_one_rotation_apart_share_sessions() {
 #[test]
 #[ignore = "needs haproxy"]
 fn a_fleet_behind_haproxy_loses_nothing_when_one_node_is_upgraded() {
-    let (backend, folder) = (EchoBackend::new(), Folder::new());
+    let backend = EchoBackend::new();
+    let folder = Folder::new();
     let keys = next_key_file(&folder);
     let nodes = [(); 2].map(|()| node(&keys, &format!("accept_proxy = true\n{}", backend.setting())));
     let front = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

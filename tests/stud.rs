@@ -22,7 +22,8 @@ ssbzSibBsu/6iGtCOGEoXJf//////////wIBAg==
 
 /// Has bash run `line`, in which `stud` is Ringbolt under that name.
 fn typed(line: &str) -> Ringbolt {
-    let (folder, site) = (Folder::new(), rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap());
+    let folder = Folder::new();
+    let site = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     folder.write("site.crt", site.cert.pem());
     folder.write("site.key", site.signing_key.serialize_pem());
     folder.write("dh.pem", DH_PARAMETERS);
@@ -34,7 +35,8 @@ fn typed(line: &str) -> Ringbolt {
 
 #[track_caller]
 fn expect_proxy_v1(mut client: Client, backend: &Backend) {
-    let (from, to) = (client.socket.local_addr().unwrap().port(), client.socket.peer_addr().unwrap().port());
+    let from = client.socket.local_addr().unwrap().port();
+    let to = client.socket.peer_addr().unwrap().port();
     client.write_all(b"hello").unwrap();
     client.half_close();
     let mut received = String::new();
@@ -43,7 +45,8 @@ fn expect_proxy_v1(mut client: Client, backend: &Backend) {
 }
 
 fn serve_the_usual_line(more_flags: &str) {
-    let (backend, front) = (Backend::new(), free_port());
+    let backend = Backend::new();
+    let front = free_port();
     let back = backend.address().port();
     let mut server = typed(&format!(
         "stud -n 2 -f 127.0.0.1,{front} -b 127.0.0.1,{back} -c ALL -B 1000 -C 20000 --write-proxy {more_flags} \

@@ -1,4 +1,4 @@
-//! What this host can do, and the command that fixes each lack.
+//! Examines what this host can do, and gives the command that fixes each lack. It changes nothing on the host.
 
 use std::io;
 
@@ -24,7 +24,7 @@ pub struct Finding {
 pub enum Verdict {
     Ok,
     Warn,
-    /// Ringbolt cannot serve here.
+    /// The finding means that Ringbolt cannot serve on this host.
     Fail,
 }
 
@@ -122,7 +122,7 @@ fn sysctls() -> impl Iterator<Item = Finding> {
         ("net.ipv4.tcp_max_syn_backlog", |value| value[0] >= 4096, "65535"),
         ("net.ipv4.ip_local_port_range", |value| value[value.len() - 1] - value[0] >= 40_000, "'10240 65535'"),
         ("net.netfilter.nf_conntrack_max", |value| value[0] >= 262_144, "1048576"),
-        // Moves queued clients to a sibling socket when one is closed.
+        // This setting moves queued clients to a sibling socket when one is closed.
         ("net.ipv4.tcp_migrate_req", |value| value[0] == 1, "1"),
     ];
     wanted.into_iter().filter_map(|(name, is_good, better)| {
@@ -132,7 +132,7 @@ fn sysctls() -> impl Iterator<Item = Finding> {
     })
 }
 
-/// Never empty.
+/// The result is never empty.
 fn sysctl(name: &str) -> Option<Vec<u64>> {
     let text = std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?;
     text.split_whitespace()

@@ -1,4 +1,5 @@
-//! The admin address: `/metrics`, `/healthz` and `/readyz`. Each request has a thread, so none waits for another.
+//! Serves `/metrics`, `/healthz` and `/readyz` on the admin address. Each request has a thread, so none waits for
+//! another. Clients are not authenticated, so their number and time are limited.
 
 use std::collections::VecDeque;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
@@ -20,20 +21,20 @@ use crate::service::files::reply;
 use crate::sys::timed::Timed;
 
 const MAX_CLIENTS: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Each request holds a clone.
-static ANSWERING: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+/// Each request holds a clone, so the count of references tells how many are under way.
+static REQUESTS_IN_FLIGHT: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
 
-/// For the process's last moment: a probe that was accepted just before an upgrade still gets its answer.
+/// Waits briefly before the process exits, so that a probe accepted just before an upgrade still gets its answer.
 pub fn let_requests_finish() {
     let deadline = Instant::now() + Duration::from_millis(500);
-    while Arc::strong_count(&ANSWERING) > 1 && Instant::now() < deadline {
+    while Arc::strong_count(&REQUESTS_IN_FLIGHT) > 1 && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(2));
     }
 }
 
-/// Accepts until it is dropped.
+/// The admin server, which accepts connections until it is dropped.
 pub struct Admin {
     pub socket: Arc<OwnedFd>,
     _running: PipeWriter,
@@ -42,14 +43,15 @@ pub struct Admin {
 impl Admin {
     pub fn start(socket: Arc<OwnedFd>, state: Arc<State>) -> io::Result<Self> {
         SockRef::from(&socket).set_nonblocking(true)?;
-        let ((stop, running), listener) = (io::pipe()?, socket.clone());
+        let (stop, running) = io::pipe()?;
+        let listener = socket.clone();
         std::thread::Builder::new().name("admin".into()).spawn(move || accept(&listener, &stop, &state))?;
         Ok(Self { socket, _running: running })
     }
 }
 
 fn accept(listener: &OwnedFd, stop: &PipeReader, state: &Arc<State>) {
-    let answering = ANSWERING.clone();
+    let in_flight = REQUESTS_IN_FLIGHT.clone();
     let mut clients: VecDeque<Weak<Socket>> = VecDeque::new();
     loop {
         let mut events = [PollFd::new(listener, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
@@ -72,16 +74,19 @@ fn accept(listener: &OwnedFd, stop: &PipeReader, state: &Arc<State>) {
             let _ = oldest.shutdown(Shutdown::Both);
         }
         clients.push_back(Arc::downgrade(&socket));
-        let (state, answering) = (state.clone(), answering.clone());
+        let state = state.clone();
+        let in_flight = in_flight.clone();
         let _ = std::thread::Builder::new().name("admin-request".into()).spawn(move || {
-            let _until_answered = answering;
-            converse(Timed { socket: socket.try_clone()?, deadline: Instant::now() + PATIENCE }, &state)
+            let _in_flight = in_flight;
+            serve_client(Timed { socket: socket.try_clone()?, deadline: Instant::now() + TIMEOUT }, &state)
         });
     }
 }
 
-fn converse(mut client: Timed, state: &State) -> io::Result<()> {
-    let (mut received, mut answer, mut buffer) = (Vec::new(), Vec::new(), [0; 4096]);
+fn serve_client(mut client: Timed, state: &State) -> io::Result<()> {
+    let mut received = Vec::new();
+    let mut answer = Vec::new();
+    let mut buffer = [0; 4096];
     while answer.is_empty() {
         match client.read(&mut buffer)? {
             0 => return Ok(()),

@@ -1,4 +1,4 @@
-//! What an operator can ask of a running server, and of its host.
+//! Reports the state of a running server and of its host to operators. Nothing here runs on a shard.
 
 pub mod doctor;
 pub mod http;

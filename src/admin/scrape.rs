@@ -1,4 +1,4 @@
-//! The metrics that are read when they are asked for. Nothing here waits for a shard.
+//! Gathers the metrics that are computed for each scrape. It reads shared state, and never waits for a shard.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File};
@@ -21,8 +21,8 @@ use crate::tls::resumption::SessionStore;
 use crate::upstream::pool::Pool;
 use crate::upstream::registry::Group;
 
-/// Enough to alert on, and it keeps the label sets bounded.
-const SOONEST: usize = 50;
+/// Only this many expiry times are reported, which is enough for alerts and bounds the number of series.
+const MAX_EXPIRY_SERIES: usize = 50;
 
 pub struct Status {
     pub is_ready: AtomicBool,
@@ -30,14 +30,14 @@ pub struct Status {
     store: Arc<SessionStore>,
     shards: Vec<Pid>,
     started: SystemTime,
-    /// Held open, since a chroot hides it.
+    /// `/proc/self/stat` is held open, because a chroot hides it.
     stat: Option<File>,
 }
 
 #[derive(Default)]
 pub struct InForce {
     pub certificates: Vec<Arc<Certificate>>,
-    /// The one that expires first comes first.
+    /// The CRLs are sorted by expiry, soonest first.
     pub crls: Vec<CrlStatus>,
     pub pools: Vec<RoutePool>,
 }
@@ -82,7 +82,8 @@ impl Status {
     }
 
     pub fn render(&self) -> String {
-        let (scrape, in_force) = (Scrape::begin(), self.in_force.load_full());
+        let scrape = Scrape::begin();
+        let in_force = self.in_force.load_full();
         scrape.add(BUILD_INFO, &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
         scrape.add(
             TICKET_KEY_AGE,
@@ -99,8 +100,8 @@ impl Status {
         scrape.add(CERTIFICATES, &[], in_force.certificates.len() as f64);
         add_soonest(&scrape, CERTIFICATE_EXPIRY, &in_force.certificates, |certificate| Some(certificate.not_after));
         add_soonest(&scrape, STAPLE_EXPIRY, &in_force.certificates, Certificate::staple_expiry);
-        // Last to first, so that of two with the same labels the sooner stands.
-        for CrlStatus { expiry, file } in in_force.crls.iter().take(SOONEST).rev() {
+        // The order is reversed, so that of two series with the same labels the sooner is written last and stays.
+        for CrlStatus { expiry, file } in in_force.crls.iter().take(MAX_EXPIRY_SERIES).rev() {
             let labels = [("file", &*file.to_string_lossy()), ("issuer", expiry.issuer.trim_matches('"'))];
             scrape.add(CRL_EXPIRY, &labels, unix_seconds(expiry.time) as f64);
         }
@@ -119,7 +120,7 @@ impl Status {
         let mut bytes = [0; 1024];
         let length = self.stat.as_ref().and_then(|stat| stat.read_at(&mut bytes, 0).ok()).unwrap_or(0);
         let text = String::from_utf8_lossy(&bytes[..length]);
-        // Numbered as in proc_pid_stat(5), where the name in brackets is the second.
+        // Fields are numbered as in proc_pid_stat(5), where the name in brackets is the second.
         let field = |number: usize| text.rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse::<f64>().ok();
         for (metric, number, unit) in
             [(PROCESS_THREADS, 20, 1), (PROCESS_VIRTUAL, 23, 1), (PROCESS_RESIDENT, 24, rustix::param::page_size())]
@@ -164,9 +165,10 @@ fn add_soonest(
         .enumerate()
         .filter_map(|(index, certificate)| Some(((expiry(certificate)?, index), certificate)))
         .collect();
-    // Last to first, so that of two with the same labels the sooner stands.
-    for ((time, _), certificate) in by_time.iter().take(SOONEST).rev() {
-        let (file, key) = (certificate.origin.to_string_lossy(), certificate.key_kind.to_string());
+    // The order is reversed, so that of two series with the same labels the sooner is written last and stays.
+    for ((time, _), certificate) in by_time.iter().take(MAX_EXPIRY_SERIES).rev() {
+        let file = certificate.origin.to_string_lossy();
+        let key = certificate.key_kind.to_string();
         let name = certificate.names.first().map_or("", String::as_str);
         scrape.add(metric, &[("file", &file), ("name", name), ("key", &key)], unix_seconds(*time) as f64);
     }

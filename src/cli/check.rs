@@ -1,4 +1,5 @@
-//! `ringbolt check`.
+//! `ringbolt check` loads all that `serve` would, and lists the certificates. It binds nothing, so it can run beside a
+//! server.
 
 use std::fmt::Write;
 use std::time::SystemTime;

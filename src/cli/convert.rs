@@ -1,4 +1,5 @@
-//! `ringbolt convert`: prints another program's configuration as native TOML.
+//! `ringbolt convert` prints another program's configuration as native TOML. Relative paths in it are taken from the
+//! working directory.
 
 use std::path::{Path, PathBuf};
 
@@ -54,7 +55,7 @@ pub fn run(args: Args) -> Result<()> {
     bail!(refusal)
 }
 
-/// A line break in a path must not let the rest out of the comment.
+/// Control characters are replaced, so that a line break in a path cannot end the comment.
 fn comment(text: &str) -> String {
     format!("# {}\n", text.replace(char::is_control, " "))
 }

@@ -1,4 +1,4 @@
-//! What `ringbolt hitch` and `ringbolt stud` do alike.
+//! The steps that `ringbolt hitch` and `ringbolt stud` share. Init scripts rely on their output and exit codes.
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -12,7 +12,7 @@ use crate::config::pkcs11::without_pins;
 use crate::supervisor;
 use crate::telemetry::log::LogFileError;
 
-/// Gives `None` once it has answered `--help` or `--version`.
+/// Returns `None` after it has answered `--help` or `--version`.
 pub fn parse(program: &str, flags: &[&[Flag]], args: Vec<OsString>) -> Result<Option<CommandLine>> {
     let line = CommandLine::parse(flags, args).map_err(|error| anyhow!("{error}: see {program} --help"))?;
     if line.has("help") {

@@ -1,4 +1,4 @@
-//! `ringbolt hitch`, and the binary under the name `hitch`.
+//! Runs `ringbolt hitch`, or the binary under the name `hitch`. The arguments are hitch's, and clap does not see them.
 
 use std::ffi::OsString;
 use std::fs;
@@ -35,7 +35,7 @@ fn hitch(program: &str, args: Vec<OsString>) -> Result<()> {
     supervisor::serve(&NotAsRoot(Hitch(&line, claims)), &report)
 }
 
-/// hitch serves as root only when it is told to in so many words.
+/// Refuses to serve as root unless `--user=root` is given, as hitch does.
 struct NotAsRoot<'a>(Hitch<'a>);
 
 impl Source for NotAsRoot<'_> {

@@ -1,4 +1,5 @@
-//! Arguments and dispatch, one file a command.
+//! Parses the arguments and runs the command, each of which has a file. Commands, flags and exit codes are released
+//! interfaces. The doc comments on clap's types are the help text.
 
 mod bench;
 mod check;
@@ -103,9 +104,10 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
     print(&String::from_utf8(script)?)
 }
 
-/// One page, with a section for each command.
+/// Renders one manual page, with a section for each command.
 fn manual() -> Result<()> {
-    let (mut command, mut page) = (Command::command().disable_help_subcommand(true), Vec::new());
+    let mut command = Command::command().disable_help_subcommand(true);
+    let mut page = Vec::new();
     command.build();
     let top = clap_mangen::Man::new(command.clone());
     top.render_title(&mut page)?;
@@ -125,7 +127,7 @@ fn manual() -> Result<()> {
     print(&String::from_utf8(page)?)
 }
 
-/// A reader that has seen enough, such as `head`, is no failure.
+/// Writes to standard output. A closed pipe, as after `head`, is not an error.
 fn print(text: &str) -> Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(anyhow!("cannot write the output: {error}")),

@@ -1,4 +1,5 @@
-//! `ringbolt serve`.
+//! `ringbolt serve` runs the server from a file or from flags. `check` takes the same arguments, and each reload reads
+//! them again.
 
 use std::path::{Path, PathBuf};
 
@@ -60,7 +61,8 @@ impl Source for Args {
     }
 }
 
-/// The dialects only warn of a way round a client certificate, since their programs allow it.
+/// A route that bypasses a client certificate is an error here. The dialects only warn of it, since their programs
+/// allow it.
 fn load_file(path: &Path, disk: &dyn Disk) -> Result<Config> {
     let config = native::load(path, disk)?;
     if let Some(way_round) = supervisor::way_round(&config) {

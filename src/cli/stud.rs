@@ -1,4 +1,4 @@
-//! `ringbolt stud`, and the binary under the name `stud`.
+//! Runs `ringbolt stud`, or the binary under the name `stud`. The arguments are stud's, and clap does not see them.
 
 use std::ffi::OsString;
 use std::process::ExitCode;

@@ -1,4 +1,4 @@
-//! `ringbolt tune`: runs an experiment, and writes its results and report.
+//! `ringbolt tune` runs an experiment, and writes its results and report. It assumes an otherwise idle host.
 
 use std::io::{self, Write};
 use std::num::NonZeroUsize;

@@ -1,4 +1,5 @@
-//! Reads the header that a balancer sends ahead of the client's bytes.
+//! Parses the header that a balancer sends ahead of the client's bytes. The input is untrusted and may be incomplete.
+//! The caller decides who may send one.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -7,8 +8,8 @@ use ppp::{PartialResult, v1, v2};
 use super::Ends;
 
 const V1_PREFIX: &[u8] = b"PROXY ";
-const V1_LONGEST: usize = 107;
-/// The prefix, then a byte for version and command, one for the family, and two for the length.
+const V1_MAX_LENGTH: usize = 107;
+/// The fixed part is the prefix, a byte for version and command, one for the family, and two for the length.
 const V2_FIXED: usize = 16;
 const V2_LOCAL: u8 = 0x20;
 
@@ -63,14 +64,15 @@ fn binary(bytes: &[u8]) -> Header {
 
 /// The crate is given only a whole line: it takes some partial ones for errors, and some bad ones for partial.
 fn text(bytes: &[u8]) -> Header {
-    let Some(end) = bytes.iter().take(V1_LONGEST).position(|&byte| byte == b'\n') else {
-        return if bytes.len() < V1_LONGEST {
+    let Some(end) = bytes.iter().take(V1_MAX_LENGTH).position(|&byte| byte == b'\n') else {
+        return if bytes.len() < V1_MAX_LENGTH {
             Header::Incomplete
         } else {
             Header::Malformed("its line is too long".into())
         };
     };
-    let (line, length) = (&bytes[..=end], end + 1);
+    let line = &bytes[..=end];
+    let length = end + 1;
     if !line.is_ascii() || line.iter().position(|&byte| byte == b'\r') != Some(end - 1) {
         return Header::Malformed("its line must be ASCII and end with CR LF".into());
     }

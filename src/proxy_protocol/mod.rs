@@ -1,4 +1,4 @@
-//! HAProxy's PROXY protocol, versions 1 and 2.
+//! Parses and writes HAProxy's PROXY protocol, versions 1 and 2. Nothing here does I/O.
 
 pub mod incoming;
 pub mod outgoing;

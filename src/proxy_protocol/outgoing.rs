@@ -1,4 +1,5 @@
-//! Writes the header that tells a backend who is calling.
+//! Builds the header that tells a backend the client's address and TLS session. The caller sends it before any other
+//! byte.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -11,9 +12,9 @@ use super::Ends;
 use crate::config::{Cipher, ProxyField, SendProxy};
 use crate::tls::client_auth;
 
-/// In the range for custom types; hitch uses the same number.
+/// This type is in the range for custom types, and hitch uses the same number.
 const CLIENT_CERTIFICATE: u8 = 0xe0;
-/// Keeps the whole header under its limit of 64 KiB.
+/// This limit on a value keeps the whole header under 64 KiB.
 const MAX_VALUE: usize = 30_000;
 
 pub struct Session<'a> {
@@ -21,11 +22,11 @@ pub struct Session<'a> {
     pub protocol: Option<&'a [u8]>,
     pub cipher: &'static Cipher,
     pub resumed: bool,
-    /// Verified, if there is one.
+    /// The client's certificate, if there is one, has been verified.
     pub certificate: Option<&'a CertificateDer<'static>>,
 }
 
-/// For `Forward` this is the stand-in for a header that did not come: version 2, with no fields.
+/// `Forward` gets here only if no header came in, and then gives version 2 with no fields.
 pub fn header(kind: SendProxy, fields: &[ProxyField], ends: Ends, session: Option<&Session<'_>>) -> Vec<u8> {
     match kind {
         SendProxy::V1 => v1::Addresses::from(in_one_family(ends)).to_string().into_bytes(),
@@ -41,7 +42,7 @@ pub fn header(kind: SendProxy, fields: &[ProxyField], ends: Ends, session: Optio
     }
 }
 
-/// For a connection of our own, such as a health check.
+/// Returns the header for a connection of our own, such as a health check.
 pub fn local_header(kind: SendProxy) -> Vec<u8> {
     match kind {
         SendProxy::V1 => v1::Addresses::Unknown.to_string().into_bytes(),
@@ -62,7 +63,7 @@ fn in_one_family(Ends { source, destination }: Ends) -> (SocketAddr, SocketAddr)
     (widened(source), widened(destination))
 }
 
-/// In the order that hitch uses.
+/// The fields are in the order that hitch uses.
 fn describe(session: &Session<'_>, fields: &[ProxyField]) -> Vec<u8> {
     let wants = |field| fields.contains(&field);
     let mut bytes = Vec::new();

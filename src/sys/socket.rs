@@ -1,4 +1,4 @@
-//! What the kernel knows about a socket, where rustix has no call for it.
+//! Reads and sets the socket options for which rustix has no call. The layouts are those of Linux.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -11,9 +11,9 @@ use super::checked;
 #[derive(Clone, Copy, Debug)]
 pub struct SendBuffer {
     pub size: usize,
-    /// Memory charged to the buffer, the kernel's own overhead included.
+    /// This much memory is charged to the buffer, the kernel's own overhead included.
     pub used: usize,
-    /// Whether TCP still holds bytes that the peer has not acknowledged.
+    /// This is true while TCP holds bytes that the peer has not acknowledged.
     pub unacknowledged: bool,
 }
 
@@ -22,7 +22,7 @@ pub fn send_buffer(socket: BorrowedFd<'_>) -> Result<SendBuffer, Errno> {
     get(socket, libc::SOL_SOCKET, libc::SO_MEMINFO, &mut bytes)?;
     let field = |index: libc::c_int| u32::from_ne_bytes(array(&bytes, 4 * index as usize)) as usize;
     let queued = field(libc::SK_MEMINFO_WMEM_QUEUED);
-    // Unix sockets charge the one field, TCP the other.
+    // Unix sockets charge `WMEM_ALLOC`, and TCP charges `WMEM_QUEUED`.
     let used = queued.max(field(libc::SK_MEMINFO_WMEM_ALLOC));
     Ok(SendBuffer { size: field(libc::SK_MEMINFO_SNDBUF), used, unacknowledged: queued > 0 })
 }
@@ -34,7 +34,7 @@ pub struct TcpActivity {
 }
 
 pub fn tcp_activity(socket: BorrowedFd<'_>) -> Result<TcpActivity, Errno> {
-    // Offsets in the kernel's `struct tcp_info`, which only ever grows. libc's copy is cut short on some targets.
+    // These are offsets in the kernel's `struct tcp_info`, which only grows. libc's copy is truncated on some targets.
     const LAST_DATA_SENT: usize = 44;
     const BYTES_RECEIVED: usize = 128;
     let mut bytes = [0; BYTES_RECEIVED + 8];

@@ -1,4 +1,4 @@
-//! A blocking socket whose reads and writes all end by one deadline.
+//! A blocking socket whose reads and writes all end by one deadline. It must not be used on a shard.
 
 use std::io::{self, Read, Write};
 use std::time::Instant;

@@ -1,4 +1,4 @@
-//! Wipes secrets whose type cannot do so itself.
+//! Wipes secrets whose type cannot do so itself. It assumes that the secret is stored inline, not behind a pointer.
 
 use std::alloc::{Layout, dealloc};
 use std::mem::ManuallyDrop;
@@ -45,10 +45,11 @@ impl<T: ?Sized> Drop for Wiped<T> {
 unsafe fn destroy<T: ?Sized>(value: *mut T) -> Layout {
     // SAFETY: the caller gives the value up, and its memory stays allocated.
     unsafe {
-        let (layout, start) = (Layout::for_value(&*value), value.cast::<u8>());
+        let layout = Layout::for_value(&*value);
+        let start = value.cast::<u8>();
         value.drop_in_place();
         start.write_bytes(0, layout.size());
-        // Or the compiler would leave out a write that nothing reads.
+        // Without this, the compiler would remove a write that nothing reads.
         zeroize::optimization_barrier(std::slice::from_raw_parts(start, layout.size()));
         layout
     }

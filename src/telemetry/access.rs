@@ -1,4 +1,5 @@
-//! The access log: one line for each connection, and one for each request for a file.
+//! Writes the access log, with one line for each connection and each request. Values may come from clients, so they are
+//! escaped. Lines are queued, so the caller never waits.
 
 use std::fmt::Write as _;
 use std::fs::File;
@@ -62,7 +63,7 @@ fn line(format: AccessFormat, time: SystemTime, fields: &[(&str, Value)]) -> Str
     line + if format == AccessFormat::Json { "}\n" } else { "\n" }
 }
 
-/// JSON with nothing but printable ASCII, since some readers take other characters for line breaks.
+/// Writes JSON in printable ASCII only, since some readers take other characters for line breaks.
 fn ascii(value: &Value) -> String {
     let mut text = String::new();
     for unit in value.to_string().encode_utf16() {

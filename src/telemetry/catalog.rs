@@ -1,4 +1,4 @@
-//! Every metric. `docs/metrics.md` lists them with their labels, and a test keeps it complete.
+//! Declares every metric. The names are a released interface, and a test checks that `docs/metrics.md` lists them all.
 
 #[derive(Clone, Copy)]
 pub struct Metric {

@@ -1,4 +1,5 @@
-//! The main log: standard error or a file, and syslog.
+//! Writes the main log to standard error or a file, and to syslog. Messages may quote clients or key URIs, so control
+//! characters are escaped and PINs removed.
 
 use std::fmt::{self, Write as _};
 use std::fs::File;
@@ -24,13 +25,13 @@ static FILE: ArcSwapOption<File> = ArcSwapOption::const_empty();
 static WRITER: Mutex<WholeLines> = Mutex::new(WholeLines::new());
 static SYSLOG: ArcSwapOption<Syslog> = ArcSwapOption::const_empty();
 
-/// From here on lines are written at once, by the thread that logs them.
+/// Installs the logger. At first each line is written at once, by the thread that logs it.
 pub fn init() {
     let _ = log::set_logger(&Logger);
     log::set_max_level(LevelFilter::Info);
 }
 
-/// From here on lines are written by a thread of their own, so that no shard ever waits for them.
+/// Starts a thread that writes the lines from now on, so that no shard waits for them.
 pub fn start_writer() -> io::Result<()> {
     let queue = Queue::start("main", |lines: &[Line]| lines.iter().map(Line::write).sum())?;
     let _ = QUEUE.set(queue);
@@ -74,7 +75,8 @@ pub struct LogFileError {
 
 impl fmt::Display for LogFileError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (path, cause) = (self.path.display(), &self.cause);
+        let path = self.path.display();
+        let cause = &self.cause;
         write!(f, "cannot open the log file {path}: {cause}; its folder must exist and be writable")
     }
 }
@@ -111,7 +113,7 @@ impl log::Log for Logger {
     }
 }
 
-/// Whatever a message quotes, it cannot start another line or drive a terminal.
+/// Escapes control characters, so that quoted text cannot start another line or control a terminal.
 fn one_line(message: &str) -> String {
     let mut text = String::with_capacity(message.len());
     for character in message.chars() {
@@ -206,7 +208,8 @@ mod tests {
 
     #[test]
     fn a_flood_is_counted_instead_of_logged() {
-        let (mut throttle, start) = (Throttle::default(), Instant::now());
+        let mut throttle = Throttle::default();
+        let start = Instant::now();
         assert_eq!((0..100).filter_map(|_| throttle.admit(start)).count(), 5);
         assert_eq!(throttle.admit(start + Throttle::WINDOW).unwrap(), " (95 more like this were not logged)");
     }

@@ -1,4 +1,5 @@
-//! Lines on their way to a writer thread. A slow disk or a blocked pipe costs lines, never time.
+//! A bounded queue of lines for a writer thread. When it is full, lines are dropped and counted, so a slow disk never
+//! blocks the caller.
 
 use std::io;
 use std::sync::mpsc::{self, SyncSender};
@@ -8,7 +9,7 @@ use metrics::Counter;
 
 use super::catalog::LOG_LINES_DROPPED;
 
-const WAITING_LINES: usize = 16_384;
+const MAX_QUEUED_LINES: usize = 16_384;
 
 pub struct Queue<T> {
     sender: SyncSender<Item<T>>,
@@ -23,12 +24,13 @@ enum Item<T> {
 impl<T: Send + 'static> Queue<T> {
     /// `write` is given the lines in batches, and returns how many of them it lost.
     pub fn start(log: &'static str, mut write: impl FnMut(&[T]) -> usize + Send + 'static) -> io::Result<Self> {
-        let (sender, receiver) = mpsc::sync_channel(WAITING_LINES);
+        let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED_LINES);
         let dropped = LOG_LINES_DROPPED.counter(&[("log", log)]);
         let lost = dropped.clone();
         std::thread::Builder::new().name(format!("{log}-log")).spawn(move || {
             while let Ok(first) = receiver.recv() {
-                let (mut lines, mut flushes) = (Vec::new(), Vec::new());
+                let mut lines = Vec::new();
+                let mut flushes = Vec::new();
                 for item in std::iter::once(first).chain(receiver.try_iter()).take(256) {
                     match item {
                         Item::Line(line) => lines.push(line),
@@ -50,7 +52,7 @@ impl<T: Send + 'static> Queue<T> {
         }
     }
 
-    /// Waits a short while for what was pushed so far.
+    /// Waits a short while for the queued lines to be written.
     pub fn flush(&self) {
         let deadline = Instant::now() + Duration::from_secs(1);
         let (done, wait) = mpsc::sync_channel(1);

@@ -1,4 +1,5 @@
-//! Where metrics are kept, and their text form.
+//! Stores the process's metrics, and renders them as Prometheus text. Callers must keep the set of label values
+//! bounded.
 
 use std::sync::LazyLock;
 

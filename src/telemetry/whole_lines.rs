@@ -9,9 +9,9 @@ use rustix::fs::{SeekFrom, fstat, ftruncate, seek};
 use rustix::io::{retry_on_intr, write};
 
 pub struct WholeLines {
-    /// The end of a line whose start has been written.
+    /// This is the unwritten end of a line whose start has been written.
     rest: Vec<u8>,
-    /// The device and inode that `rest` belongs to, since the log may be replaced.
+    /// `rest` belongs to this device and inode. The log may have been replaced since.
     owner: Option<(u64, u64)>,
 }
 
@@ -27,7 +27,7 @@ impl WholeLines {
         }
         let (written, unwritten) = lines.split_at(write_some(log, lines));
         let torn = written.iter().rev().take_while(|&&byte| byte != b'\n').count();
-        if torn == 0 || take_back(log, torn as u64).is_some() {
+        if torn == 0 || truncate_partial_line(log, torn as u64).is_some() {
             return count_lines(unwritten);
         }
         self.rest = unwritten.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default().to_vec();
@@ -35,7 +35,7 @@ impl WholeLines {
         count_lines(&unwritten[self.rest.len()..])
     }
 
-    /// Says whether the log is at the start of a line.
+    /// Returns whether the log is at the start of a line.
     fn finish_line(&mut self, log: BorrowedFd<'_>) -> bool {
         if !self.rest.is_empty() && identity(log) != self.owner {
             self.rest.clear();
@@ -57,7 +57,7 @@ fn write_some(log: BorrowedFd<'_>, bytes: &[u8]) -> usize {
 }
 
 /// Removes the last `count` bytes that we wrote, unless another process has appended since, as in an upgrade.
-fn take_back(log: BorrowedFd<'_>, count: u64) -> Option<()> {
+fn truncate_partial_line(log: BorrowedFd<'_>, count: u64) -> Option<()> {
     let end = seek(log, SeekFrom::Current(0)).ok()?;
     if fstat(log).ok()?.st_size as u64 != end {
         return None;

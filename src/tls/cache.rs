@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use ahash::AHashMap;
 use zeroize::Zeroizing;
 
-/// With a client's certificate chain in it, a session is a few KiB.
+/// The limit leaves room for a client's certificate chain, which makes a session a few KiB.
 const MAX_SESSION: usize = 16 << 10;
 
 type Id = [u8; 32];
@@ -17,7 +17,7 @@ pub struct Caches(Vec<Mutex<Cache>>);
 #[derive(Default)]
 struct Cache {
     entries: AHashMap<Id, Entry>,
-    /// Oldest first, with each one's expiry. It may name entries that were taken.
+    /// The ids are listed oldest first, each with its expiry. Some may have been removed from the map.
     order: VecDeque<(Id, u64)>,
     capacity: usize,
     evictions: u64,

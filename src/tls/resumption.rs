@@ -1,4 +1,4 @@
-//! Which sessions may resume.
+//! Decides which sessions may resume.
 //!
 //! rustls checks neither a session's age nor its client certificate. So every ticket and cache entry carries its
 //! own validity, and is bound to the client-authentication policy that it was made under. It is bound to no port
@@ -20,18 +20,18 @@ use crate::config::Sessions;
 use crate::sys::clock::unix_seconds;
 use crate::telemetry::shard::TicketResult;
 
-/// What outlives a reload.
+/// The ticket keys and session caches, which outlive a reload.
 pub struct SessionStore {
     pub keys: ArcSwap<KeySet>,
     pub caches: Caches,
 }
 
-/// In Unix seconds.
+/// The period in which a session may resume, in Unix seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Validity {
-    /// The time of the full handshake. Resuming does not renew it, so no chain of tickets lasts for ever.
+    /// This is the time of the full handshake. Resuming does not renew it, so no chain of tickets lasts for ever.
     authenticated: u64,
-    /// When the client's certificate, or the policy that accepted it, lapses.
+    /// At this time the client's certificate, or the policy that accepted it, expires.
     not_after: u64,
 }
 
@@ -56,7 +56,7 @@ impl Resumption {
         }
     }
 
-    fn enclose(&self, session: &[u8], now: u64) -> Zeroizing<Vec<u8>> {
+    fn wrap(&self, session: &[u8], now: u64) -> Zeroizing<Vec<u8>> {
         let validity = context::with(|notes| {
             let not_after = notes.client_certificate_expiry.map_or(u64::MAX, |expiry| expiry.min(self.policy_expiry));
             notes.resumed.unwrap_or(Validity { authenticated: now, not_after })
@@ -64,7 +64,7 @@ impl Resumption {
         Zeroizing::new([&validity.authenticated.to_be_bytes(), &validity.not_after.to_be_bytes(), session].concat())
     }
 
-    fn disclose(&self, enclosed: &[u8], now: u64) -> Option<Vec<u8>> {
+    fn unwrap_valid(&self, enclosed: &[u8], now: u64) -> Option<Vec<u8>> {
         let (authenticated, rest) = enclosed.split_first_chunk()?;
         let (not_after, session) = rest.split_first_chunk()?;
         let validity =
@@ -78,11 +78,12 @@ impl Resumption {
 
     fn open(&self, ticket: &[u8], now: u64) -> Result<Vec<u8>, TicketResult> {
         let enclosed = self.store.keys.load().open(ticket, &self.policy, now)?;
-        self.disclose(&enclosed, now).ok_or(TicketResult::Expired)
+        self.unwrap_valid(&enclosed, now).ok_or(TicketResult::Expired)
     }
 
     fn look_up(&self, id: &[u8], remove: bool) -> Option<Vec<u8>> {
-        let session = self.store.caches.get(id, &self.policy, remove).and_then(|found| self.disclose(&found, now()));
+        let session =
+            self.store.caches.get(id, &self.policy, remove).and_then(|found| self.unwrap_valid(&found, now()));
         context::with(|notes| notes.cache_hit = Some(session.is_some()));
         session
     }
@@ -107,7 +108,7 @@ impl ProducesTickets for Resumption {
             return None;
         }
         context::with(|notes| notes.ticket_issued = true);
-        self.store.keys.load().seal(&self.enclose(session, now()), &self.policy)
+        self.store.keys.load().seal(&self.wrap(session, now()), &self.policy)
     }
 
     fn decrypt(&self, ticket: &[u8]) -> Option<Vec<u8>> {
@@ -122,8 +123,9 @@ impl ProducesTickets for Resumption {
 
 impl StoresServerSessions for Resumption {
     fn put(&self, id: Vec<u8>, session: Vec<u8>) -> bool {
-        let (session, now) = (Zeroizing::new(session), now());
-        self.store.caches.put(&id, self.policy, self.enclose(&session, now), now + self.lifetime)
+        let session = Zeroizing::new(session);
+        let now = now();
+        self.store.caches.put(&id, self.policy, self.wrap(&session, now), now + self.lifetime)
     }
 
     fn get(&self, id: &[u8]) -> Option<Vec<u8>> {
@@ -163,20 +165,20 @@ mod tests {
     #[test]
     fn renewing_a_ticket_does_not_prolong_its_session() {
         let resumption = resumption();
-        let first = HandshakeContext::default().lend(|| resumption.enclose(b"session", START));
+        let first = HandshakeContext::default().lend(|| resumption.wrap(b"session", START));
         let renewed = HandshakeContext::default().lend(|| {
-            assert_eq!(resumption.disclose(&first, START + LIFETIME).unwrap(), b"session");
-            resumption.enclose(b"session", START + LIFETIME)
+            assert_eq!(resumption.unwrap_valid(&first, START + LIFETIME).unwrap(), b"session");
+            resumption.wrap(b"session", START + LIFETIME)
         });
-        assert_eq!(resumption.disclose(&renewed, START + LIFETIME + 1), None);
+        assert_eq!(resumption.unwrap_valid(&renewed, START + LIFETIME + 1), None);
     }
 
     #[test]
     fn a_session_ends_with_the_client_certificate() {
         let resumption = resumption();
         let mut notes = HandshakeContext { client_certificate_expiry: Some(START + 60), ..HandshakeContext::default() };
-        let enclosed = notes.lend(|| resumption.enclose(b"session", START));
-        assert!(resumption.disclose(&enclosed, START + 60).is_some());
-        assert_eq!(resumption.disclose(&enclosed, START + 61), None);
+        let enclosed = notes.lend(|| resumption.wrap(b"session", START));
+        assert!(resumption.unwrap_valid(&enclosed, START + 60).is_some());
+        assert_eq!(resumption.unwrap_valid(&enclosed, START + 61), None);
     }
 }

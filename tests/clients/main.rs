@@ -11,7 +11,8 @@ const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
 
 /// `script` must print the reply to `$REQUEST`, sent to localhost:`$PORT`, for each `$VERSION`.
 fn fetches(script: &str) {
-    let (folder, contents) = (Folder::new(), (0..150_000).map(|line| format!("{line}\n")).collect::<String>());
+    let folder = Folder::new();
+    let contents = (0..150_000).map(|line| format!("{line}\n")).collect::<String>();
     folder.write("www/file", &contents);
     let origin = folder.serve("", "tls = false\nroot = 'www'");
     let server = Ringbolt::start("", &format!("backends = ['{}']", origin.address()));

@@ -17,7 +17,9 @@ const SIZE: usize = 64 << 10;
 fn main() {
     let descriptors = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: descriptors, maximum: descriptors }).unwrap();
-    let (folder, contents, started) = (Folder::new(), payload(SIZE), Instant::now());
+    let folder = Folder::new();
+    let contents = payload(SIZE);
+    let started = Instant::now();
     folder.write("www/file", &contents);
     // Small socket buffers at both ends, or the kernel would take each file whole.
     let top = "ktls_threshold = 1000\nktls_without_rekey = true\ntimeouts.idle = '1d'\nlimits.cached_files = 8";
@@ -36,14 +38,16 @@ fn main() {
         };
         [0..count / 2, count / 2..count].map(open).map(|thread| thread.join().unwrap())
     });
-    let (sent, mut last) = (|| server.metric("ringbolt_bytes_total \"out\""), 0.0);
+    let sent = || server.metric("ringbolt_bytes_total \"out\"");
+    let mut last = 0.0;
     while std::mem::replace(&mut last, sent()) != last {
         std::thread::sleep(Duration::from_secs(2));
     }
     assert_eq!(server.metric("ringbolt_connections_open"), count as f64);
     assert!(last < (count * SIZE / 2) as f64, "the downloads have not stalled");
     let each = (server.metric("process_resident_memory_bytes") - before) / count as f64;
-    let (offloaded, seconds) = (server.metric("ringbolt_ktls_offloads_total"), started.elapsed().as_secs());
+    let offloaded = server.metric("ringbolt_ktls_offloads_total");
+    let seconds = started.elapsed().as_secs();
     println!(
         "{count} downloads are stalled, {offloaded} in kernel TLS, at {each:.0} bytes of process memory each ({seconds} s)"
     );

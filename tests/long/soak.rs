@@ -21,7 +21,9 @@ const CLIENT_KINDS: [ClientKind; 6] = [short_echo, short_echo, long_echo, downlo
 
 fn main() {
     let length = Duration::from_secs(std::env::args().nth(1).map_or(600, |seconds| seconds.parse().unwrap()));
-    let (folder, healthy, dying) = (Folder::new(), EchoBackend::new(), SocketAddr::from(([127, 0, 0, 9], free_port())));
+    let folder = Folder::new();
+    let healthy = EchoBackend::new();
+    let dying = SocketAddr::from(([127, 0, 0, 9], free_port()));
     thread::spawn(move || live_and_die(dying));
     folder.write("www/file", payload(FILE));
     let routes = format!(
@@ -62,13 +64,18 @@ fn reload_after(server: &Ringbolt, pause: Duration) {
 
 /// Returns the number of connections made.
 fn under_load(server: &Ringbolt, action: impl FnOnce()) -> usize {
-    let (stop, connections, address, bytes) =
-        (AtomicBool::new(false), AtomicUsize::new(0), server.address(), payload(FILE));
+    let stop = AtomicBool::new(false);
+    let connections = AtomicUsize::new(0);
+    let address = server.address();
+    let bytes = payload(FILE);
     thread::scope(|scope| {
         for (seed, run_client) in (0..).zip(CLIENT_KINDS) {
-            let (stop, connections, bytes) = (&stop, &connections, &bytes);
+            let stop = &stop;
+            let connections = &connections;
+            let bytes = &bytes;
             scope.spawn(move || {
-                let (mut random, mut offer) = (Rng::with_seed(seed), Offer::new());
+                let mut random = Rng::with_seed(seed);
+                let mut offer = Offer::new();
                 while !stop.load(SeqCst) {
                     if random.u8(..4) == 0 {
                         offer = Offer::of(if random.bool() { TLS12 } else { TLS13 });
@@ -110,7 +117,8 @@ fn long_echo(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8])
 }
 
 fn download(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) {
-    let (mut client, start) = (offer.clone().name("files").connect(address).unwrap(), random.usize(..FILE));
+    let mut client = offer.clone().name("files").connect(address).unwrap();
+    let start = random.usize(..FILE);
     client.write_all(format!("GET /file HTTP/1.0\r\nRange: bytes={start}-\r\n\r\n").as_bytes()).unwrap();
     let (reply, is_clean) = client.read_rest();
     assert!(is_clean && reply.ends_with(&bytes[start..]), "a download is damaged");
@@ -146,7 +154,8 @@ fn dying_backend(offer: &Offer, address: SocketAddr, _: &mut Rng, bytes: &[u8]) 
 fn live_and_die(address: SocketAddr) {
     let bytes = payload(FILE);
     loop {
-        let (listener, born) = (TcpListener::bind(address).unwrap(), Instant::now());
+        let listener = TcpListener::bind(address).unwrap();
+        let born = Instant::now();
         for mut socket in
             listener.incoming().flatten().take_while(|socket| (reset(socket), born.elapsed().as_secs() < 2).1)
         {

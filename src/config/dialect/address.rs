@@ -1,4 +1,4 @@
-//! Hosts and ports as `getaddrinfo` takes them.
+//! Parses hosts and ports as `getaddrinfo` takes them. A listener's host name is looked up at once, which can block.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::path::Path;
@@ -9,7 +9,7 @@ use super::Setting;
 use crate::config::{BackendAddress, text};
 use crate::sys::disk::Disk;
 
-/// Every address that `host` stands for, IPv4 first. `*` is all of this machine's.
+/// Returns every address of `host`, IPv4 first. `*` stands for all of this machine's.
 pub fn listen(host: &str, port: &str, setting: &Setting, disk: &dyn Disk) -> Result<Vec<SocketAddr>> {
     let port = port_number(port, setting, disk)?;
     if let Ok(ip) = host.parse::<IpAddr>() {
@@ -41,13 +41,14 @@ pub fn backend(host: &str, port: &str, setting: &Setting, disk: &dyn Disk) -> Re
     address.parse().map_err(|_| setting.error(format!("cannot connect to {address:?}: name one host, and a port")))
 }
 
-/// A number, or a name such as `https`.
+/// Accepts a number, or a service name such as `https`.
 fn port_number(port: &str, setting: &Setting, disk: &dyn Disk) -> Result<u16> {
     let by_name = || {
         let services = text::decode(&disk.read(Path::new("/etc/services")).ok()?);
         services.lines().find_map(|line| {
             let mut words = line.split('#').next()?.split_whitespace();
-            let (name, number) = (words.next()?, words.next()?.strip_suffix("/tcp")?);
+            let name = words.next()?;
+            let number = words.next()?.strip_suffix("/tcp")?;
             (name == port || words.any(|alias| alias == port)).then(|| number.parse().ok())?
         })
     };

@@ -1,4 +1,5 @@
-//! Command lines as GNU `getopt_long` reads them: clusters, abbreviations, and operands anywhere.
+//! Parses command lines as GNU `getopt_long` does, with clusters, abbreviations, and operands anywhere. Values need not
+//! be UTF-8.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -10,9 +11,9 @@ use super::Setting;
 
 pub struct Flag {
     short: Option<char>,
-    /// Also the key of the setting.
+    /// The long name is also the key of the setting.
     long: &'static str,
-    /// Another spelling, which is never abbreviated, so that it makes no other abbreviation ambiguous.
+    /// The alias is never abbreviated, so that it makes no other abbreviation ambiguous.
     alias: Option<&'static str>,
     takes: Takes,
     help: &'static str,
@@ -21,9 +22,9 @@ pub struct Flag {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Takes {
     Nothing,
-    /// `--flag`, `--flag=on` or `--flag=off`.
+    /// A switch is written `--flag`, `--flag=on` or `--flag=off`.
     Switch,
-    /// With the word that stands for the value in the help.
+    /// The text stands for the value in the help.
     Value(&'static str),
 }
 
@@ -79,7 +80,7 @@ impl CommandLine {
         Ok(line)
     }
 
-    /// As if only `--config FILE` had been given.
+    /// Returns the command line `--config FILE`.
     pub fn with_config(file: PathBuf) -> Self {
         Self { flags: vec![Setting::new("config", file, "--config".into())], operands: Vec::new() }
     }
@@ -126,7 +127,7 @@ fn find_long<'a>(table: &[&'a Flag], name: &str) -> Result<&'a Flag> {
     }
 }
 
-/// One line for each flag.
+/// Returns a line of help for each flag.
 pub fn help(table: &[&[Flag]]) -> String {
     let line = |flag: &Flag| {
         let short = flag.short.map_or(String::new(), |letter| format!("-{letter},"));

@@ -1,4 +1,4 @@
-//! The flags and files of hitch, stud and stunnel, read into a typed [`Config`](super::Config).
+//! Reads the flags and files of hitch, stud and stunnel into a typed [`Config`](super::Config).
 //!
 //! Each grammar yields [`Setting`]s, which know where they were written. What cannot be carried over becomes one of
 //! the [`Notes`], unless it protects something: then it stops the listener that it belongs to.
@@ -25,7 +25,7 @@ use anyhow::{Context, Result, anyhow};
 use super::text;
 use crate::sys::disk::Disk;
 
-/// Stands for "no timeout", which the typed configuration cannot say.
+/// This duration stands for "no timeout", which the typed configuration cannot express.
 const UNLIMITED: Duration = Duration::from_secs(365 * 86_400);
 const MAX_NUMBER: i64 = i32::MAX as i64;
 
@@ -40,9 +40,9 @@ fn read_text(path: &Path, disk: &dyn Disk) -> Result<String> {
 pub struct Setting {
     key: String,
     value: OsString,
-    /// The settings between braces, for a value that is a block.
+    /// If the value is a block, these are the settings between its braces.
     block: Vec<Setting>,
-    /// The flag, or the file, line and key.
+    /// Messages start with this: the flag, or the file, line and key.
     place: String,
 }
 
@@ -55,7 +55,7 @@ impl Setting {
         Self::new(key, value, format!("{}:{line}: {key:.60}", path.display()))
     }
 
-    /// The same place, meaning something else.
+    /// Returns another key and value, which messages attribute to the same place.
     fn restated(&self, key: &str, value: impl Into<OsString>) -> Self {
         Self::new(key, value, self.place.clone())
     }
@@ -68,7 +68,7 @@ impl Setting {
         self.value.to_string_lossy()
     }
 
-    /// `None` for an empty value.
+    /// Returns `None` for an empty value.
     fn path(&self) -> Option<PathBuf> {
         (!self.value.is_empty()).then(|| self.value.clone().into())
     }
@@ -88,18 +88,18 @@ impl Setting {
         })
     }
 
-    /// `None` for zero.
+    /// Returns `None` for zero.
     fn count(&self) -> Result<Option<usize>> {
         Ok(Some(self.number(0..=MAX_NUMBER)? as usize).filter(|&count| count > 0))
     }
 
-    /// `None` for zero.
+    /// Returns `None` for zero.
     fn seconds(&self) -> Result<Option<Duration>> {
         Ok(self.count()?.map(|seconds| Duration::from_secs(seconds as u64).min(UNLIMITED)))
     }
 }
 
-/// What was dropped or changed, each said once.
+/// Warnings about settings that were dropped or changed, without repeats.
 #[derive(Default)]
 struct Notes(Vec<String>);
 

@@ -1,11 +1,13 @@
-//! OpenSSL's ways to choose algorithms (`man openssl-ciphers`), applied to those that Ringbolt has.
+//! Applies OpenSSL's cipher strings and lists (`man openssl-ciphers`) to the algorithms that Ringbolt has. It assumes
+//! the default order of OpenSSL 3.
 
 use anyhow::Result;
 
 use super::{Notes, Setting};
 use crate::config::{Cipher, Group, Version};
 
-/// OpenSSL's own order. After Ringbolt's suites come samples of the rest, to tell what else a string asks for.
+/// The suites are in OpenSSL's order. Samples of unsupported ones follow Ringbolt's, to detect what else a string asks
+/// for.
 const SUITES: [&str; 19] = [
     "ECDHE-ECDSA-AES256-GCM-SHA384",
     "ECDHE-RSA-AES256-GCM-SHA384",
@@ -29,14 +31,14 @@ const SUITES: [&str; 19] = [
 ];
 
 /// Above this, OpenSSL demands longer keys of peers than Ringbolt can.
-pub const HIGHEST_SECURITY_LEVEL: i64 = 2;
+pub const MAX_SECURITY_LEVEL: i64 = 2;
 pub const LEVEL_TOO_HIGH: &str = "Ringbolt cannot enforce a security level above 2: lower it, and name the ciphers";
 
 /// The versions and algorithms of one listener or backend.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Algorithms {
     pub versions: Vec<Version>,
-    /// In order of preference.
+    /// The list is in order of preference.
     pub ciphers: Vec<Cipher>,
     pub groups: Vec<Group>,
 }
@@ -45,16 +47,17 @@ pub struct Algorithms {
 #[derive(Clone, Default)]
 pub struct Choices {
     pub versions: Option<Vec<Version>>,
-    /// A cipher string, for TLS 1.2.
+    /// This cipher string applies to TLS 1.2.
     pub ciphers: Option<Setting>,
-    /// A list of names, for TLS 1.3.
+    /// This list of names applies to TLS 1.3.
     pub ciphersuites: Option<Setting>,
     pub curves: Option<Setting>,
 }
 
 impl Choices {
     pub fn or(&self, wider: &Self) -> Self {
-        let (own, wider) = (self.clone(), wider.clone());
+        let own = self.clone();
+        let wider = wider.clone();
         Self {
             versions: own.versions.or(wider.versions),
             ciphers: own.ciphers.or(wider.ciphers),
@@ -117,7 +120,8 @@ impl Algorithm for Group {
 /// Reads a plain list of names.
 fn named<T: Algorithm>(setting: &Setting, kind: &str, known: &[T], notes: &mut Notes) -> Result<Vec<T>> {
     let text = setting.text();
-    let (mut chosen, mut dropped) = (Vec::new(), Vec::new());
+    let mut chosen = Vec::new();
+    let mut dropped = Vec::new();
     for name in words(&text) {
         match name.parse().ok().filter(|algorithm| known.contains(algorithm)) {
             Some(algorithm) if chosen.contains(&algorithm) => {}
@@ -142,7 +146,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 fn tls12_ciphers(setting: &Setting, notes: &mut Notes) -> Result<Vec<Cipher>> {
     let text = setting.text();
     let level = text.rsplit_once("@SECLEVEL=").and_then(|(_, rest)| rest.chars().next()?.to_digit(10));
-    if level.is_some_and(|level| i64::from(level) > HIGHEST_SECURITY_LEVEL) {
+    if level.is_some_and(|level| i64::from(level) > MAX_SECURITY_LEVEL) {
         return Err(setting.error(LEVEL_TOO_HIGH));
     }
     let selected = select(&text);
@@ -204,7 +208,7 @@ fn select(text: &str) -> Vec<&str> {
     list.into_iter().filter_map(|(suite, on)| on.then_some(suite)).collect()
 }
 
-/// Whether `word` covers `suite`. As in OpenSSL, a word that means nothing covers nothing.
+/// Returns whether `word` covers `suite`. As in OpenSSL, an unknown word covers nothing.
 fn is(suite: &str, word: &str) -> bool {
     let has = |part: &str| suite.contains(part);
     let ecdhe = suite.starts_with("ECDHE-");

@@ -1,4 +1,4 @@
-//! stud's flags and file, restated in hitch's terms.
+//! Reads stud's flags and file by translating them into hitch's settings, which are a superset.
 
 use std::path::Path;
 
@@ -95,7 +95,7 @@ fn apply(setting: &Setting, settings: &mut Settings) -> Result<()> {
     Ok(())
 }
 
-/// One `key = value` a line.
+/// Parses one `key = value` from each line.
 fn parse(text: &str, path: &Path, notes: &mut Notes) -> Result<Vec<Setting>> {
     let mut settings = Vec::new();
     for (line, number) in text.lines().map(str::trim).zip(1..) {
@@ -125,7 +125,7 @@ fn parse(text: &str, path: &Path, notes: &mut Notes) -> Result<Vec<Setting>> {
     Ok(settings)
 }
 
-/// What is in quotes, or else the first word.
+/// Returns the text in quotes, or else the first word.
 fn value(text: &str) -> &str {
     let quoted = ['"', '\''].into_iter().find_map(|quote| Some(text.strip_prefix(quote)?.split_once(quote)?.0));
     quoted.unwrap_or_else(|| text.split_whitespace().next().unwrap_or("").trim_matches(['"', '\'']))

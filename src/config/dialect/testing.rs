@@ -1,4 +1,4 @@
-//! What the tests of every dialect share.
+//! Helpers for the tests of every dialect. Files are written to a temporary folder.
 
 use std::fs;
 use std::path::PathBuf;
@@ -23,7 +23,7 @@ impl Folder {
         path
     }
 
-    /// A message, without this folder's path.
+    /// Returns the message without this folder's path.
     pub fn shorten(&self, message: impl ToString) -> String {
         message.to_string().replace(&format!("{}/", self.0.path().display()), "")
     }
@@ -40,7 +40,7 @@ pub fn cert_names(service: &Service) -> Vec<&str> {
     service.certs.iter().map(|source| source.cert.file_name().unwrap().to_str().unwrap()).collect()
 }
 
-/// `sample` as other editors and hands would save it.
+/// Returns `sample` in other encodings and with other spacing.
 pub fn resaved(sample: &str) -> Vec<Vec<u8>> {
     let windows = format!("\u{feff}{}", sample.replace('\n', "\r\n"));
     vec![

@@ -17,7 +17,7 @@ use self::handshake::HandshakeBench;
 use self::timing::timed;
 use crate::pki::certs::{Key, KeyKind, Signing};
 
-const USUAL_KINDS: [KeyKind; 6] =
+const DEFAULT_KINDS: [KeyKind; 6] =
     [KeyKind::Rsa(2048), KeyKind::Rsa(3072), KeyKind::Rsa(4096), KeyKind::P256, KeyKind::P384, KeyKind::Ed25519];
 const RECORD_BYTES: usize = 16 << 10;
 /// The message is as long as the one that TLS 1.3 signs.
@@ -80,7 +80,7 @@ struct CipherRow {
 impl Plan {
     /// Each of the `given` keys is listed right after software of its kind.
     pub fn run(self, given: &[Key]) -> anyhow::Result<Report> {
-        let mut kinds = USUAL_KINDS.to_vec();
+        let mut kinds = DEFAULT_KINDS.to_vec();
         for key in given {
             kinds.extend(Some(key.kind).filter(|kind| !kinds.contains(kind)));
         }

@@ -69,14 +69,14 @@ impl HostInfo {
                 .filter_map(|name| Some((name, field(&format!("/proc/sys/{name}"), "")?)))
                 .collect(),
             // Ringbolt makes itself non-dumpable, which closes its smaps_rollup to those who may not trace.
-            memory_measure: if may_trace_anyone() { MemoryMeasure::Pss } else { MemoryMeasure::Rss },
+            memory_measure: if has_cap_sys_ptrace() { MemoryMeasure::Pss } else { MemoryMeasure::Rss },
             build: build_of(Path::new("/proc/self/exe")),
             debug_build: cfg!(debug_assertions),
         })
     }
 }
 
-fn may_trace_anyone() -> bool {
+fn has_cap_sys_ptrace() -> bool {
     const CAP_SYS_PTRACE: u64 = 1 << 19;
     let capabilities = field("/proc/self/status", "CapEff").and_then(|bits| u64::from_str_radix(&bits, 16).ok());
     rustix::process::geteuid().is_root() && capabilities.is_some_and(|bits| bits & CAP_SYS_PTRACE != 0)

@@ -1,4 +1,4 @@
-//! A scratch folder in which `openssl` makes certificates and plays the client, as an operator would.
+//! A temporary folder in which `openssl` makes certificates and acts as the client. It needs `bash` and `openssl`.
 
 use std::fs::{self, File};
 use std::net::{TcpListener, TcpStream};
@@ -63,7 +63,7 @@ impl OpensslFolder {
         server
     }
 
-    /// Returns the complaint of `ringbolt check`, which must fail.
+    /// Returns the error message of `ringbolt check`, which must fail.
     pub fn refusal(&self, listener: &str) -> String {
         self.configure("", &[listener], &[8443]);
         self.sh("\"$RINGBOLT\" check --config ringbolt.toml && exit 1; test $? = 1")

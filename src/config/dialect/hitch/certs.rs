@@ -1,4 +1,5 @@
-//! Which of the top-level certificates is the default, and which wins a name that several have.
+//! Decides which top-level certificate is the default, and which wins a name that several have, as hitch and stud do. A
+//! file that cannot be read is reported later, when it is loaded.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -7,17 +8,17 @@ use anyhow::Result;
 use zeroize::Zeroizing;
 
 use super::claim::Claim;
-use super::settings::{Demand, Pem, Program, Settings, Verify};
+use super::settings::{Pem, Program, Settings, Verify, VerifyMode};
 use crate::config::dialect::Setting;
 use crate::config::{CertSource, text};
 use crate::sys::disk::{Disk, Kind};
 
 pub struct GlobalCerts {
-    /// For a client that sends no name, or an unknown one.
+    /// The default serves a client that sends no name, or an unknown one.
     pub default: Option<Pem>,
-    /// All of them. The earlier wins a name, and the default comes last.
+    /// An earlier certificate in this list wins a name, and the default comes last.
     pub ranked: Vec<Pem>,
-    /// Whether the default loses one of its names to another.
+    /// This is true if the default loses one of its names to another certificate.
     pub default_is_outranked: bool,
 }
 
@@ -36,7 +37,8 @@ impl GlobalCerts {
         let mut default_is_outranked = false;
         if let Some(default) = &default {
             // A file that is listed twice keeps the verification of its earlier block, for its names.
-            let verifies = |pem: &Pem| pem.verify.demand.as_ref().is_some_and(|(demand, _)| *demand != Demand::None);
+            let verifies =
+                |pem: &Pem| pem.verify.demand.as_ref().is_some_and(|(demand, _)| *demand != VerifyMode::None);
             ranked.retain(|pem| pem.source.cert != default.source.cert || verifies(pem));
             if !ranked.is_empty() {
                 let own = claims(&default.source.cert, settings);
@@ -48,14 +50,16 @@ impl GlobalCerts {
     }
 }
 
-/// The certificates of `pem-dir`: the folder itself where that means the same, or else its files.
+/// Returns the certificates of `pem-dir`: the folder itself where that means the same, or else its files.
 fn scan(setting: &Setting, listed: &[Pem], settings: &mut Settings) -> Result<Vec<Pem>> {
-    let (disk, folder) = (settings.disk, Path::new(&setting.value));
+    let disk = settings.disk;
+    let folder = Path::new(&setting.value);
     let pem = |path: &Path| Pem { source: CertSource::new(path.into()), verify: Verify::default() };
     let unreadable = |path: &Path, error| setting.error(format!("cannot read {}: {error}", path.display()));
     let paths = disk.list(folder).map_err(|error| unreadable(folder, error))?;
     let mut claimed: HashSet<Claim> = listed.iter().flat_map(|pem| claims(&pem.source.cert, settings)).collect();
-    let (mut files, mut names_are_unique) = (Vec::new(), true);
+    let mut files = Vec::new();
+    let mut names_are_unique = true;
     for path in &paths {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let is_wanted = settings.pem_dir_glob.as_ref().is_none_or(|pattern| pattern.matches(&name));
@@ -84,7 +88,7 @@ fn scan(setting: &Setting, listed: &[Pem], settings: &mut Settings) -> Result<Ve
     Ok(if is_whole && names_are_unique && paths.iter().all(is_plain) { vec![pem(folder)] } else { files })
 }
 
-/// None for a file that cannot be read: loading it will say why.
+/// A file that cannot be read has no claims. Loading it will report the cause.
 fn claims(path: &Path, settings: &Settings) -> HashSet<Claim> {
     read(path, settings.disk).ok().and_then(|text| (settings.read_claims)(&text)).into_iter().flatten().collect()
 }

@@ -1,4 +1,5 @@
-//! hitch's file: a stream of `key = value` and `key = { ... }`, in which line ends mean nothing.
+//! Parses hitch's file, a stream of `key = value` and `key = { ... }` in which line ends mean nothing. The meaning of
+//! the keys is left to `settings`.
 
 use std::path::Path;
 
@@ -6,8 +7,8 @@ use anyhow::{Result, anyhow};
 
 use crate::config::dialect::{Notes, Setting};
 
-/// A `pem-file` block inside a `frontend` block.
-const DEEPEST: usize = 2;
+/// The deepest nesting is a `pem-file` block inside a `frontend` block.
+const MAX_DEPTH: usize = 2;
 
 pub fn parse(text: &str, path: &Path, notes: &mut Notes) -> Result<Vec<Setting>> {
     let tokens = tokens(text, path, notes)?;
@@ -30,10 +31,12 @@ enum Token<'a> {
     Mark(char),
 }
 
-/// Each with its line.
+/// Returns each token with its line number.
 fn tokens<'a>(mut text: &'a str, path: &Path, notes: &mut Notes) -> Result<Vec<(Token<'a>, usize)>> {
     let in_word = |c: char| c.is_ascii_alphanumeric() || c == '-';
-    let (mut tokens, mut line, mut warned) = (Vec::new(), 1, false);
+    let mut tokens = Vec::new();
+    let mut line = 1;
+    let mut warned = false;
     while let Some(first) = text.chars().next() {
         let mut length = first.len_utf8();
         match first {
@@ -91,7 +94,7 @@ impl Parser<'_> {
 
     fn value(&mut self, mut setting: Setting, depth: usize) -> Result<Setting> {
         if let [(Token::Mark('{'), _), rest @ ..] = self.rest {
-            if depth == DEEPEST || !["frontend", "pem-file"].contains(&setting.key.as_str()) {
+            if depth == MAX_DEPTH || !["frontend", "pem-file"].contains(&setting.key.as_str()) {
                 return Err(setting.error("this cannot be a block: give one value"));
             }
             self.rest = rest;

@@ -1,9 +1,9 @@
-//! Turns the finished [`Settings`] into a [`Config`].
+//! Turns [`Settings`] into a [`Config`]. Every file and flag must have been applied.
 
 use anyhow::{Result, bail};
 
 use super::certs::GlobalCerts;
-use super::settings::{Demand, Frontend, Pem, Program, Settings, Verify};
+use super::settings::{Frontend, Pem, Program, Settings, Verify, VerifyMode};
 use crate::config::dialect::Setting;
 use crate::config::dialect::getopt::CommandLine;
 use crate::config::*;
@@ -68,7 +68,8 @@ impl Settings<'_> {
             Program::Hitch => "EECDH+AESGCM",
             Program::Stud => "DEFAULT",
         };
-        let (own, wider) = (&frontend.scope, &self.global);
+        let own = &frontend.scope;
+        let wider = &self.global;
         let algorithms = own.algorithms.or(&wider.algorithms).resolve(usual, &mut self.notes)?;
         let tls = Tls {
             versions: algorithms.versions,
@@ -86,7 +87,7 @@ impl Settings<'_> {
         let accept_proxy = self.backends.send_proxy == Some(SendProxy::Forward);
         let mut listener = Listener { tls: Some(tls), accept_proxy, routes, ..Listener::new(address, service) };
         if accept_proxy {
-            // hitch and stud believe anyone's header.
+            // hitch and stud accept a PROXY header from any address.
             listener.trusted_proxies = crate::config::all_networks();
         }
         Ok(listener)
@@ -114,7 +115,8 @@ impl Settings<'_> {
         Ok(Service::new(Vec::new(), Target::Backends(Backends { tls: Some(tls), ..self.backends.clone() })))
     }
 
-    /// The service of the default certificate, and routes if one list of certificates cannot say it all.
+    /// Returns the service of the default certificate, and routes if one list of certificates cannot express the
+    /// settings.
     fn services(&self, frontend: &Frontend, global: &GlobalCerts) -> Result<(Service, Vec<Route>)> {
         let own = &frontend.scope;
         let service = |pem: &Pem, middle: &Verify| -> Result<Service> {
@@ -164,8 +166,8 @@ fn client_auth(scopes: [&Verify; 3]) -> Result<Option<ClientAuth>> {
         return Ok(None);
     };
     match scopes.iter().find_map(|scope| scope.ca.clone()) {
-        _ if *demand == Demand::None => Ok(None),
-        Some(ca) => Ok(Some(ClientAuth { ca, crl: None, required: *demand == Demand::Required })),
+        _ if *demand == VerifyMode::None => Ok(None),
+        Some(ca) => Ok(Some(ClientAuth { ca, crl: None, required: *demand == VerifyMode::Required })),
         None => Err(setting.error("this needs a CA: add client-verify-ca = \"clients.pem\"")),
     }
 }

@@ -1,4 +1,4 @@
-//! hitch's flags and file. stud, from which hitch was forked, is read into the same [`Settings`].
+//! Reads hitch's flags and file. stud, from which hitch was forked, is read into the same [`Settings`].
 
 mod certs;
 mod claim;
@@ -42,7 +42,7 @@ const OWN_FLAGS: &[Flag] = &[
     Flag::long("dbg-listen", Value("FILE"), "Write the IPv4 addresses that were bound here"),
 ];
 
-/// What stud has too, with the same meaning.
+/// stud has these flags too, with the same meaning.
 pub(super) const SHARED_FLAGS: &[Flag] = &[
     Flag::long("write-ip", Switch, "Send the backend the client's family and address"),
     Flag::long("proxy-proxy", Switch, "Read a PROXY header before TLS, and pass it on"),
@@ -84,7 +84,7 @@ impl Source for Hitch<'_> {
             }
         }
         for (at, flag) in self.0.flags.iter().enumerate() {
-            // Only a file may not choose the same preset twice.
+            // A preset may be repeated on the command line, though not in a file.
             if !(matches!(flag.key.as_str(), "tls" | "ssl") && self.0.flags[..at].contains(flag)) {
                 settings.apply_flag(flag)?;
             }

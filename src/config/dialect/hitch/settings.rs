@@ -1,4 +1,4 @@
-//! What each of hitch's keys means.
+//! Applies each of hitch's keys. Settings arrive in order, and a later one overrides an earlier.
 
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
@@ -34,14 +34,14 @@ pub struct Settings<'a> {
     pub(super) pem_dir_glob: Option<glob::Pattern>,
     pub(super) alpn: Vec<String>,
     pub(super) client: bool,
-    /// Those that are on. More than one is a mistake.
+    /// These PROXY options are switched on. More than one is an error.
     pub(super) preambles: Vec<(SendProxy, Setting)>,
     pub(super) syslog: bool,
     pub(super) facility: Facility,
     pub(super) ocsp_dir: Option<PathBuf>,
 }
 
-/// What can be set at the top level and again in a frontend.
+/// The settings that can be given at the top level and again in a frontend.
 #[derive(Default)]
 pub(super) struct Scope {
     pub algorithms: Choices,
@@ -66,12 +66,12 @@ pub(super) struct Pem {
 
 #[derive(Clone, Default)]
 pub(super) struct Verify {
-    pub demand: Option<(Demand, Setting)>,
+    pub demand: Option<(VerifyMode, Setting)>,
     pub ca: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(super) enum Demand {
+pub(super) enum VerifyMode {
     None,
     Optional,
     Required,
@@ -106,7 +106,7 @@ impl<'a> Settings<'a> {
         }
     }
 
-    /// Like [`Self::apply`], for what only a command line can say.
+    /// Works like [`Self::apply`], and also takes the options that only a command line has.
     pub fn apply_flag(&mut self, flag: &Setting) -> Result<()> {
         match flag.key.as_str() {
             "config" | "test" | "dbg-listen" => {}
@@ -148,7 +148,7 @@ impl<'a> Settings<'a> {
             "ssl-handshake-timeout" => config.timeouts.handshake = setting.seconds()?.unwrap_or(UNLIMITED),
             "workers" if text == "auto" => config.shards = None,
             "workers" => config.shards = Some(setting.number(0..=4096)? as usize).filter(|&count| count > 0),
-            // A user brings its own group, also over one that was named before it.
+            // Setting the user also sets the group, even if one was named earlier.
             "user" => (config.user, config.group) = (Some(text.into()), None),
             "group" => config.group = Some(text.into()),
             "chroot" => config.chroot = setting.path(),
@@ -170,7 +170,7 @@ impl<'a> Settings<'a> {
                 // listen(2) takes a negative length as the longest.
                 self.socket.backlog = u32::try_from(length).map_or(SocketOptions::default().backlog, |n| n.max(1));
             }
-            // TCP_KEEPIDLE takes no more.
+            // TCP_KEEPIDLE accepts no larger value.
             "keepalive" => self.socket.keepalive = setting.seconds()?.map(|idle| idle.min(Duration::from_secs(32_767))),
             "recv-bufsize" => self.socket.receive_buffer = buffer_size(setting)?,
             "send-bufsize" => self.socket.send_buffer = buffer_size(setting)?,
@@ -202,8 +202,10 @@ impl<'a> Settings<'a> {
     }
 
     pub(super) fn add_frontend(&mut self, setting: &Setting) -> Result<()> {
-        let (mut scope, mut match_global_certs) = (Scope::default(), None);
-        let (mut host, mut port) = (String::from("*"), String::new());
+        let mut scope = Scope::default();
+        let mut match_global_certs = None;
+        let mut host = String::from("*");
+        let mut port = String::new();
         if setting.block.is_empty() {
             // A path may hold any bytes, and neither a host nor a port holds a plus.
             let mut halves = setting.value.as_bytes().splitn(2, |&byte| byte == b'+');
@@ -287,7 +289,10 @@ impl Scope {
     }
 
     pub fn add_pem(&mut self, setting: &Setting) -> Result<()> {
-        let (mut cert, mut key, mut ocsp_file, mut verify) = (setting.path(), None, None, Verify::default());
+        let mut cert = setting.path();
+        let mut key = None;
+        let mut ocsp_file = None;
+        let mut verify = Verify::default();
         for inner in &setting.block {
             match inner.key.as_str() {
                 "cert" => cert = inner.path(),
@@ -314,9 +319,9 @@ impl Verify {
             "client-verify-ca" => self.ca = setting.path(),
             "client-verify" => {
                 let demand = match setting.text().to_ascii_lowercase().as_str() {
-                    "none" => Demand::None,
-                    "optional" => Demand::Optional,
-                    "required" => Demand::Required,
+                    "none" => VerifyMode::None,
+                    "optional" => VerifyMode::Optional,
+                    "required" => VerifyMode::Required,
                     other => return Err(setting.error(format!("expected none, optional or required, not {other:?}"))),
                 };
                 self.demand = Some((demand, setting.clone()));

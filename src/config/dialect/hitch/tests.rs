@@ -6,7 +6,7 @@ use crate::config::dialect::testing::*;
 use crate::config::*;
 use crate::sys::disk::LocalDisk;
 
-/// It names no host, since a damaged one would be looked up.
+/// The sample names no host, since a damaged one would be looked up.
 const SAMPLE: &str = r#"# A comment
 frontend = {
     port = "443"   # every address
@@ -40,7 +40,7 @@ fn first_listener(file: &str, args: &str) -> Listener {
     load(file, args).unwrap().config.listeners.remove(0)
 }
 
-/// Each service's certificates, and whether it asks for (`?`) or requires (`!`) the client's.
+/// Lists each service's certificates, and whether it asks for (`?`) or requires (`!`) the client's.
 fn services(listener: &Listener) -> Vec<String> {
     let describe = |service: &Service| {
         let demand = service.client_auth.as_ref().map_or("", |auth| if auth.required { "!" } else { "?" });
@@ -54,7 +54,8 @@ fn flags_override_the_file_and_lists_grow() {
     let Loaded { config, warnings } = load(SAMPLE, "-n2 --front [127.0.0.1]:8443 c.pem").unwrap();
     assert_eq!(warnings, ["hitch.conf:11: tls-protos: dropped TLSv1.1; clients use TLSv1.2 instead"]);
     assert_eq!((config.shards, config.user.as_deref(), config.group), (Some(2), Some("www-data"), None));
-    let (first, last) = (&config.listeners[0], config.listeners.last().unwrap());
+    let first = &config.listeners[0];
+    let last = config.listeners.last().unwrap();
     assert_eq!(first.address.to_string(), "0.0.0.0:443");
     assert_eq!(services(first), ["own.crt b.pem a.pem c.pem"]);
     assert_eq!(first.service.certs[0].key, Some(KeySource::File("own.key".into())));

@@ -1,4 +1,5 @@
-//! stunnel's syntax: `key = value` lines, `[service]` headers, and `include`.
+//! Parses stunnel's `key = value` lines and `[service]` headers, and follows `include` to a limited depth. Other keys
+//! are not interpreted here.
 
 use std::path::Path;
 
@@ -8,17 +9,17 @@ use super::key;
 use crate::config::dialect::{Setting, read_text};
 use crate::sys::disk::{Disk, Kind};
 
-const DEEPEST_INCLUDE: usize = 10;
+const MAX_INCLUDE_DEPTH: usize = 10;
 
 #[derive(Default)]
 pub struct File {
-    /// What comes before the first section.
+    /// These settings come before the first section.
     pub global: Vec<Setting>,
     pub sections: Vec<Section>,
 }
 
 pub struct Section {
-    /// Its key is the name in brackets, and its value the bare name.
+    /// The header's key is the name in brackets, and its value is the bare name.
     pub header: Setting,
     pub settings: Vec<Setting>,
 }
@@ -54,7 +55,7 @@ impl File {
     }
 
     fn include(&mut self, setting: &Setting, disk: &dyn Disk, depth: usize) -> Result<()> {
-        if depth == DEEPEST_INCLUDE {
+        if depth == MAX_INCLUDE_DEPTH {
             return Err(setting.error("these files include each other without end: break the circle"));
         }
         let folder = Path::new(&setting.value);

@@ -1,4 +1,4 @@
-//! stunnel's file.
+//! Reads stunnel's file, for `ringbolt convert`.
 //!
 //! A service that cannot be carried over whole, or as safely, is left out with a note. It never runs weakened.
 
@@ -33,12 +33,13 @@ impl Source for Stunnel<'_> {
         for master in services.iter().filter(|service| service.accept.is_some() || service.masters().next().is_none()) {
             let mut family = vec![master];
             family.extend(services.iter().filter(|other| other.masters().any(|(name, ..)| master.is_named(name))));
-            let obstacles: Vec<_> = family.iter().flat_map(|service| service.obstacles()).collect();
-            if obstacles.is_empty() {
+            let unsupported_settings: Vec<_> =
+                family.iter().flat_map(|service| service.unsupported_settings()).collect();
+            if unsupported_settings.is_empty() {
                 add_listeners(&family, &mut config, disk, &mut notes)?;
                 carried.extend(family);
             }
-            for (setting, cause) in obstacles {
+            for (setting, cause) in unsupported_settings {
                 notes.add(setting, format!("{cause}, so the service {} is LEFT OUT", master.header.key));
             }
         }
@@ -60,7 +61,7 @@ fn check_masters(services: &[Options]) -> Result<()> {
     Ok(())
 }
 
-/// `family` is a service that accepts, and then those that it hands names to.
+/// `family` is a service that accepts connections, followed by those that it selects by SNI.
 fn add_listeners(family: &[&Options], config: &mut Config, disk: &dyn Disk, notes: &mut Notes) -> Result<()> {
     let master = family[0];
     let Some(accept) = &master.accept else {
@@ -113,13 +114,13 @@ fn route_names(slave: &Options, master: &Options, earlier: &[Route], notes: &mut
     names
 }
 
-/// `[HOST:]PORT`, where an IPv6 host needs no brackets.
+/// Parses `[HOST:]PORT`, where an IPv6 host needs no brackets.
 fn split_address<'a>(text: &'a str, usual_host: &'a str) -> (&'a str, &'a str) {
     let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
     (if host.is_empty() { usual_host } else { host.trim_matches(['[', ']']) }, port)
 }
 
-/// Keys are blind to case.
+/// Keys are case-insensitive.
 fn key(setting: &Setting) -> String {
     setting.key.to_ascii_lowercase()
 }

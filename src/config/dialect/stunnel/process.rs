@@ -1,4 +1,4 @@
-//! What stunnel sets for the whole process, and what it sets for each service but Ringbolt only once.
+//! Applies stunnel's global settings, and merges those that stunnel has for each service but Ringbolt has only once.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,10 +10,11 @@ use super::service::Options;
 use crate::config::dialect::{Notes, Setting, UNLIMITED};
 use crate::config::*;
 
-/// Also gives the settings that are defaults for every service.
+/// Applies the global settings, and returns those that are defaults for every service.
 pub fn read(global: &[Setting], notes: &mut Notes) -> Result<(Config, Vec<Setting>)> {
     let mut config = Config { daemon: true, ..Config::default() };
-    let (mut syslog, mut facility) = (true, Facility { name: "daemon", code: 3 });
+    let mut syslog = true;
+    let mut facility = Facility { name: "daemon", code: 3 };
     let mut defaults = Vec::new();
     for setting in global {
         let text = setting.text();

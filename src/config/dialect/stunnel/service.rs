@@ -1,16 +1,16 @@
-//! What the keys of one stunnel service mean.
+//! Applies the keys of one stunnel service. The file's defaults must be applied before the service's own keys.
 
 use std::path::Path;
 
 use anyhow::Result;
 
 use super::{key, split_address};
-use crate::config::dialect::openssl::{Choices, HIGHEST_SECURITY_LEVEL, LEVEL_TOO_HIGH};
+use crate::config::dialect::openssl::{Choices, LEVEL_TOO_HIGH, MAX_SECURITY_LEVEL};
 use crate::config::dialect::{Notes, Setting, address};
 use crate::config::*;
 use crate::sys::disk::Disk;
 
-/// Oldest first, as `sslVersion` spells them.
+/// The versions are listed oldest first, as `sslVersion` spells them.
 const VERSIONS: [&str; 6] = ["sslv2", "sslv3", "tlsv1", "tlsv1.1", "tlsv1.2", "tlsv1.3"];
 const SYSTEM_ROOTS: &str = "/etc/ssl/certs";
 
@@ -30,7 +30,7 @@ pub struct Options<'a> {
     sni: Vec<&'a Setting>,
     algorithms: Choices,
     prefer_server_ciphers: bool,
-    /// Positions in [`VERSIONS`].
+    /// The versions are held as positions in [`VERSIONS`].
     oldest: Option<(usize, &'a Setting)>,
     newest: Option<(usize, &'a Setting)>,
     banned: Vec<(Version, &'a Setting)>,
@@ -126,7 +126,7 @@ impl<'a> Options<'a> {
             "sslversionmin" => self.oldest = version(setting)?,
             "sslversionmax" => self.newest = version(setting)?,
             "options" => self.apply_openssl_option(setting, notes),
-            "securitylevel" if setting.number(0..=5)? > HIGHEST_SECURITY_LEVEL => lacks(LEVEL_TOO_HIGH),
+            "securitylevel" if setting.number(0..=5)? > MAX_SECURITY_LEVEL => lacks(LEVEL_TOO_HIGH),
             "sessionresume" => self.resumes = setting.switch()?,
             "timeoutbusy" | "timeoutconnect" | "timeoutidle" | "sessioncachesize" | "sessioncachetimeout" => {
                 self.shared.push(setting.clone());
@@ -138,7 +138,7 @@ impl<'a> Options<'a> {
             "config" => lacks("Ringbolt cannot tell what this OpenSSL command protects"),
             "transparent" if word != "none" && word != "no" => lacks("Ringbolt is no transparent proxy"),
             "socket" if word.contains("so_bindtodevice") => lacks("Ringbolt cannot bind to a device"),
-            // Ringbolt does just this anyway.
+            // Ringbolt always behaves as these settings ask.
             "socket" if word.ends_with("tcp_nodelay=1") || word.ends_with("tcp_nodelay=yes") => {}
             "renegotiation" if !setting.switch()? => {}
             "securitylevel" | "libwrap" | "transparent" => {}
@@ -205,7 +205,7 @@ impl<'a> Options<'a> {
             "NO_TLSV1_3" => ban(Version::Tls13),
             "CIPHER_SERVER_PREFERENCE" => self.prefer_server_ciphers = on,
             "NO_TICKET" => self.tickets = !on,
-            // Ringbolt does just this anyway.
+            // Ringbolt always behaves as these settings ask.
             "NO_SSLV2" | "NO_SSLV3" | "NO_TLSV1" | "NO_TLSV1_1" | "NO_COMPRESSION" | "NO_RENEGOTIATION"
             | "SINGLE_DH_USE" | "SINGLE_ECDH_USE"
                 if on => {}
@@ -217,7 +217,7 @@ impl<'a> Options<'a> {
         self.header.text().eq_ignore_ascii_case(name)
     }
 
-    /// For a server, the service and the pattern of each `sni` line.
+    /// Returns the service and the pattern of each `sni` line of a server.
     pub fn masters(&self) -> impl Iterator<Item = (&'a str, &'a str, &'a Setting)> {
         self.sni.iter().filter(|_| !self.client).map(|setting| {
             let (name, pattern) = setting.value.to_str().and_then(|text| text.split_once(':')).unwrap_or_default();
@@ -225,20 +225,23 @@ impl<'a> Options<'a> {
         })
     }
 
-    /// Why this service cannot be carried over, if it cannot.
-    pub fn obstacles(&self) -> Vec<(&'a Setting, &'static str)> {
-        let mut obstacles = self.unsupported.clone();
-        obstacles.extend(self.verify_peer.map(|by| (by, "Ringbolt verifies chains, and pins no certificate")));
-        obstacles.extend(self.proxy.filter(|_| self.client).map(|by| (by, "only a server can send a PROXY header")));
+    /// Returns the reasons why this service cannot be converted, if there are any.
+    pub fn unsupported_settings(&self) -> Vec<(&'a Setting, &'static str)> {
+        let mut unsupported_settings = self.unsupported.clone();
+        unsupported_settings
+            .extend(self.verify_peer.map(|by| (by, "Ringbolt verifies chains, and pins no certificate")));
+        unsupported_settings
+            .extend(self.proxy.filter(|_| self.client).map(|by| (by, "only a server can send a PROXY header")));
         for (_, pattern, setting) in self.masters() {
             if rustls::pki_types::DnsName::try_from(pattern.strip_prefix("*.").unwrap_or(pattern)).is_err() {
-                obstacles.push((setting, "a route takes a whole name, or *. and a domain"));
+                unsupported_settings.push((setting, "a route takes a whole name, or *. and a domain"));
             }
         }
         if self.verify_chain.is_none() {
             let unverified = self.require_cert.filter(|_| !self.client && self.verify_peer.is_none());
-            obstacles.extend(unverified.map(|by| (by, "Ringbolt cannot require a certificate and not verify it")));
-            return obstacles;
+            unsupported_settings
+                .extend(unverified.map(|by| (by, "Ringbolt cannot require a certificate and not verify it")));
+            return unsupported_settings;
         }
         for &check in &self.checks {
             let cause = match key(check).as_str() {
@@ -250,12 +253,12 @@ impl<'a> Options<'a> {
                 "checkhost" | "checkip" | "checkemail" => "Ringbolt cannot check this name in a peer's certificate",
                 _ => continue,
             };
-            obstacles.push((check, cause));
+            unsupported_settings.push((check, cause));
         }
-        obstacles
+        unsupported_settings
     }
 
-    /// What a connection gets, and the TLS of the listener, which a client has none of.
+    /// Returns the service and the listener's TLS settings. A client has no TLS on its listener.
     pub fn service(&self, notes: &mut Notes) -> Result<(Service, Option<Tls>)> {
         let choices = Choices { versions: Some(self.versions(notes)?), ..self.algorithms.clone() };
         let algorithms = choices.resolve("HIGH", notes)?;
@@ -264,7 +267,8 @@ impl<'a> Options<'a> {
             key: self.key.map(|key| KeySource::parse(&key.text(), "".as_ref())),
             ..CertSource::new(cert.value.clone().into())
         });
-        let (ca, crl) = (self.check("cafile").and_then(Setting::path), self.check("crlfile").and_then(Setting::path));
+        let ca = self.check("cafile").and_then(Setting::path);
+        let crl = self.check("crlfile").and_then(Setting::path);
         match self.verify_chain {
             Some(by) if ca.is_none() && self.check("capath").is_none() => {
                 return Err(by.error("this needs a CA: add CAfile"));
@@ -281,8 +285,10 @@ impl<'a> Options<'a> {
             if let (Some(_), Some(folder)) = (&ca, self.check("capath")) {
                 notes.add(folder, "dropped: only CAfile is trusted");
             }
-            let (verify, name) = (self.verify_chain.is_some(), self.backend_name(notes));
-            let (versions, ciphers) = (algorithms.versions, algorithms.ciphers);
+            let verify = self.verify_chain.is_some();
+            let name = self.backend_name(notes);
+            let versions = algorithms.versions;
+            let ciphers = algorithms.ciphers;
             backends.tls = Some(BackendTls { verify, ca, crl, name, cert, alpn: Vec::new(), versions, ciphers });
             return Ok((Service::new(Vec::new(), Target::Backends(backends)), None));
         }
@@ -298,7 +304,7 @@ impl<'a> Options<'a> {
         Ok((Service { client_auth, ..Service::new(vec![cert], Target::Backends(backends)) }, Some(tls)))
     }
 
-    /// The last value of a verification key, if verification is on.
+    /// Returns the last value of a verification key, if verification is on.
     fn check(&self, name: &str) -> Option<&'a Setting> {
         self.verify_chain.and(self.checks.iter().copied().rfind(|check| key(check) == name))
     }
@@ -351,7 +357,7 @@ impl<'a> Options<'a> {
     }
 }
 
-/// `None` for `all`.
+/// Returns `None` for `all`.
 fn version(setting: &Setting) -> Result<Option<(usize, &Setting)>> {
     let name = setting.text().to_ascii_lowercase();
     match VERSIONS.iter().position(|known| *known == name) {
