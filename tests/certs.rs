@@ -63,16 +63,17 @@ fn every_kind_of_key_serves_and_so_does_version_1() {
 #[test]
 #[ignore = "needs openssl"]
 fn a_pipe_serves() {
-    let (folder, port) = (OpensslFolder::new(), free_port());
+    let folder = OpensslFolder::new();
+    let port = free_port();
     let flags = format!("--listen 127.0.0.1:{port} --shards 1 --root www --cert <(cat site.crt site.key)");
     folder.start(&flags, vec![port]).fetch(VERIFY).expect("site");
 }
 
 #[test]
 #[ignore = "needs openssl"]
-fn what_cannot_work_is_refused_with_its_name_and_the_mend() {
+fn what_cannot_work_is_refused_with_its_name_and_the_fix() {
     let folder = OpensslFolder::new();
-    for (form, mend) in [
+    for (form, fix) in [
         ("cat site.crt ca.key", "does not match"),
         ("cat site.crt", "no private key"),
         ("cat site.key", "no certificate"),
@@ -87,7 +88,7 @@ fn what_cannot_work_is_refused_with_its_name_and_the_mend() {
     ] {
         folder.sh(&format!("({form}) >faulty.pem"));
         let refusal = folder.refusal("certs = ['faulty.pem']");
-        assert!(refusal.contains("faulty.pem") && refusal.contains(mend), "{form}: {refusal}");
+        assert!(refusal.contains("faulty.pem") && refusal.contains(fix), "{form}: {refusal}");
     }
 
     let command = folder.refusal("certs = ['faulty.pem']").split('`').nth(1).unwrap().to_owned();
@@ -121,7 +122,8 @@ fn folders_work_as_certbot_kubernetes_and_haproxy_lay_them_out() {
 #[test]
 #[ignore = "needs openssl"]
 fn a_bad_file_in_a_folder_is_skipped_and_counted_but_fails_check() {
-    let (folder, admin) = (OpensslFolder::new(), free_port());
+    let folder = OpensslFolder::new();
+    let admin = free_port();
     folder.sh("mkdir d; cp site.pem d; head -c 300 site.pem >d/torn.pem");
     assert!(folder.refusal("certs = ['d']").contains("torn.pem"));
     let server = folder.serve(&format!("[admin]\nlisten = '127.0.0.1:{admin}'"), &["certs = ['d']"]);

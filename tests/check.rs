@@ -77,7 +77,8 @@ fn ciphers_and_route_names_must_fit_the_certificates() {
 
 #[test]
 fn an_expired_certificate_fails_check_but_stops_no_other_site() {
-    let (folder, backend) = (Folder::new(), EchoBackend::new());
+    let folder = Folder::new();
+    let backend = EchoBackend::new();
     let mut params = CertificateParams::new(["old.test".to_owned()]).unwrap();
     params.not_after = date_time_ymd(2002, 1, 1);
     let key = KeyPair::generate().unwrap();

@@ -10,8 +10,10 @@ use support::*;
 
 #[test]
 fn connections_and_sessions_live_through_reloads_under_load() {
-    let (old, new) = (EchoBackend::new(), EchoBackend::new());
-    let (server, offer) = (Ringbolt::start("", &old.setting()), Offer::new());
+    let old = EchoBackend::new();
+    let new = EchoBackend::new();
+    let server = Ringbolt::start("", &old.setting());
+    let offer = Offer::new();
     let mut held = offer.connect(server.address()).unwrap();
     held.echo(b"before");
     let load = Load::on(server.address());
@@ -29,7 +31,9 @@ fn connections_and_sessions_live_through_reloads_under_load() {
 
 #[test]
 fn a_bad_reload_changes_nothing_and_says_why() {
-    let (backend, taken, free) = (EchoBackend::new(), TcpListener::bind("127.0.0.1:0").unwrap(), free_port());
+    let backend = EchoBackend::new();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let free = free_port();
     let server = Ringbolt::start("", &backend.setting());
     let served = server.connect().certificate();
     server.folder.issue("other.pem", "localhost");
@@ -54,7 +58,8 @@ fn a_bad_reload_changes_nothing_and_says_why() {
 
 #[test]
 fn listeners_come_and_go_and_what_cannot_change_is_named() {
-    let (backend, address) = (EchoBackend::new(), ([127, 0, 0, 1], free_port()).into());
+    let backend = EchoBackend::new();
+    let address = ([127, 0, 0, 1], free_port()).into();
     let server = Ringbolt::start("", &backend.setting());
     let mut held = server.connect();
     server
@@ -98,7 +103,8 @@ fn changed_files_are_picked_up_and_bad_ones_keep_their_last_good_contents() {
     for name in ["site.pem", "certs.d/a.pem", "tickets"] {
         server.folder.write(name, &server.folder.read(name)[..150]);
     }
-    let (swapped, added) = (swap(&server.folder, "..2"), server.folder.issue("certs.d/b.pem", "b.test"));
+    let swapped = swap(&server.folder, "..2");
+    let added = server.folder.issue("certs.d/b.pem", "b.test");
     server.wait_until("the changes are in force", || served("swapped.test") == swapped && served("b.test") == added);
     assert!(served("localhost") == default && served("a.test") == in_folder);
     server.wait_for_metric("ringbolt_certificate_files_skipped", 3);

@@ -23,10 +23,12 @@ fn through_bash(folder: &Folder, script: &str) -> Command {
 #[test]
 fn upgrades_under_load_lose_nothing_whatever_the_shard_count() {
     let backend = EchoBackend::new();
-    let (mut server, offer) = (Ringbolt::start("", &backend.setting()), Offer::new());
+    let mut server = Ringbolt::start("", &backend.setting());
+    let offer = Offer::new();
     let mut held = offer.connect(server.address()).unwrap();
     held.echo(b"before");
-    let (load, admin) = (Load::on(server.address()), server.admin_address());
+    let load = Load::on(server.address());
+    let admin = server.admin_address();
     for shards in [3, 1, 2] {
         let old = server.pid();
         server.folder.configure(&format!("shards = {shards}"), &backend.setting());
@@ -44,12 +46,14 @@ fn upgrades_under_load_lose_nothing_whatever_the_shard_count() {
 
 #[test]
 fn a_failed_upgrade_leaves_the_old_process_serving() {
-    let (backend, folder) = (EchoBackend::new(), Folder::new());
+    let backend = EchoBackend::new();
+    let folder = Folder::new();
     folder.configure("", &backend.setting());
     symlink(RINGBOLT, folder.path("program")).unwrap();
     let command = through_bash(&folder, "exec ./program serve --config ringbolt.toml");
     let server = folder.launch(command);
-    let (pid, load) = (server.pid(), Load::on(server.address()));
+    let pid = server.pid();
+    let load = Load::on(server.address());
 
     server.folder.configure("nonsense = 1", &backend.setting());
     assert!(!server.upgrade() && server.log().contains("carries on: ringbolt.toml:"), "{}", server.log());
@@ -91,7 +95,8 @@ fn what_came_from_a_pipe_survives_reload_and_upgrade() {
 #[test]
 fn a_configuration_from_a_pipe_survives_upgrades() {
     let folder = Folder::new();
-    let (site, root) = (folder.path("site.pem"), folder.path(""));
+    let site = folder.path("site.pem");
+    let root = folder.path("");
     let listener = format!("[[listener]]\naddress = '127.0.0.1:0'\ncerts = [{site:?}]\nroot = {root:?}");
     folder.write("piped.toml", format!("pidfile = {:?}\n{listener}", folder.path("pid")));
     let command = through_bash(&folder, "exec \"$0\" serve --config <(cat piped.toml)");
@@ -110,7 +115,7 @@ fn no_site_vanishes_in_an_upgrade_because_its_file_has_gone_bad() {
     let whole = server.folder.read("certs.d/b.pem");
     for damaged in ["", &whole[whole.find("-----BEGIN PRIVATE").unwrap()..]] {
         server.folder.write("certs.d/b.pem", damaged);
-        assert!(!server.upgrade() && server.log().contains("mend or remove it first"), "{}", server.log());
+        assert!(!server.upgrade() && server.log().contains("repair or remove it first"), "{}", server.log());
     }
     assert_eq!(Offer::new().name("b.test").connect(server.address()).unwrap().certificate(), served);
     fs::remove_file(server.folder.path("certs.d/b.pem")).unwrap();
@@ -132,7 +137,9 @@ fn the_helper_reads_names_that_are_not_utf_8_as_root() {
 
 #[test]
 fn systemd_passes_the_socket_and_is_told_of_every_change() {
-    let (backend, folder, listener) = (EchoBackend::new(), Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let backend = EchoBackend::new();
+    let folder = Folder::new();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     folder.configure("", &format!("address = '{}'\n{}", listener.local_addr().unwrap(), backend.setting()));
     let manager = UnixDatagram::bind(folder.path("notify")).unwrap();
     manager.set_read_timeout(Some(wait_limit())).unwrap();
@@ -159,7 +166,8 @@ fn systemd_passes_the_socket_and_is_told_of_every_change() {
 #[test]
 #[ignore = "needs root"]
 fn keys_for_root_alone_reload_and_upgrade_after_the_drop_as_root() {
-    let (backend, folder) = (EchoBackend::new(), Folder::new());
+    let backend = EchoBackend::new();
+    let folder = Folder::new();
     folder.issue("private/site.pem", "localhost");
     fs::set_permissions(folder.path("private"), fs::Permissions::from_mode(0o700)).unwrap();
     folder.write("jail/www/index.html", "inside");

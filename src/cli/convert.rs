@@ -48,9 +48,11 @@ pub fn run(args: Args) -> Result<()> {
         eprintln!("ringbolt: warning: {warning}");
         comments += &comment(warning);
     }
-    let Some(way_round) = supervisor::way_round(&config) else { return super::print(&format!("{comments}\n{body}")) };
+    let Some(bypass) = supervisor::find_auth_bypass(&config) else {
+        return super::print(&format!("{comments}\n{body}"));
+    };
     // Only the operator can choose among the fixes, so the result is printed for editing.
-    let refusal = format!("the result will not load until this is mended: {way_round}");
+    let refusal = format!("the result will not load until this is mended: {bypass}");
     super::print(&format!("{comments}{}\n{body}", comment(&refusal)))?;
     bail!(refusal)
 }

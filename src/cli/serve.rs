@@ -65,8 +65,8 @@ impl Source for Args {
 /// allow it.
 fn load_file(path: &Path, disk: &dyn Disk) -> Result<Config> {
     let config = native::load(path, disk)?;
-    if let Some(way_round) = supervisor::way_round(&config) {
-        bail!("{}: {way_round}", path.display());
+    if let Some(bypass) = supervisor::find_auth_bypass(&config) {
+        bail!("{}: {bypass}", path.display());
     }
     Ok(config)
 }

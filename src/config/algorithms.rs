@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+/// A TLS version that Ringbolt speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Version {
     Tls12,
@@ -31,6 +32,7 @@ impl FromStr for Version {
     }
 }
 
+/// A cipher suite, with both of its usual names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cipher {
     /// The number in IANA's registry.
@@ -81,6 +83,7 @@ impl FromStr for Cipher {
     }
 }
 
+/// A key exchange group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Group {
     X25519MlKem768,

@@ -1,4 +1,4 @@
-//! Settings of one listener and its routes, and their defaults.
+//! Defines the settings of a listener and its routes, with their defaults. The parsers have validated every value.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::algorithms::{Cipher, Group, Version};
 use super::shared_list::SharedList;
 
+/// One address that accepts clients, with its routes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Listener {
     pub address: SocketAddr,
@@ -20,7 +21,7 @@ pub struct Listener {
     pub accept_proxy: bool,
     /// Who may send a PROXY header.
     pub trusted_proxies: Vec<IpNet>,
-    /// For connections that no route claims.
+    /// This serves the connections that no route claims.
     pub service: Service,
     pub routes: Vec<Route>,
 }
@@ -57,6 +58,7 @@ fn networks(texts: &[&str]) -> Vec<IpNet> {
     texts.iter().map(|text| text.parse().expect("the networks above are well formed")).collect()
 }
 
+/// The options of a listening socket, which accepted sockets inherit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SocketOptions {
     /// Unless set, `[::]` takes IPv4 too, if no other listener has the same port on IPv4.
@@ -83,6 +85,7 @@ impl Default for SocketOptions {
     }
 }
 
+/// The TLS settings that all of a listener's routes share.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tls {
     pub versions: Vec<Version>,
@@ -106,13 +109,14 @@ impl Default for Tls {
     }
 }
 
+/// A service, and the server names and protocols that select it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     /// Lower case, exact or `*.` wildcard. A route with neither names nor protocols takes its certificates' names.
     pub names: Vec<String>,
     /// If not empty, the client must offer one of these by ALPN.
     pub protocols: Vec<String>,
-    /// Whole: what the route left out has been filled in from its listener.
+    /// What the route left out has been filled in from its listener.
     pub service: Service,
 }
 
@@ -132,6 +136,7 @@ impl Service {
     }
 }
 
+/// Where a certificate and the files that belong to it are.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CertSource {
     /// A file, a pipe or a folder.
@@ -148,6 +153,7 @@ impl CertSource {
     }
 }
 
+/// Where a private key is, if it is not with its certificate.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum KeySource {
     File(PathBuf),
@@ -182,6 +188,7 @@ impl fmt::Debug for KeySource {
     }
 }
 
+/// Which client certificates a service asks for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ClientAuth {
     pub ca: PathBuf,
@@ -190,6 +197,7 @@ pub struct ClientAuth {
     pub required: bool,
 }
 
+/// What answers a connection after its handshake.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[expect(clippy::large_enum_variant, reason = "there is one for each route, and no connection holds it")]
 pub enum Target {
@@ -201,6 +209,7 @@ pub enum Target {
     Refuse,
 }
 
+/// A folder that is served over HTTP.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Files {
     pub root: PathBuf,
@@ -208,6 +217,7 @@ pub struct Files {
     pub precompressed: bool,
 }
 
+/// A pool of backends, and how connections to them are made.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Backends {
     pub members: SharedList<Backend>,
@@ -234,6 +244,7 @@ impl Backends {
     }
 }
 
+/// One member of a pool.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Backend {
     pub address: BackendAddress,
@@ -241,6 +252,7 @@ pub struct Backend {
     pub backup: bool,
 }
 
+/// Where a backend listens. A name may stand for several addresses.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum BackendAddress {
     Ip(SocketAddr),
@@ -258,6 +270,7 @@ impl fmt::Display for BackendAddress {
     }
 }
 
+/// How a pool chooses a backend for a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Balance {
@@ -266,6 +279,7 @@ pub enum Balance {
     ClientHash,
 }
 
+/// How the backends of a pool are probed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HealthCheck {
     /// An HTTP `GET` of this path must get 2xx or 3xx. With none, connecting is enough.
@@ -300,6 +314,7 @@ pub enum ProxyField {
     ClientCert,
 }
 
+/// The settings of TLS towards a pool's backends.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct BackendTls {
     pub verify: bool,

@@ -23,6 +23,7 @@ pub trait Source {
     fn load(&self, disk: &dyn Disk) -> anyhow::Result<Loaded>;
 }
 
+/// A configuration as it was read, with its warnings.
 #[derive(Debug)]
 pub struct Loaded {
     pub config: Config,

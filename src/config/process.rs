@@ -1,4 +1,4 @@
-//! Settings of the whole process, and their defaults.
+//! Defines the settings of the whole process, with their defaults. The parsers have validated every value.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::listener::Listener;
 
+/// A whole configuration, with every default filled in.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
-    /// One for each allowed CPU unless set.
+    /// Unless this is set, there is one shard for each allowed CPU.
     pub shards: Option<usize>,
     pub pidfile: Option<PathBuf>,
     pub user: Option<String>,
@@ -36,6 +37,7 @@ impl Config {
     }
 }
 
+/// When connections move to kernel TLS.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ktls {
     pub mode: KtlsMode,
@@ -62,6 +64,7 @@ impl Default for Ktls {
     }
 }
 
+/// The values of `ktls`. The variants' comments are the help of `--ktls`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum KtlsMode {
@@ -73,10 +76,11 @@ pub enum KtlsMode {
     Off,
 }
 
+/// The time limits of connections, and of stopping.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Timeouts {
     pub handshake: Duration,
-    /// For each backend that is tried.
+    /// This applies to each backend that is tried.
     pub connect: Duration,
     pub idle: Duration,
     /// For the head of an HTTP request, from its first byte.
@@ -102,7 +106,7 @@ impl Default for Timeouts {
     }
 }
 
-/// For the whole process. What is not set is drawn from the descriptor limit.
+/// The limits of the whole process. What is not set is drawn from the descriptor limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Limits {
     pub connections: Option<usize>,
@@ -111,6 +115,7 @@ pub struct Limits {
     pub cached_files: Option<usize>,
 }
 
+/// How TLS sessions are kept for resumption.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sessions {
     /// Entries in each shard's cache.
@@ -133,10 +138,11 @@ impl Default for Sessions {
     }
 }
 
+/// Where the main log and the access log go.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Log {
     pub level: LogLevel,
-    /// Instead of standard error. Reopened on reload, and when it has been renamed.
+    /// This file replaces standard error. It is reopened on reload, and when it has been renamed.
     pub file: Option<PathBuf>,
     /// Also log to syslog, under this facility.
     pub syslog: Option<Facility>,
@@ -145,6 +151,7 @@ pub struct Log {
     pub access_format: AccessFormat,
 }
 
+/// The least severe messages that are logged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LogLevel {
@@ -156,6 +163,7 @@ pub enum LogLevel {
     Debug,
 }
 
+/// The form of the access log's lines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum AccessFormat {
@@ -185,6 +193,7 @@ impl std::str::FromStr for Facility {
     }
 }
 
+/// Whether and how often OCSP staples are fetched.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ocsp {
     /// Fetch staples from each certificate's responder.

@@ -1,4 +1,5 @@
-//! Remembers which files were read, to notice when they change, and what pipes gave, since they give it only once.
+//! Records which files a load has read, so that changes to them are noticed. It also keeps the contents of pipes,
+//! which can be read only once.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -26,7 +27,7 @@ const FEW_MISSING_FILES: usize = 256;
 /// The state of each path. `None` stands for a file that was looked for and not found.
 type Stamps = HashMap<PathBuf, Option<Stamp>>;
 
-/// Part of the upgrade message.
+/// What each pipe gave when it was read. This is part of the upgrade message, so its form must not change.
 #[derive(Clone, Default, Serialize)]
 pub struct Pipes(BTreeMap<PathBuf, (Stamp, Contents)>);
 
@@ -42,7 +43,7 @@ impl<'de> Deserialize<'de> for Pipes {
 pub struct Recorder<'a> {
     disk: &'a dyn Disk,
     pipes: Mutex<Pipes>,
-    /// Not once we serve: a pipe with no writer would hang the control thread.
+    /// This is false after the start, because a pipe with no writer would hang the control thread.
     may_read_pipes: bool,
     /// The paths to watch.
     seen: Mutex<Stamps>,

@@ -14,6 +14,7 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
 
+/// A blocking HTTP client with limits on time and on the size of a response.
 #[derive(Clone)]
 pub struct HttpClient {
     agent: Agent,

@@ -4,6 +4,7 @@ use std::fmt;
 
 use rustls::SignatureScheme;
 
+/// A key's algorithm, with its curve or its size in bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum KeyKind {
     Rsa(u32),
@@ -13,6 +14,7 @@ pub enum KeyKind {
     Ed25519,
 }
 
+/// How slow a key is, which decides whether it may sign on a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Signing {
     Fast,

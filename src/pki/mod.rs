@@ -1,4 +1,4 @@
-//! Certificates, keys, revocation and OCSP: loading them, checking them and keeping them fresh.
+//! Loads, checks and refreshes certificates, keys, CRLs and OCSP staples. Loading blocks, so no shard does it.
 
 pub mod certs;
 pub mod http_client;

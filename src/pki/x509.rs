@@ -1,4 +1,5 @@
-//! What Ringbolt needs to know about a certificate, and the signature check that certificates, CRLs and OCSP share.
+//! Parses certificates, and checks the signatures of certificates, CRLs and OCSP responses. It does no I/O, and its
+//! input may come from a peer.
 
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -19,7 +20,7 @@ use crate::pki::key_kind::KeyKind;
 pub static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> =
     LazyLock::new(|| rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms);
 
-/// Read from a certificate of any version. Nothing here says that it is to be trusted.
+/// The fields of a certificate of any version. Nothing here says that it is to be trusted.
 #[derive(Clone, Debug)]
 pub struct CertInfo {
     pub der: CertificateDer<'static>,
@@ -42,7 +43,7 @@ impl CertInfo {
     /// Ignores what follows the certificate, such as OpenSSL's trust settings.
     pub fn parse(der: &[u8]) -> Option<Self> {
         let (rest, parsed) = X509Certificate::from_der(der).ok()?;
-        let mut facts = Self {
+        let mut info = Self {
             der: der[..der.len() - rest.len()].to_vec().into(),
             subject: Name::new(parsed.subject()),
             issuer: Name::new(parsed.issuer()),
@@ -58,11 +59,13 @@ impl CertInfo {
             key_id: None,
             issuer_key_id: None,
         };
-        parsed.extensions().iter().for_each(|extension| facts.note(extension.parsed_extension()));
-        Some(facts)
+        for extension in parsed.extensions() {
+            info.read_extension(extension.parsed_extension());
+        }
+        Some(info)
     }
 
-    fn note(&mut self, extension: &ParsedExtension<'_>) {
+    fn read_extension(&mut self, extension: &ParsedExtension<'_>) {
         match extension {
             ParsedExtension::SubjectAlternativeName(names) => {
                 self.dns_names.extend(names.general_names.iter().filter_map(|name| match name {
@@ -96,7 +99,7 @@ impl CertInfo {
         names.filter(|name| seen.insert(name.clone())).collect()
     }
 
-    /// By names and key identifiers alone, which is enough to order a chain.
+    /// Compares names and key identifiers alone, which is enough to order a chain.
     pub fn names_as_issuer(&self, other: &Self) -> bool {
         let keys_differ = matches!((&self.issuer_key_id, &other.key_id), (Some(wanted), Some(id)) if wanted != id);
         self.issuer == other.subject && !keys_differ
@@ -110,7 +113,7 @@ impl CertInfo {
         self.names_as_issuer(self)
     }
 
-    /// `openssl req -x509` marks a self-signed server certificate as a CA too, so the names have a say.
+    /// `openssl req -x509` marks a self-signed server certificate as a CA too, so the names are checked as well.
     pub fn is_only_an_authority(&self) -> bool {
         let is_host = |name: &String| name == "localhost" || name.contains('.') && !name.contains(' ');
         let serves_itself = self.is_self_issued() && self.common_name.as_ref().is_some_and(is_host);
@@ -162,13 +165,14 @@ impl PartialEq for Name {
     }
 }
 
-/// Quoted and escaped, since a client may have chosen it.
+/// The name is quoted and escaped, since a client may have chosen it.
 impl std::fmt::Display for Name {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:?}", self.text.chars().take(200).collect::<String>())
     }
 }
 
+/// A public key, with the identifier of its algorithm.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PublicKey {
     algorithm: Vec<u8>,

@@ -1,4 +1,4 @@
-//! What the privileged helper will do. It assumes that the serving process may have been taken over.
+//! Decides what the privileged helper will do. It assumes that the serving process may have been taken over.
 
 use std::collections::HashSet;
 use std::net::SocketAddr;

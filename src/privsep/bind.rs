@@ -1,4 +1,4 @@
-//! Makes listening sockets.
+//! Creates listening sockets and sets their options. Only the binding may need root.
 
 use std::io;
 use std::net::SocketAddr;
@@ -10,14 +10,15 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use crate::config::SocketOptions;
 use crate::sys;
 
+/// How a listening socket is to be bound.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Binding {
     pub ipv6_only: bool,
-    /// One of a group on this port, with a socket for each shard.
+    /// The socket is one of a `SO_REUSEPORT` group, which has a socket for each shard.
     pub reuse_port: bool,
-    /// First make sure that nobody has the port: another Ringbolt's group would let us join it unnoticed.
+    /// The port is first checked to be free, because another Ringbolt's group could be joined unnoticed.
     pub must_be_free: bool,
-    /// Joins a group that serves. It listens only once it is tuned: if a start failed, its queue would be reset.
+    /// The socket joins a group that serves, and listens only once it is tuned. A failed start would reset its queue.
     pub waits: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Giving up root.
+//! Gives up root. Names are looked up at start, because a chroot hides the user database.
 
 use std::ffi::CString;
 use std::path::PathBuf;
@@ -9,16 +9,18 @@ use nix::unistd::{self, Gid, Group, Uid, User};
 use crate::config::Config;
 use crate::sys::process;
 
+/// The user, groups and chroot that the serving process changes to.
 pub struct Identity {
     user: Option<Uid>,
-    /// The main one first.
+    /// The primary group comes first.
     groups: Vec<Gid>,
     chroot: Option<PathBuf>,
 }
 
 impl Identity {
     pub fn look_up(config: &Config) -> Result<Self> {
-        let (mut user, mut groups) = (None, Vec::new());
+        let mut user = None;
+        let mut groups = Vec::new();
         if let Some(name) = &config.group {
             let group = Group::from_name(name)?.map(|group| group.gid).or(name.parse().ok().map(Gid::from_raw));
             groups.push(group.with_context(|| format!("there is no group {name:?}: create it, or name another"))?);
@@ -37,13 +39,13 @@ impl Identity {
         Ok(Self { user, groups, chroot: config.chroot.clone() })
     }
 
-    /// Whether [`Self::assume`] takes away what a reload or upgrade needs.
-    pub fn is_a_drop(&self) -> bool {
+    /// Whether [`Self::apply`] takes away what a reload or upgrade needs.
+    pub fn drops_privileges(&self) -> bool {
         self.chroot.is_some() || self.user.is_some_and(|user| user != unistd::geteuid())
     }
 
     /// The C library carries the change to every thread.
-    pub fn assume(&self) -> Result<()> {
+    pub fn apply(&self) -> Result<()> {
         const HINT: &str = "start as root, or remove user, group and chroot";
         if let Some(folder) = &self.chroot {
             let entered = std::os::unix::fs::chroot(folder).and_then(|()| std::env::set_current_dir("/"));

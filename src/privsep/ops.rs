@@ -1,4 +1,4 @@
-//! Carries requests out, in the serving process or in its helper.
+//! Performs privileged requests, in the serving process or in its helper. The caller has decided that they are allowed.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -22,14 +22,15 @@ use crate::config::watch::{Pipes, folder_of};
 use crate::sys::disk::{Disk, LocalDisk, Stamp};
 use crate::sys::process;
 
+/// Performs requests without checking them. In the helper, the allowlist is consulted first.
 pub struct PrivilegedOps {
     server: u32,
     pidfile: Option<PathBuf>,
-    /// As we were started, links not followed: an upgrade may have swapped one.
+    /// The program's path as it was started. Links are not resolved, because an upgrade may swap one.
     program: PathBuf,
-    /// Those that the configuration itself came from.
+    /// The pipes that the configuration itself was read from.
     pipes: Pipes,
-    /// A pidfd.
+    /// A pidfd of the successor, while there is one.
     successor: Option<OwnedFd>,
 }
 
@@ -70,7 +71,9 @@ impl PrivilegedOps {
             Request::RemovePidfile => {
                 let is_ours =
                     |path: &&PathBuf| fs::read_to_string(path).is_ok_and(|text| text.trim().parse() == Ok(self.server));
-                self.pidfile.iter().filter(is_ours).try_for_each(fs::remove_file)?;
+                if let Some(path) = self.pidfile.as_ref().filter(is_ours) {
+                    fs::remove_file(path)?;
+                }
             }
             Request::StartSuccessor => descriptor = Some(self.start_successor()?.into()),
             Request::SignalSuccessor(number) => {
@@ -106,7 +109,7 @@ impl PrivilegedOps {
         self.successor =
             Some(started.map_err(|error| io::Error::other(format!("{}: {error}", self.program.display())))?);
         drop(theirs);
-        // If it has gone already, the hand-over that follows says so.
+        // If the successor has exited already, sending the state to it reports that.
         let _ = greeting::send(&ours, &self.pipes);
         Ok(ours)
     }
@@ -135,7 +138,7 @@ fn open_log(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
-/// By renaming, so that no reader ever finds it empty; in place where only the file itself is writable.
+/// Renames a new file into place, so that no reader finds it empty. If the folder is not writable, overwrites it.
 fn write_pidfile(path: &Path, pid: u32) -> io::Result<()> {
     let folder = folder_of(path);
     let is_special = fs::metadata(path).is_ok_and(|found| !found.is_file());

@@ -5,7 +5,7 @@ use anyhow::{Result, anyhow};
 use crate::config::{Ktls, KtlsMode};
 use crate::transport::ktls::probe::KtlsSupport;
 
-/// Says what applies, or why `always` cannot.
+/// Describes when kernel TLS is used. It fails if the mode is `always` and the kernel cannot do it.
 pub fn describe(settings: &Ktls, kernel: &KtlsSupport) -> Result<String> {
     const NO_REKEY: &str = "this kernel cannot change keys (Linux 6.14 can)";
     let when = match (settings.mode, &kernel.lack) {

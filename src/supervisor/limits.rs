@@ -1,30 +1,31 @@
-//! The limits in force: those that are set, and for the rest what the descriptor limit allows.
+//! Derives the limits in force. Those that are not configured are drawn from the descriptor limit.
 
-use crate::config::{Config, Target};
+use crate::config::{Config, Service, Target};
 use crate::service::frontend::Limits;
 
 /// Downloads of this many different files need not take a connection's place.
 const SPARE_FILES: usize = 16;
 
-/// With a warning if the descriptors cannot hold what is set.
+/// Also returns a warning if there are too few descriptors for the configured number of connections.
 pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Option<String>) {
     let descriptors = descriptors.min(1 << 30) as usize;
-    let targets = || config.listeners.iter().flat_map(|listener| listener.services()).map(|service| &service.target);
+    let targets = || config.services().map(|service| &service.target);
     let serves_files = targets().any(|target| matches!(target, Target::Files(_)));
-    let each = if targets().any(|target| matches!(target, Target::Backends(_))) { 2 } else { 1 };
+    let per_connection = if targets().any(|target| matches!(target, Target::Backends(_))) { 2 } else { 1 };
     let cached_files = config.limits.cached_files.unwrap_or((descriptors / 32).min(8192));
     let lookups_per_shard = ((descriptors / 256).min(4096) / shards).max(4);
     let has_siblings = targets().any(|target| matches!(target, Target::Files(files) if files.precompressed));
     let per_lookup = if has_siblings { 4 } else { usize::from(serves_files) };
     let looked_up = (cached_files + shards * lookups_per_shard) * per_lookup;
-    let is_checked = |service: &crate::config::Service| matches!(&service.target, Target::Backends(pool) if pool.health_check.is_some());
-    let has_checks = config.listeners.iter().flat_map(|listener| listener.services()).any(is_checked);
+    let is_checked =
+        |service: &Service| matches!(&service.target, Target::Backends(pool) if pool.health_check.is_some());
+    let has_checks = config.services().any(is_checked);
     let checks = if has_checks { crate::upstream::monitor::max_open_checks(descriptors) } else { 0 };
-    // Rings, listeners, logs, scrapes, health checks, and files being reloaded.
-    let own = 80 + SPARE_FILES + shards * (12 + config.listeners.len()) + looked_up + checks;
-    let room = (descriptors - own.min(descriptors / 2)) / each;
+    // These are reserved for rings, listeners, logs, scrapes, health checks, and files being reloaded.
+    let reserved = 80 + SPARE_FILES + shards * (12 + config.listeners.len()) + looked_up + checks;
+    let room = (descriptors - reserved.min(descriptors / 2)) / per_connection;
     let connections = config.limits.connections.unwrap_or(room);
-    let budget = connections.max(room).saturating_mul(each).saturating_add(SPARE_FILES);
+    let budget = connections.max(room).saturating_mul(per_connection).saturating_add(SPARE_FILES);
     // Each of a client's connections could download a different file.
     let usable = connections.min(budget / 2);
     let limits = Limits {

@@ -1,4 +1,4 @@
-//! The listening sockets. They outlive reloads and upgrades, because closing one resets the clients in its queue.
+//! Holds the listening sockets. They outlive reloads and upgrades, because closing one resets the clients in its queue.
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,28 +13,30 @@ use crate::privsep;
 use crate::privsep::{Binding, PrivilegedClient, Request};
 use crate::sys::process;
 
+/// The listening sockets of one address, usually one for each shard.
 #[derive(Clone)]
 pub struct Port {
-    /// As configured.
+    /// This is the configured address, so its port may be zero.
     pub address: SocketAddr,
     pub sockets: Vec<Arc<OwnedFd>>,
-    /// From the service manager: one socket, which no other can join.
+    /// The service manager passed this one socket, and no other can join its port.
     pub is_activated: bool,
 }
 
+/// All the listening sockets that the process holds.
 #[derive(Clone, Default)]
 pub struct Ports {
-    /// In the order of the configuration.
+    /// These are in the order of the configuration.
     pub listeners: Vec<Port>,
     pub admin: Option<Port>,
-    /// Handed to us and not in use.
+    /// These were inherited, and no listener uses them.
     pub spare: Vec<Port>,
 }
 
 impl Ports {
     pub fn activated() -> Result<Self> {
         let mut spare = Vec::new();
-        // As in sd_listen_fds(3).
+        // The variables are those of sd_listen_fds(3).
         let variable = |name| std::env::var(name).ok()?.parse::<u32>().ok();
         let count = variable("LISTEN_FDS").filter(|_| variable("LISTEN_PID") == Some(std::process::id()));
         for number in (3..).take(count.unwrap_or(0) as usize) {
@@ -58,15 +60,15 @@ impl Ports {
         self.listeners.iter().chain(&self.admin).chain(&self.spare)
     }
 
-    /// What `config` needs, with every socket of ours that still serves. Nothing of ours changes.
-    pub fn for_config(&self, config: &Config, shards: usize, host: &PrivilegedClient) -> Result<Self> {
+    /// Returns the ports that `config` needs, reusing open sockets and binding the rest. `self` is unchanged.
+    pub fn for_config(&self, config: &Config, shards: usize, privileged: &PrivilegedClient) -> Result<Self> {
         let mut unused: Vec<Port> = self.all().cloned().collect();
         let mut ports = Self::default();
         // Where several have port zero, only their order tells them apart, and the admin address is the last.
         if let Some(address) = config.admin {
             unused.reverse();
             let is_moved = |old: &Port| old.address != address && old.address.port() == address.port();
-            let mut port = claim(&mut unused, address).filled(1, Binding::default(), host).context(
+            let mut port = claim(&mut unused, address).bind_missing(1, Binding::default(), privileged).context(
                 match self.admin.iter().chain(&self.spare).any(is_moved) {
                     true => "admin.listen can move to another address with the same port only by a restart",
                     false => "admin.listen",
@@ -84,7 +86,7 @@ impl Ports {
                 must_be_free: !is_ours,
                 ..Binding::default()
             };
-            ports.listeners.push(claim(&mut unused, listener.address).filled(shards, binding, host)?);
+            ports.listeners.push(claim(&mut unused, listener.address).bind_missing(shards, binding, privileged)?);
         }
         ports.spare = unused.into_iter().filter(|port| port.is_activated).collect();
         Ok(ports)
@@ -104,27 +106,31 @@ impl Ports {
 }
 
 impl Port {
-    /// With the real port where zero was configured.
+    /// Returns the bound address, which has the real port where zero was configured.
     pub fn bound(&self) -> Option<SocketAddr> {
         SockRef::from(self.sockets.first()?).local_addr().ok()?.as_socket()
     }
 
-    fn filled(mut self, count: usize, mut binding: Binding, host: &PrivilegedClient) -> Result<Self> {
+    fn bind_missing(mut self, count: usize, mut binding: Binding, privileged: &PrivilegedClient) -> Result<Self> {
         binding.waits = !self.sockets.is_empty();
         while self.sockets.len() < count && !self.is_activated {
             let address = self.bound().unwrap_or(self.address);
             if let Some(first) = self.sockets.first() {
-                (binding.must_be_free, binding.ipv6_only) = (false, SockRef::from(first).only_v6().unwrap_or(false));
+                binding.must_be_free = false;
+                binding.ipv6_only = SockRef::from(first).only_v6().unwrap_or(false);
             }
             self.sockets.push(
-                host.descriptor(Request::Bind(address, binding)).map_err(|error| explain(address, &error))?.into(),
+                privileged
+                    .descriptor(Request::Bind(address, binding))
+                    .map_err(|error| explain(address, &error))?
+                    .into(),
             );
         }
         Ok(self)
     }
 
-    /// Shard `index`'s sockets, and whether it shares them. After an upgrade to fewer shards it has several.
-    pub fn share_of(&self, index: usize, shards: usize) -> impl Iterator<Item = (Arc<OwnedFd>, bool)> {
+    /// Returns a shard's sockets, and whether it shares them. After an upgrade to fewer shards it has several.
+    pub fn sockets_of_shard(&self, index: usize, shards: usize) -> impl Iterator<Item = (Arc<OwnedFd>, bool)> {
         let is_shared = self.sockets.len() < shards;
         let own = self.sockets.iter().enumerate().filter(move |(number, _)| is_shared || number % shards == index);
         own.map(move |(_, socket)| (socket.clone(), is_shared))

@@ -15,6 +15,7 @@ use crate::telemetry::access;
 use crate::telemetry::log;
 use crate::telemetry::log::LogFileError;
 
+/// The open main and access log files, with the settings that name them.
 pub struct Logs {
     settings: Log,
     main: Option<Arc<File>>,
@@ -22,12 +23,12 @@ pub struct Logs {
 }
 
 impl Logs {
-    pub fn open(settings: &Log, host: &PrivilegedClient) -> Result<Self> {
+    pub fn open(settings: &Log, privileged: &PrivilegedClient) -> Result<Self> {
         let open = |path: &PathBuf| {
             let opened = if is_stdout(path) {
                 io::stdout().as_fd().try_clone_to_owned()
             } else {
-                host.descriptor(Request::OpenLog(path.into()))
+                privileged.descriptor(Request::OpenLog(path.into()))
             };
             opened.map(|file| Arc::new(file.into())).map_err(|cause| LogFileError { path: path.clone(), cause })
         };
@@ -47,17 +48,17 @@ impl Logs {
         }
     }
 
-    pub fn follow_rotation(&mut self, host: &PrivilegedClient) {
+    pub fn follow_rotation(&mut self, privileged: &PrivilegedClient) {
         let has_moved = |(path, file): (&Option<PathBuf>, &Option<Arc<File>>)| {
             let Some((path, Ok(held))) =
                 path.as_ref().filter(|path| !is_stdout(path)).zip(file.as_ref().map(|file| file.metadata()))
             else {
                 return false;
             };
-            held.is_file() && !host.stamp(path).is_ok_and(|stamp| stamp.is_same_file(&Stamp::from(&held)))
+            held.is_file() && !privileged.stamp(path).is_ok_and(|stamp| stamp.is_same_file(&Stamp::from(&held)))
         };
         if [(&self.settings.file, &self.main), (&self.settings.access, &self.access)].into_iter().any(has_moved)
-            && let Ok(reopened) = Self::open(&self.settings, host)
+            && let Ok(reopened) = Self::open(&self.settings, privileged)
         {
             *self = reopened;
             self.install();
@@ -65,7 +66,7 @@ impl Logs {
     }
 }
 
-/// Creates nothing.
+/// Checks that the logs' folders exist, without creating a file.
 pub fn check(settings: &Log) -> Result<(), LogFileError> {
     for path in [&settings.file, &settings.access].into_iter().flatten().filter(|path| !is_stdout(path)) {
         let folder = path.parent().unwrap_or(path).join(".");

@@ -1,6 +1,7 @@
-//! The process around the shards: start, signals, reload, upgrade, health and the admin address.
+//! Runs the process around the shards: start, signals, reload, upgrade and drain.
 //!
-//! Whatever waits for a disk, DNS or another process happens here, and shards are sent the immutable result.
+//! Whatever waits for a disk, DNS or another process happens on the control thread, and the shards are sent the
+//! immutable result.
 
 mod ktls_policy;
 mod limits;
@@ -20,7 +21,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-pub use self::plan::guards::way_round;
+pub use self::plan::guards::find_auth_bypass;
 use self::plan::review;
 use crate::config::{KtlsMode, Loaded, LogLevel, Source};
 use crate::pki::certs::Certificate;
@@ -36,6 +37,7 @@ pub fn serve(source: &dyn Source, on_ready: &dyn Fn(&[SocketAddr]) -> Result<()>
     served
 }
 
+/// What `ringbolt check` reports about a configuration that loads.
 pub struct Checked {
     /// What cannot work, though `serve` would start and serve the rest.
     pub faults: Vec<String>,
@@ -57,7 +59,7 @@ pub fn check(source: &dyn Source) -> Result<Checked> {
     warnings.extend(plan.review.warnings);
     let mut faults = plan.review.faults;
     faults.extend(review::out_of_date(&plan.certificates, SystemTime::now()));
-    // Only warnings, since a configuration is often checked on another host, or before its service has started.
+    // These are only warnings, since a configuration is often checked on another host, or before its first start.
     if config.ktls.mode == KtlsMode::Always {
         let refusal = ktls_policy::describe(&config.ktls, &KtlsSupport::probe()).err();
         warnings.extend(refusal.map(|refusal| format!("it would not start on this host: {refusal}")));

@@ -1,4 +1,4 @@
-//! What is in force, and how it is replaced: prepare everything, which may fail, then commit, which cannot.
+//! Holds the configuration in force, and replaces it in two steps: prepare, which may fail, and commit, which cannot.
 
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, SystemTime};
@@ -25,9 +25,10 @@ use crate::telemetry::catalog::*;
 use crate::tls::tickets::Rotator;
 use crate::upstream::monitor::Monitor;
 
+/// The configuration in force, with the shards, sockets and background work that carry it out.
 pub struct RunningConfig {
     pub config: Config,
-    pub host: PrivilegedClient,
+    pub privileged: PrivilegedClient,
     pub planner: Planner,
     pub shared: Arc<ProcessContext>,
     pub shards: Vec<Shard>,
@@ -46,6 +47,7 @@ pub struct RunningConfig {
     pub has_lost_helper: bool,
 }
 
+/// A configuration that has been loaded and bound, so that committing it cannot fail.
 pub struct Change {
     pub config: Config,
     pub plan: Plan,
@@ -54,28 +56,30 @@ pub struct Change {
 
 impl RunningConfig {
     pub fn reload(&mut self, source: &dyn Source) {
-        let _ = self.host.perform(Request::Notify(Notice::Reloading));
+        let _ = self.privileged.perform(Request::Notify(Notice::Reloading));
         let result = self.try_reload(source);
         self.reload_status.report_reload(result);
-        let _ = self.host.perform(Request::Notify(Notice::Ready));
+        let _ = self.privileged.perform(Request::Notify(Notice::Ready));
     }
 
     fn try_reload(&mut self, source: &dyn Source) -> Result<()> {
-        self.host.perform(Request::RereadConfig)?;
-        let disk = Recorder::for_reload(&self.host, &self.pipes);
+        self.privileged.perform(Request::RereadConfig)?;
+        let disk = Recorder::for_reload(&self.privileged, &self.pipes);
         let Loaded { mut config, warnings } = source.load(&disk)?;
         disk.take_watch();
         disk.prefetch(&self.watch);
-        let fixed = keep_fixed(&self.config, &mut config);
+        let fixed = restore_fixed_settings(&self.config, &mut config);
         let policy = ktls_policy::describe(&config.ktls, &self.shared.kernel)?;
         let plan = self.planner.plan(&config, &disk, LoadMode::Load)?;
-        let logs = Logs::open(&config.log, &self.host)?;
-        let ports = self.ports.for_config(&config, self.shards.len(), &self.host)?;
+        let logs = Logs::open(&config.log, &self.privileged)?;
+        let ports = self.ports.for_config(&config, self.shards.len(), &self.privileged)?;
 
         self.watch = disk.take_watch();
         self.logs = logs;
         self.logs.install();
-        warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        for warning in &warnings {
+            log::warn!("{warning}");
+        }
         if !fixed.is_empty() {
             log::warn!("a reload cannot change {}: upgrade (USR2) or restart for that", fixed.join(", "));
         }
@@ -87,18 +91,18 @@ impl RunningConfig {
     }
 
     /// The configuration file is not read again: an edit of that waits for the operator's signal.
-    pub fn follow_files(&mut self) {
+    pub fn reload_changed_files(&mut self) {
         if self.has_lost_helper {
             return;
         }
-        let changed = self.watch.scan(&self.host);
+        let changed = self.watch.scan(&self.privileged);
         // A new plan logs the expiry, and drops the sessions with backends, which are not verified again.
         let has_expired = self.trust_deadline.take_if(|deadline| *deadline < SystemTime::now()).is_some();
         let is_retry = changed.is_none() && !has_expired;
         if is_retry && !self.reload_status.take_retry(Instant::now()) {
             return;
         }
-        let disk = Recorder::for_reload(&self.host, &self.pipes);
+        let disk = Recorder::for_reload(&self.privileged, &self.pipes);
         disk.prefetch(&self.watch);
         let planned = self.planner.plan(&self.config, &disk, LoadMode::FileChanged);
         let watch = disk.take_watch();
@@ -126,7 +130,7 @@ impl RunningConfig {
         self.trust_deadline = plan.review.trust_deadline;
         CONNECTIONS_LIMIT.gauge(&[]).set(limits.connections as f64);
         HANDSHAKES_LIMIT.gauge(&[]).set((limits.handshakes_per_shard * self.shards.len()) as f64);
-        self.reload_status.note_bad_files(plan.bad_files.len());
+        self.reload_status.set_bad_files(plan.bad_files.len());
 
         let now = unix_seconds(SystemTime::now());
         self.rotator.use_file(plan.ticket_keys);
@@ -135,7 +139,7 @@ impl RunningConfig {
         self.planner.commit(plan.targets, &plan.groups);
         self.stapler.watch(config.ocsp, plan.certificates.clone());
         if plan.has_new_groups {
-            self.monitor.update(&plan.groups, &self.planner.directory);
+            self.monitor.update(&plan.groups, &self.planner.registry);
         }
         self.status.in_force.store(Arc::new(InForce {
             certificates: plan.certificates,
@@ -172,19 +176,19 @@ impl RunningConfig {
 
     /// Returns once the shards accept from `self.ports` and from nothing else.
     pub fn listen(&self, frontends: &[Arc<Frontend>]) {
-        let (receipt, all_done) = mpsc::channel();
+        let (acknowledge, acknowledged) = mpsc::channel();
         for (index, shard) in self.shards.iter().enumerate() {
-            let entrances = self.ports.listeners.iter().zip(frontends).flat_map(|(port, frontend)| {
-                port.share_of(index, self.shards.len()).map(|(socket, is_shared)| ListenerSpec {
+            let specs = self.ports.listeners.iter().zip(frontends).flat_map(|(port, frontend)| {
+                port.sockets_of_shard(index, self.shards.len()).map(|(socket, is_shared)| ListenerSpec {
                     socket,
                     is_shared,
                     frontend: frontend.clone(),
                 })
             });
-            shard.tell(Command::Listen(entrances.collect(), receipt.clone()));
+            shard.tell(Command::Listen(specs.collect(), acknowledge.clone()));
         }
-        drop(receipt);
-        let _ = all_done.recv_timeout(Duration::from_secs(30));
+        drop(acknowledge);
+        let _ = acknowledged.recv_timeout(Duration::from_secs(30));
     }
 
     fn serve_admin(&mut self) {
@@ -201,7 +205,7 @@ impl RunningConfig {
 
     /// Reports the death of the privileged helper. Clients are still served, so `/readyz` does not fail.
     pub fn check_helper(&mut self) {
-        let Some(is_alive) = self.host.is_helper_alive() else { return };
+        let Some(is_alive) = self.privileged.is_helper_alive() else { return };
         HELPER_UP.gauge(&[]).set(u8::from(is_alive));
         if !is_alive && !self.has_lost_helper {
             self.has_lost_helper = true;
@@ -221,13 +225,13 @@ impl RunningConfig {
             store.keys.store(self.rotator.keys(&self.config.sessions, now).into());
         }
         store.caches.tend(self.config.sessions.cache_size, now);
-        self.logs.follow_rotation(&self.host);
+        self.logs.follow_rotation(&self.privileged);
         crate::telemetry::registry::upkeep();
     }
 }
 
-/// Puts back what only a new process can change, and names it.
-fn keep_fixed(old: &Config, new: &mut Config) -> Vec<&'static str> {
+/// Restores the settings that only a new process can change, and returns the names of those that differed.
+fn restore_fixed_settings(old: &Config, new: &mut Config) -> Vec<&'static str> {
     let mut fixed = Vec::new();
     macro_rules! keep {
         ($($key:ident),*) => {$(

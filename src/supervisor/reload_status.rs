@@ -1,23 +1,24 @@
-//! How the last reloads went: for the log, for the metrics, and to know when to try again.
+//! Reports each reload in the log and the metrics, and decides when files that failed are tried again.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 
+use crate::sys::backoff::Backoff;
 use crate::sys::clock::unix_seconds;
 use crate::telemetry::catalog::{CERTIFICATE_FILES_SKIPPED, LAST_RELOAD_SUCCESSFUL, LAST_RELOAD_TIME, RELOADS};
 
-const FIRST_PAUSE: Duration = Duration::from_secs(2);
-const MAX_PAUSE: Duration = Duration::from_secs(60);
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(60));
 
+/// The result of the last reloads, and the timer for retrying files that failed.
 #[derive(Default)]
 pub struct ReloadStatus {
-    /// Kept apart, so that a renewed certificate does not hide a refused configuration.
+    /// The two failures are kept apart, so that a renewed certificate does not hide a refused configuration.
     config_failed: bool,
     files_failed: bool,
     bad_files: usize,
-    /// When, and after what pause.
-    retry: Option<(Instant, Duration)>,
+    /// The time of the next retry, and the back-off for the one after it.
+    retry: Option<(Instant, Backoff)>,
 }
 
 impl ReloadStatus {
@@ -28,7 +29,8 @@ impl ReloadStatus {
     }
 
     pub fn report_files(&mut self, result: Result<()>, cause: &str) {
-        (self.files_failed, self.retry) = (result.is_err(), None);
+        self.files_failed = result.is_err();
+        self.retry = None;
         self.report(result, &format!("certificates and keys, since {cause}"));
     }
 
@@ -42,12 +44,14 @@ impl ReloadStatus {
     }
 
     pub fn publish(&self) {
-        ["ok", "failed"].into_iter().for_each(|result| RELOADS.counter(&[("result", result)]).increment(0));
+        for result in ["ok", "failed"] {
+            RELOADS.counter(&[("result", result)]).increment(0);
+        }
         LAST_RELOAD_SUCCESSFUL.gauge(&[]).set(u8::from(!self.config_failed && !self.files_failed));
         LAST_RELOAD_TIME.gauge(&[]).set(unix_seconds(SystemTime::now()) as f64);
     }
 
-    pub fn note_bad_files(&mut self, count: usize) {
+    pub fn set_bad_files(&mut self, count: usize) {
         self.bad_files = count;
         CERTIFICATE_FILES_SKIPPED.gauge(&[]).set(count as f64);
     }
@@ -58,8 +62,9 @@ impl ReloadStatus {
         if !self.files_failed && self.bad_files == 0 {
             self.retry = None;
         } else if is_due || self.retry.is_none() {
-            let pause = self.retry.map_or(FIRST_PAUSE, |(_, pause)| (2 * pause).min(MAX_PAUSE));
-            self.retry = Some((now + pause, pause));
+            let mut backoff = self.retry.map_or(RETRY_BACKOFF, |(_, backoff)| backoff);
+            let delay = backoff.next_delay();
+            self.retry = Some((now + delay, backoff));
         }
         is_due && self.retry.is_some()
     }
@@ -75,7 +80,8 @@ mod tests {
 
     #[test]
     fn retries_back_off_and_end_with_the_trouble() {
-        let (mut reload_status, start) = (ReloadStatus { bad_files: 1, ..ReloadStatus::default() }, Instant::now());
+        let mut reload_status = ReloadStatus { bad_files: 1, ..ReloadStatus::default() };
+        let start = Instant::now();
         let mut retries = |bad_files, seconds: std::ops::Range<u64>| {
             reload_status.bad_files = bad_files;
             seconds.filter(|&second| reload_status.take_retry(start + Duration::from_secs(second))).collect::<Vec<_>>()

@@ -1,4 +1,5 @@
-//! The control thread's loop: signals in; reload, upgrade or drain out.
+//! Runs the control thread's loop, which turns signals into a reload, an upgrade or a drain. It never touches a
+//! connection: the shards are sent commands.
 
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering;
@@ -19,26 +20,29 @@ use crate::telemetry::catalog::UPGRADE_FAILURES;
 const TICK: Duration = Duration::from_secs(1);
 const DRAIN_TICK: Duration = Duration::from_millis(10);
 
+/// Something that the control thread must act on: a signal, or a report from another thread.
 pub enum Event {
     Reload,
     Upgrade,
     Stop,
-    /// With the successor's process id.
+    /// An upgrade has ended. A success carries the successor's process id.
     Upgraded(Result<u32>),
     ShardDied(usize),
 }
 
+/// Where the process is between serving and exiting.
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Serving,
-    /// Not ready, and accepting until then.
-    Leaving(Instant),
-    /// Until then, if there is a deadline.
+    /// `/readyz` fails, but clients are accepted until this time, so that balancers notice first.
+    DrainDelay(Instant),
+    /// No client is accepted. Open connections may finish until the deadline, if there is one.
     Draining(Option<Instant>),
 }
 
+/// The control thread's state machine. It owns the running configuration, and decides when to exit.
 pub struct Supervisor {
-    serving: RunningConfig,
+    running: RunningConfig,
     events: Sender<Event>,
     inbox: Receiver<Event>,
     phase: Phase,
@@ -46,31 +50,31 @@ pub struct Supervisor {
     is_upgrading: bool,
     has_successor: bool,
     /// Signals that come in a burst, or during an upgrade, become one reload after it.
-    owes_reload: bool,
+    has_pending_reload: bool,
 }
 
 impl Supervisor {
-    pub fn new(serving: RunningConfig, events: Sender<Event>, inbox: Receiver<Event>) -> Self {
-        serving.reload_status.publish();
+    pub fn new(running: RunningConfig, events: Sender<Event>, inbox: Receiver<Event>) -> Self {
+        running.reload_status.publish();
         UPGRADE_FAILURES.counter(&[]).increment(0);
         Self {
-            serving,
+            running,
             events,
             inbox,
             phase: Phase::Serving,
             is_stopping: false,
             is_upgrading: false,
             has_successor: false,
-            owes_reload: false,
+            has_pending_reload: false,
         }
     }
 
     pub fn run(mut self, source: &dyn Source) -> Result<()> {
         let served = self.serve(source);
         self.abort();
-        self.serving.admin = None;
+        self.running.admin = None;
         crate::admin::http::let_requests_finish();
-        let _ = self.serving.host.perform(Request::RemovePidfile);
+        let _ = self.running.privileged.perform(Request::RemovePidfile);
         served
     }
 
@@ -84,20 +88,20 @@ impl Supervisor {
             };
             let events: Vec<Event> = self.inbox.recv_timeout(wait).into_iter().chain(self.inbox.try_iter()).collect();
             events.into_iter().try_for_each(|event| self.handle(event))?;
-            let is_settled = self.phase == Phase::Serving && !self.is_upgrading;
-            if is_settled && std::mem::take(&mut self.owes_reload) {
-                self.serving.reload(source);
+            let is_idle = self.phase == Phase::Serving && !self.is_upgrading;
+            if is_idle && std::mem::take(&mut self.has_pending_reload) {
+                self.running.reload(source);
             }
             let now = Instant::now();
             if now >= next_tick {
-                self.serving.tick();
-                if is_settled {
-                    self.serving.follow_files();
+                self.running.tick();
+                if is_idle {
+                    self.running.reload_changed_files();
                 }
                 next_tick = Instant::now() + TICK;
             }
             match self.phase {
-                Phase::Leaving(until) if now >= until => self.drain(Some(self.serving.config.timeouts.drain)),
+                Phase::DrainDelay(until) if now >= until => self.drain(Some(self.running.config.timeouts.drain)),
                 Phase::Draining(_) if self.open() == 0 => return Ok(()),
                 Phase::Draining(Some(deadline)) if now >= deadline => return Ok(()),
                 _ => {}
@@ -113,7 +117,7 @@ impl Supervisor {
                     std::process::id()
                 );
             }
-            Event::Reload => self.owes_reload = true,
+            Event::Reload => self.has_pending_reload = true,
             Event::Upgrade if self.is_upgrading => log::warn!("an upgrade is under way already"),
             Event::Upgrade => self.start_upgrade().or_else(|error| self.handle(Event::Upgraded(Err(error))))?,
             Event::Upgraded(result) => self.end_upgrade(result),
@@ -126,9 +130,9 @@ impl Supervisor {
 
     fn start_upgrade(&mut self) -> Result<()> {
         ensure!(std::process::id() != 1, "a container ends with its first process; replace the container instead");
-        let RunningConfig { host, ports, rotator, pipes, status, .. } = &self.serving;
+        let RunningConfig { privileged, ports, rotator, pipes, status, .. } = &self.running;
         let channel =
-            UnixStream::from(host.descriptor(Request::StartSuccessor).context("cannot start the new process")?);
+            UnixStream::from(privileged.descriptor(Request::StartSuccessor).context("cannot start the new process")?);
         let certificates = &status.in_force.load().certificates;
         let inherited = InheritedState {
             ports: ports.clone(),
@@ -139,30 +143,31 @@ impl Supervisor {
         let events = self.events.clone();
         std::thread::Builder::new()
             .name("upgrade".into())
-            .spawn(move || drop(events.send(Event::Upgraded(inherited.hand_over(&channel)))))?;
+            .spawn(move || drop(events.send(Event::Upgraded(inherited.send_to(&channel)))))?;
         self.is_upgrading = true;
         Ok(())
     }
 
     fn end_upgrade(&mut self, result: Result<u32>) {
         self.is_upgrading = false;
-        let host = &self.serving.host;
+        let privileged = &self.running.privileged;
         match result {
             Ok(pid) => {
                 log::info!("process {pid} has taken over");
-                if self.owes_reload {
-                    let _ = host.perform(Request::SignalSuccessor(SIGHUP));
+                if self.has_pending_reload {
+                    let _ = privileged.perform(Request::SignalSuccessor(SIGHUP));
                 }
-                (self.has_successor, self.serving.admin) = (true, None);
+                self.has_successor = true;
+                self.running.admin = None;
                 if !self.is_stopping {
-                    self.drain(self.serving.config.timeouts.upgrade_drain);
+                    self.drain(self.running.config.timeouts.upgrade_drain);
                 }
             }
             Err(error) => {
-                let _ = host.perform(Request::KillSuccessor);
+                let _ = privileged.perform(Request::KillSuccessor);
                 if !self.is_stopping {
-                    // It may have got as far as the pidfile.
-                    let _ = host.perform(Request::WritePidfile);
+                    // The successor may have written the pidfile before it failed.
+                    let _ = privileged.perform(Request::WritePidfile);
                 }
                 log::error!("the upgrade failed, so this process carries on: {error:#}");
                 UPGRADE_FAILURES.counter(&[]).increment(1);
@@ -172,31 +177,34 @@ impl Supervisor {
 
     fn stop(&mut self) {
         self.is_stopping = true;
-        self.serving.status.is_ready.store(false, Ordering::Relaxed);
-        let (host, timeouts) = (&self.serving.host, self.serving.config.timeouts);
+        self.running.status.is_ready.store(false, Ordering::Relaxed);
+        let privileged = &self.running.privileged;
+        let timeouts = self.running.config.timeouts;
         if self.has_successor {
             return self.drain(Some(timeouts.drain));
         }
         if self.is_upgrading {
-            let _ = host.perform(Request::SignalSuccessor(SIGTERM));
+            let _ = privileged.perform(Request::SignalSuccessor(SIGTERM));
         }
-        let _ = host.perform(Request::Notify(Notice::Stopping));
-        self.phase = Phase::Leaving(Instant::now() + timeouts.drain_delay);
+        let _ = privileged.perform(Request::Notify(Notice::Stopping));
+        self.phase = Phase::DrainDelay(Instant::now() + timeouts.drain_delay);
     }
 
-    fn drain(&mut self, patience: Option<Duration>) {
-        self.serving.monitor.stop();
+    fn drain(&mut self, timeout: Option<Duration>) {
+        self.running.monitor.stop();
         if !matches!(self.phase, Phase::Draining(_)) {
-            self.serving.ports = Ports::default();
-            self.serving.listen(&[]);
-            self.serving.shards.iter().for_each(|shard| shard.tell(Command::Drain));
+            self.running.ports = Ports::default();
+            self.running.listen(&[]);
+            for shard in &self.running.shards {
+                shard.tell(Command::Drain);
+            }
             log::info!(
                 "process {} has stopped accepting, and waits for {} connections",
                 std::process::id(),
                 self.open()
             );
         }
-        self.phase = Phase::Draining(patience.and_then(|patience| Instant::now().checked_add(patience)));
+        self.phase = Phase::Draining(timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
     }
 
     /// Resets what is left, so that no peer takes a cut-off stream for a whole one.
@@ -206,13 +214,15 @@ impl Supervisor {
         }
         let deadline = Instant::now() + Duration::from_millis(500);
         while self.open() > 0 && Instant::now() < deadline {
-            self.serving.shards.iter().for_each(|shard| shard.tell(Command::Abort));
+            for shard in &self.running.shards {
+                shard.tell(Command::Abort);
+            }
             std::thread::sleep(DRAIN_TICK);
         }
     }
 
     fn open(&self) -> usize {
-        self.serving.shared.admission.open()
+        self.running.shared.admission.open()
     }
 }
 

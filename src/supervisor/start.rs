@@ -1,5 +1,5 @@
-//! From nothing to serving. The order matters: forks come before threads and keys, and all that needs root before
-//! the drop.
+//! Starts the server. The order matters: forks come before threads and keys, and all that needs root comes before
+//! privileges are dropped.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -71,15 +71,17 @@ fn start_with(
     disk.take_watch();
     let identity = Identity::look_up(&config)?;
     let daemon = (config.daemon && is_first).then(Daemon::detach).transpose().context("cannot detach")?;
-    let host = match identity.is_a_drop() {
+    let privileged = match identity.drops_privileges() {
         true => PrivilegedClient::with_helper(&config, source, &disk.pipes(), daemon.as_ref())?,
         false => PrivilegedClient::direct(&config, &disk.pipes()),
     };
     disk.adopt(inherited.pipes);
-    let logs = Logs::open(&config.log, &host)?;
+    let logs = Logs::open(&config.log, &privileged)?;
     logs.install();
     logging::start_writer()?;
-    warnings.iter().for_each(|warning| log::warn!("{warning}"));
+    for warning in &warnings {
+        log::warn!("{warning}");
+    }
     ring::probe().map_err(|error| anyhow!("{}", doctor::io_uring_hint(&error)))?;
 
     let (events, inbox) = mpsc::channel();
@@ -91,16 +93,16 @@ fn start_with(
     let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
     let status = Arc::new(Status::new(planner.store.clone(), shards.iter().map(|shard| shard.thread).collect()));
     super::server::forward_signals(events.clone())?;
-    let ports = inherited.ports.for_config(&config, count, &host)?;
+    let ports = inherited.ports.for_config(&config, count, &privileged)?;
     drop(inherited.ports);
     let addresses: Vec<SocketAddr> = ports.listeners.iter().filter_map(|port| port.bound()).collect();
     on_ready(&addresses)?;
-    identity.assume()?;
-    host.perform(Request::WritePidfile)?;
+    identity.apply()?;
+    privileged.perform(Request::WritePidfile)?;
 
-    let mut serving = RunningConfig {
+    let mut running = RunningConfig {
         config: config.clone(),
-        host,
+        privileged,
         planner,
         shared,
         shards,
@@ -117,8 +119,8 @@ fn start_with(
         trust_deadline: None,
         has_lost_helper: false,
     };
-    serving.check_helper();
-    serving.commit(Change { config, plan, ports });
+    running.check_helper();
+    running.commit(Change { config, plan, ports });
     let addresses: Vec<String> = addresses.iter().map(SocketAddr::to_string).collect();
     log::info!(
         "ringbolt {} serves {} (pid {}, shards: {count})",
@@ -127,7 +129,7 @@ fn start_with(
         std::process::id()
     );
     daemon.map_or(Ok(()), Daemon::report_ready).context("cannot detach")?;
-    Ok(Supervisor::new(serving, events, inbox))
+    Ok(Supervisor::new(running, events, inbox))
 }
 
 fn shared(config: &Config, shards: usize) -> Result<Arc<ProcessContext>> {

@@ -20,9 +20,10 @@ use crate::sys::{channel, process};
 use crate::tls::tickets::RandomKey;
 
 const VERSION: u32 = 1;
-/// Long enough for many thousands of certificates.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// The successor has this long to start, which is enough for many thousands of certificates.
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// The wire form of [`InheritedState`]. The listening sockets travel with it as descriptors.
 #[derive(Serialize, Deserialize)]
 pub struct Offer {
     version: u32,
@@ -33,6 +34,7 @@ pub struct Offer {
     certificate_files: Vec<String>,
 }
 
+/// One listening address in an [`Offer`].
 #[derive(Serialize, Deserialize)]
 struct OfferedPort {
     address: SocketAddr,
@@ -40,13 +42,15 @@ struct OfferedPort {
     activated: bool,
 }
 
+/// The successor's report of whether it has started.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Reply {
+enum StartReport {
     Serving { pid: u32 },
     Failed { cause: String },
 }
 
+/// What a process passes to its successor in an upgrade.
 #[derive(Default)]
 pub struct InheritedState {
     pub ports: Ports,
@@ -57,7 +61,7 @@ pub struct InheritedState {
 
 impl InheritedState {
     /// Returns the successor's process id once it serves.
-    pub fn hand_over(self, successor: &UnixStream) -> Result<u32> {
+    pub fn send_to(self, successor: &UnixStream) -> Result<u32> {
         let describe = |port: &Port| OfferedPort {
             address: port.address,
             sockets: port.sockets.len(),
@@ -70,8 +74,8 @@ impl InheritedState {
             pipes: self.pipes,
             certificate_files: self.certificate_files,
         };
-        successor.set_read_timeout(Some(PATIENCE))?;
-        successor.set_write_timeout(Some(PATIENCE))?;
+        successor.set_read_timeout(Some(START_TIMEOUT))?;
+        successor.set_write_timeout(Some(START_TIMEOUT))?;
         let sent = channel::send(
             successor,
             &offer,
@@ -79,10 +83,10 @@ impl InheritedState {
         );
         drop(self.ports);
         match sent.and_then(|()| channel::receive(successor)) {
-            Ok((Reply::Serving { pid }, _)) => Ok(pid),
-            Ok((Reply::Failed { cause }, _)) => Err(anyhow!(cause)),
+            Ok((StartReport::Serving { pid }, _)) => Ok(pid),
+            Ok((StartReport::Failed { cause }, _)) => Err(anyhow!(cause)),
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
-                Err(anyhow!("it did not serve within {PATIENCE:?}"))
+                Err(anyhow!("it did not serve within {START_TIMEOUT:?}"))
             }
             Err(error) => Err(anyhow!("it ended without serving ({error})")),
         }
@@ -96,7 +100,8 @@ impl Offer {
             "the running process speaks upgrade version {}, and this one {VERSION}: restart instead",
             self.version
         );
-        let (mut descriptors, mut ports) = (descriptors.into_iter(), Ports::default());
+        let mut descriptors = descriptors.into_iter();
+        let mut ports = Ports::default();
         for OfferedPort { address, sockets: count, activated } in self.ports {
             let sockets: Vec<_> = descriptors.by_ref().take(count).map(Arc::new).collect();
             ensure!(count > 0 && sockets.len() == count, "the sockets of {address} did not arrive");
@@ -111,6 +116,7 @@ impl Offer {
     }
 }
 
+/// The successor's end of the channel to the process that it replaces.
 pub struct Predecessor(UnixStream);
 
 impl Predecessor {
@@ -120,7 +126,7 @@ impl Predecessor {
         Ok(Some(Self(channel.with_context(|| format!("{CHANNEL_VARIABLE} is only for upgrades: unset it"))?.into())))
     }
 
-    /// With the pipes that the configuration may be read from.
+    /// Receives the state, and the pipes that the configuration may be read from.
     pub fn inherited(&self) -> Result<(InheritedState, Pipes)> {
         const FAILURE: &str = "cannot take over from the running process";
         let (greeting, _) = channel::receive::<Greeting>(&self.0).context(FAILURE)?;
@@ -130,10 +136,10 @@ impl Predecessor {
 
     pub fn report(self, started: Result<(), &anyhow::Error>) {
         let reply = started.map_or_else(
-            |error| Reply::Failed { cause: format!("{error:#}") },
-            |()| Reply::Serving { pid: std::process::id() },
+            |error| StartReport::Failed { cause: format!("{error:#}") },
+            |()| StartReport::Serving { pid: std::process::id() },
         );
-        // If it has gone meanwhile, we are all the more needed.
+        // A failure means that the predecessor has exited, and then this process must serve all the same.
         let _ = channel::send(&self.0, &reply, &[]);
     }
 }
@@ -163,15 +169,19 @@ mod tests {
         assert!(accept(later.as_bytes()).err().unwrap().to_string().contains("restart instead"));
     }
 
-    #[test]
-    fn a_damaged_offer_never_gives_a_port_without_sockets() {
-        let mut random = fastrand::Rng::with_seed(8);
-        for _ in 0..3000 {
+    proptest::proptest! {
+        #![proptest_config(crate::sys::testing::seeded(3000))]
+
+        #[test]
+        fn a_damaged_offer_never_gives_a_port_without_sockets(
+            at in 0..VERSION_1.len(),
+            byte in proptest::sample::select(&b"0129\"[],:x"[..]),
+        ) {
             let mut text = VERSION_1.as_bytes().to_vec();
-            text[random.usize(..VERSION_1.len())] = random.choice(*b"0129\"[],:x").unwrap();
-            assert!(
-                accept(&text).iter().flat_map(|inherited| inherited.ports.all()).all(|port| !port.sockets.is_empty())
-            );
+            text[at] = byte;
+            if let Ok(inherited) = accept(&text) {
+                assert!(inherited.ports.all().all(|port| !port.sockets.is_empty()));
+            }
         }
     }
 }

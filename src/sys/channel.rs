@@ -40,7 +40,8 @@ pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, V
         let mut bytes = [0; 4];
         socket.read_exact(&mut bytes).map(|()| u32::from_be_bytes(bytes) as usize)
     };
-    let (length, count) = (number()?, number()?);
+    let length = number()?;
+    let count = number()?;
     if length > MAX_MESSAGE || count > 1 << 20 {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "the message is too large"));
     }

@@ -1,4 +1,4 @@
-//! Detaching from the terminal.
+//! Detaches the process from its terminal. It forks, so it must run before any thread starts.
 
 use std::fs::File;
 use std::io::{self, PipeWriter, Read, Write};
@@ -7,9 +7,10 @@ use rustix::process::WaitOptions;
 
 use super::process;
 
+/// A detached process whose parent still waits to hear that it has started.
 pub struct Daemon {
     parent: PipeWriter,
-    /// Opened early, since a chroot hides it.
+    /// `/dev/null` is opened early, since a chroot hides it.
     null: File,
 }
 
@@ -29,14 +30,14 @@ impl Daemon {
         std::process::exit(ended.and_then(|(_, status)| status.exit_status()).unwrap_or(1))
     }
 
-    /// Whoever reads the command's output waits until no process holds it open.
+    /// Points the standard streams at `/dev/null`, because a reader of the output waits until no process holds it.
     pub fn redirect_stdio(&self) -> io::Result<()> {
         rustix::stdio::dup2_stdin(&self.null)?;
         rustix::stdio::dup2_stdout(&self.null)?;
         Ok(rustix::stdio::dup2_stderr(&self.null)?)
     }
 
-    /// Until here, errors still reach whoever started us.
+    /// Lets the parent exit. Until this call, errors still reach the terminal.
     pub fn report_ready(mut self) -> io::Result<()> {
         log::logger().flush();
         self.redirect_stdio()?;

@@ -68,7 +68,7 @@ pub trait Disk: Sync {
         self.read_as(path, FileRole::Configuration)
     }
 
-    /// The folder's entries as whole paths, sorted.
+    /// Returns the folder's entries as whole paths, sorted.
     fn list(&self, folder: &Path) -> io::Result<Vec<PathBuf>>;
 
     /// Describes what `path` leads to, symbolic links followed.
@@ -85,7 +85,7 @@ pub trait Disk: Sync {
     }
 }
 
-/// Differs whenever the file has changed or been replaced.
+/// A file's metadata, which differs whenever the file has changed or been replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub kind: Kind,
@@ -94,6 +94,7 @@ pub struct Stamp {
     changed: (i64, i64),
 }
 
+/// What a path leads to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     File,

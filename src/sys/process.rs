@@ -1,4 +1,4 @@
-//! Forking, inherited descriptors, limits and CPUs.
+//! Wraps the system calls for forking, inherited descriptors, signals, resource limits and CPUs.
 
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};

@@ -1,4 +1,4 @@
-//! TLS towards a backend.
+//! Builds the rustls configuration for connections to backends. The caller has loaded the CAs and the key.
 
 use std::sync::Arc;
 
@@ -39,6 +39,7 @@ pub fn accept_any_certificate() -> Arc<dyn ServerCertVerifier> {
     Arc::new(ServerVerifier(None))
 }
 
+/// Verifies a backend's certificate and name, or accepts any certificate if it has no [`Trust`].
 #[derive(Debug)]
 struct ServerVerifier(Option<Arc<Trust>>);
 

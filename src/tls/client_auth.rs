@@ -1,4 +1,4 @@
-//! Which clients' certificates are accepted, and how to say why one was not.
+//! Decides which client certificates are accepted, and explains a refusal for the log.
 
 #[cfg(test)]
 mod tests;
@@ -16,9 +16,10 @@ use self::verifier::Verifier;
 use crate::pki::trust::{Refusal, Trust, system_time};
 use crate::pki::x509::{CertInfo, date};
 
+/// A verifier of client certificates, and what binds resumed sessions to it.
 pub struct ClientPolicy {
     pub verifier: Arc<dyn ClientCertVerifier>,
-    /// Of the mode, the CAs and the CRLs by content, so that it is the same on every node.
+    /// The digest covers the mode and the contents of the CAs and CRLs, so it is the same on every node.
     pub digest: [u8; 32],
     /// When the next CA or CRL lapses. No session made under this policy may be resumed after that.
     pub expires: Option<SystemTime>,
@@ -35,8 +36,12 @@ impl ClientPolicy {
         // Once something has lapsed the same files are a stricter policy, which older sessions must not meet.
         all.update(&(lapsed as u64).to_be_bytes());
         // DER carries its own lengths, and no CRL is also a certificate.
-        trust.cas().iter().for_each(|ca| all.update(&ca.der));
-        trust.crls().for_each(|crl| all.update(crl));
+        for ca in trust.cas() {
+            all.update(&ca.der);
+        }
+        for crl in trust.crls() {
+            all.update(crl);
+        }
         let verifier = Verifier::new(required, trust);
         Ok(Self { verifier: Arc::new(verifier), digest: all.finish().as_ref().try_into()?, expires })
     }
@@ -44,11 +49,11 @@ impl ClientPolicy {
 
 /// When the first of these certificates expires.
 pub fn chain_expiry(leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'_>]) -> Option<SystemTime> {
-    let others = intermediates.iter().filter_map(|der| CertInfo::parse(der)).map(|facts| facts.not_after);
+    let others = intermediates.iter().filter_map(|der| CertInfo::parse(der)).map(|info| info.not_after);
     Some(others.fold(CertInfo::parse(leaf)?.not_after, SystemTime::min))
 }
 
-/// As the client wrote it, control characters included.
+/// Returns the common name as the client wrote it, control characters included.
 pub fn common_name(cert: &CertificateDer<'_>) -> Option<String> {
     CertInfo::parse(cert)?.common_name
 }

@@ -18,6 +18,7 @@ use crate::config::{Sessions, Tls};
 use crate::pki::certs::Chooser;
 use crate::sys::clock::unix_seconds;
 
+/// The inputs of one rustls server configuration.
 pub struct Parts<'a> {
     pub tls: &'a Tls,
     pub alpn: &'a [String],
@@ -33,7 +34,7 @@ pub fn config(parts: Parts<'_>) -> Result<Arc<ServerConfig>, Error> {
     let builder = ServerConfig::builder_with_provider(provider.into())
         .with_protocol_versions(&provider::versions(&parts.tls.versions))?;
     let builder = match &parts.clients {
-        Some(policy) => builder.with_client_cert_verifier(Arc::new(NotingExpiry(policy.verifier.clone()))),
+        Some(policy) => builder.with_client_cert_verifier(Arc::new(ExpiryRecorder(policy.verifier.clone()))),
         None => builder.with_no_client_auth(),
     };
     let mut config = builder.with_cert_resolver(Arc::new(Resolver(parts.chooser)));
@@ -51,6 +52,7 @@ pub fn config(parts: Parts<'_>) -> Result<Arc<ServerConfig>, Error> {
     Ok(Arc::new(config))
 }
 
+/// Gives rustls the certificate that the [`Chooser`] picks.
 struct Resolver(Arc<Chooser>);
 
 impl ResolvesServerCert for Resolver {
@@ -68,9 +70,9 @@ impl fmt::Debug for Resolver {
 
 /// Notes when the client's certificate expires, since rustls never looks at it again in a resumed session.
 #[derive(Debug)]
-struct NotingExpiry(Arc<dyn ClientCertVerifier>);
+struct ExpiryRecorder(Arc<dyn ClientCertVerifier>);
 
-impl ClientCertVerifier for NotingExpiry {
+impl ClientCertVerifier for ExpiryRecorder {
     fn verify_client_cert(
         &self,
         leaf: &CertificateDer<'_>,
@@ -79,7 +81,7 @@ impl ClientCertVerifier for NotingExpiry {
     ) -> Result<ClientCertVerified, Error> {
         let verified = self.0.verify_client_cert(leaf, intermediates, now)?;
         let expiry = client_auth::chain_expiry(leaf, intermediates).map_or(0, unix_seconds);
-        context::with(|notes| notes.client_certificate_expiry = Some(expiry));
+        context::with(|context| context.client_certificate_expiry = Some(expiry));
         Ok(verified)
     }
 

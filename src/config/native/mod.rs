@@ -1,4 +1,4 @@
-//! Ringbolt's own TOML file.
+//! Reads Ringbolt's own TOML file. Relative paths start at the file's folder, and no other file is opened.
 
 mod error;
 mod hints;

@@ -1,4 +1,4 @@
-//! The native file, key for key.
+//! Declares the tables and keys of the native file. Defaults and checks across keys are applied afterwards.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -11,6 +11,7 @@ use crate::config::{
     AccessFormat, BackendAddress, Balance, Cipher, Facility, Group, Ktls, KtlsMode, LogLevel, ProxyField, Version,
 };
 
+/// The top level of the file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct File {
@@ -40,12 +41,14 @@ pub struct File {
     pub listener: Vec<Spanned<Listener>>,
 }
 
+/// The `[admin]` table.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Admin {
     pub listen: Option<Parsed<ListenAddress>>,
 }
 
+/// The `[timeouts]` table.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Timeouts {
@@ -58,6 +61,7 @@ pub struct Timeouts {
     pub upgrade_drain: Option<Delay>,
 }
 
+/// The `[limits]` table.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Limits {
@@ -67,6 +71,7 @@ pub struct Limits {
     pub cached_files: Option<Count<0>>,
 }
 
+/// The `[sessions]` table.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Sessions {
@@ -77,6 +82,7 @@ pub struct Sessions {
     pub ticket_key_file: Option<PathBuf>,
 }
 
+/// The `[log]` table.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Log {
@@ -87,6 +93,7 @@ pub struct Log {
     pub access_format: Option<AccessFormat>,
 }
 
+/// The `[ocsp]` table.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Ocsp {
@@ -103,6 +110,7 @@ macro_rules! service_tables {
         $(service_tables!(@table $table $own $shared);)*
     };
     (@keys { $($key:ident: $kind:ty,)* }) => {
+        /// The keys that a route inherits from its listener.
         #[derive(Clone)]
         pub struct ServiceKeys {
             $(pub $key: Option<$kind>,)*
@@ -173,6 +181,7 @@ service_tables! {
     }
 }
 
+/// The values of `client_verify`.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ClientVerify {
@@ -181,6 +190,7 @@ pub enum ClientVerify {
     None,
 }
 
+/// The values of `send_proxy`.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SendProxy {
@@ -191,6 +201,7 @@ pub enum SendProxy {
     None,
 }
 
+/// One entry of `certs`.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Cert {
@@ -211,6 +222,7 @@ impl FromStr for Cert {
     }
 }
 
+/// One entry of `backends`.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Backend {
@@ -227,6 +239,7 @@ impl FromStr for Backend {
     }
 }
 
+/// The `health_check` table.
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct HealthCheck {
@@ -236,6 +249,7 @@ pub struct HealthCheck {
     pub timeout: Option<Period>,
 }
 
+/// The `backend_tls` table.
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct BackendTls {

@@ -52,7 +52,7 @@ fn routes_inherit_and_paths_start_at_the_file() {
 }
 
 #[test]
-fn mistakes_give_file_line_and_mend() {
+fn errors_give_file_line_and_fix() {
     for (right, wrong, expected) in [
         ("shards = 2", "shard = 2", "/etc/r.toml:2: unknown field `shard`"),
         ("shards = 2", "shards = 0", "/etc/r.toml:2: expected a whole number from 1"),
@@ -77,14 +77,13 @@ fn a_pin_is_never_quoted() {
     assert!(message.contains("oops") && !message.contains("4711"), "{message}");
 }
 
-#[test]
-fn damaged_files_never_panic() {
-    let mut random = fastrand::Rng::with_seed(2);
-    for _ in 0..1000 {
+proptest::proptest! {
+    #![proptest_config(crate::sys::testing::seeded(1000))]
+
+    #[test]
+    fn damaged_files_never_panic(at in 0..SAMPLE.len(), length in 0..4usize, patch in r#"[é"\n0\[-]?|9{20}"#) {
         let mut text = SAMPLE.to_owned();
-        let at = random.usize(..text.len());
-        let patch = random.choice(["", "é", "\"", "\n", "0", "99999999999999999999", "[", "-"]).unwrap();
-        text.replace_range(at..(at + random.usize(..4)).min(text.len()), patch);
+        text.replace_range(at..(at + length).min(text.len()), &patch);
         if let Err(error) = parse(&text, Path::new("r.toml")) {
             assert!(error.to_string().starts_with("r.toml:"), "{error}");
         }

@@ -102,7 +102,7 @@ pub struct Delay(pub Duration);
 impl<'de> Deserialize<'de> for Delay {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         const EXPECTED: &str = "a duration with its unit, in quotes, such as \"500ms\", \"10s\" or \"1h\"";
-        // Keeps every sum of an instant and a duration far from overflow.
+        // This limit keeps every sum of an instant and a duration far from overflow.
         const MAX_DURATION: Duration = Duration::from_secs(10 * 366 * 86_400);
         let parsed = match any_value(deserializer, EXPECTED)? {
             Scalar::Text(text) => humantime::parse_duration(text.trim()).ok(),
@@ -118,7 +118,7 @@ impl<'de> Deserialize<'de> for Delay {
 }
 
 impl Delay {
-    /// For settings where zero means never.
+    /// Returns `None` for zero, in settings where zero means never.
     pub fn unless_zero(self) -> Option<Duration> {
         Some(self.0).filter(|duration| !duration.is_zero())
     }
@@ -135,6 +135,7 @@ impl<'de> Deserialize<'de> for Period {
     }
 }
 
+/// A size, written as a number or with a unit.
 #[derive(Clone, Copy)]
 pub struct Bytes(pub u64);
 
@@ -175,6 +176,7 @@ impl<'de, const MIN: usize, const MAX: usize> Deserialize<'de> for Count<MIN, MA
     }
 }
 
+/// An address to listen on, which may be written as `:443`, `*:443` or `localhost:443`.
 #[derive(Clone, Copy)]
 pub struct ListenAddress(pub SocketAddr);
 
@@ -241,6 +243,7 @@ impl FromStr for RouteName {
     }
 }
 
+/// A network in CIDR form, or a single address.
 #[derive(Clone)]
 pub struct Network(pub IpNet);
 

@@ -40,6 +40,7 @@ pub struct Parts<'a> {
     pub passphrase: Option<&'a Contents>,
 }
 
+/// Where the private key of a certificate file is.
 pub enum Keys<'a> {
     Inside,
     /// One of these should hold it.
@@ -47,13 +48,14 @@ pub enum Keys<'a> {
     Token(&'a str),
 }
 
+/// The certificates that one file gives, and the warnings about it.
 pub struct Assembled {
     pub certificates: Vec<Arc<Certificate>>,
     pub warnings: Vec<String>,
 }
 
 impl Parts<'_> {
-    /// Equal for as long as the result would be.
+    /// Returns a digest that changes whenever the assembled certificates would.
     pub fn digest(&self) -> Vec<u8> {
         let mut all = digest::Context::new(&digest::SHA256);
         for part in [&self.main].into_iter().chain(self.key_files()).chain(&self.issuers) {
@@ -70,9 +72,9 @@ impl Parts<'_> {
         let (keys, failure) = self.open_keys(&mut pool);
         let given = pool.len();
         pool.extend(self.issuers.iter().flat_map(|part| &part.material.certificates).cloned());
-        // A root that only a side file holds is there for OCSP, and would be dead weight in a handshake.
-        let sendable = pool.iter().enumerate().filter(|(index, facts)| *index < given || !facts.is_self_issued());
-        let sendable: Vec<&CertInfo> = sendable.map(|(_, facts)| facts).collect();
+        // A root that only an issuer file holds is there for OCSP, and is not sent in handshakes.
+        let sendable = pool.iter().enumerate().filter(|(index, info)| *index < given || !info.is_self_issued());
+        let sendable: Vec<&CertInfo> = sendable.map(|(_, info)| info).collect();
 
         let mut certificates: Vec<Arc<Certificate>> = Vec::new();
         let mut warnings = Vec::new();
@@ -106,9 +108,9 @@ impl Parts<'_> {
             warnings.push(format!("{failure:#} (its other key is used)"));
         }
 
-        let is_used = |facts: &&CertInfo| certificates.iter().any(|made| made.chain().contains(&facts.der));
-        warnings.extend(pool[..given].iter().filter(|facts| !is_used(facts)).map(|facts| {
-            format!("{file}: the certificate {} is no part of the chain and is left out: remove it", facts.subject)
+        let is_used = |info: &&CertInfo| certificates.iter().any(|made| made.chain().contains(&info.der));
+        warnings.extend(pool[..given].iter().filter(|info| !is_used(info)).map(|info| {
+            format!("{file}: the certificate {} is no part of the chain and is left out: remove it", info.subject)
         }));
         Ok(Assembled { certificates, warnings })
     }
@@ -130,7 +132,9 @@ impl Parts<'_> {
             }
         }
         for part in self.key_files() {
-            part.material.secrets.iter().for_each(|secret| open(part, secret, pool));
+            for secret in &part.material.secrets {
+                open(part, secret, pool);
+            }
             // Some keep the chain with the key. Another site's certificate in that file is not wanted.
             let wanted = |other: &&CertInfo| other.is_ca && other.is_only_an_authority();
             pool.extend(part.material.certificates.iter().filter(wanted).cloned());
@@ -146,7 +150,7 @@ impl Parts<'_> {
     /// Always fails, with the most telling reason.
     fn explain_failure(&self, pool: &[CertInfo], failure: Option<anyhow::Error>) -> anyhow::Result<()> {
         let file = self.main.path.display();
-        let likely_leaf = pool.iter().min_by_key(|facts| (facts.is_only_an_authority(), facts.is_ca));
+        let likely_leaf = pool.iter().min_by_key(|info| (info.is_only_an_authority(), info.is_ca));
         likely_leaf.map(|leaf| leaf.public_key.kind()).transpose().with_context(|| file.to_string())?;
         failure.map_or(Ok(()), Err)?;
         let leaf = likely_leaf.ok_or_else(|| anyhow!("{file}: it holds no certificate: add the one for this key"))?;
@@ -171,11 +175,11 @@ impl Parts<'_> {
 /// A renewal that kept the key may have been appended to the old file.
 fn leaf_of<'a>(key: &Key, pool: &'a [CertInfo]) -> Option<&'a CertInfo> {
     let now = SystemTime::now();
-    let own = pool.iter().rev().filter(|facts| key.belongs_to(&facts.public_key));
-    own.max_by_key(|facts| (!facts.is_only_an_authority(), facts.is_valid_at(now), facts.not_after))
+    let own = pool.iter().rev().filter(|info| key.belongs_to(&info.public_key));
+    own.max_by_key(|info| (!info.is_only_an_authority(), info.is_valid_at(now), info.not_after))
 }
 
-/// Each certificate comes before its issuers. Cross-signed twins all stay, since clients differ in their roots.
+/// Each certificate comes before its issuers. All cross-signed versions stay, since clients differ in their roots.
 fn chain_of<'a>(leaf: &'a CertInfo, pool: &[&'a CertInfo]) -> Vec<&'a CertInfo> {
     let mut chain = vec![leaf];
     let mut next = 0;

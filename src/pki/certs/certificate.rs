@@ -1,4 +1,4 @@
-//! One certificate that is ready to serve: its chain, its key and its current OCSP staple.
+//! Holds one certificate that is ready to serve. Every shard reads it, without a lock.
 
 use std::fmt;
 use std::ops::Range;
@@ -16,6 +16,7 @@ use crate::pki::certs::key::Key;
 use crate::pki::key_kind::{KeyKind, Signing};
 use crate::pki::x509::CertInfo;
 
+/// A certificate chain with its key. Only its OCSP staple changes after it has been loaded.
 pub struct Certificate {
     pub origin: PathBuf,
     /// The files among its sources that hold a private key.
@@ -33,6 +34,7 @@ pub struct Certificate {
     stapled: ArcSwapOption<Stapled>,
 }
 
+/// The chain and key with an OCSP response attached.
 struct Stapled {
     key: Arc<CertifiedKey>,
     issued: SystemTime,
@@ -47,7 +49,8 @@ impl Certificate {
         let mut params = rcgen::CertificateParams::new(names.iter().map(|&name| name.to_owned()).collect::<Vec<_>>())?;
         params.distinguished_name.push(rcgen::DnType::CommonName, *names.first().unwrap_or(&"Ringbolt"));
         let now = rcgen::date_time_ymd(1970, 1, 1) + SystemTime::now().duration_since(UNIX_EPOCH)?;
-        (params.not_before, params.not_after) = (now - DAY, now + 365 * DAY);
+        params.not_before = now - DAY;
+        params.not_after = now + 365 * DAY;
         let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let leaf =
             CertInfo::parse(params.self_signed(&pair)?.der()).context("cannot make a self-signed certificate")?;

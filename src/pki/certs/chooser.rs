@@ -1,4 +1,4 @@
-//! Picks the certificate for a ClientHello.
+//! Picks the certificate for a ClientHello. It runs on a shard in every full handshake, so it does not allocate.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -15,15 +15,16 @@ const MAX_NAME: usize = 255;
 /// Elliptic keys before RSA, which costs more to sign with, and otherwise in the order given.
 type Candidates = Vec<Arc<Certificate>>;
 
+/// An immutable index of certificates by name.
 #[derive(Debug)]
 pub struct Chooser {
     exact: HashMap<Box<[u8]>, Candidates>,
-    /// By what follows `*.`.
+    /// These are keyed by what follows `*.`.
     wildcard: HashMap<Box<[u8]>, Candidates>,
     /// The first certificate, and those with the same names.
     default: Candidates,
     /// The first with each kind of key, for a client that can use none of the default ones.
-    last_resort: Candidates,
+    fallback: Candidates,
     slow_signing: Option<Signing>,
     refuse_unknown_names: bool,
 }
@@ -34,7 +35,7 @@ impl Chooser {
         let mut exact = HashMap::default();
         let mut wildcard = HashMap::default();
         let mut default = Candidates::new();
-        let mut last_resort = Candidates::new();
+        let mut fallback = Candidates::new();
         for certificate in &certificates {
             for name in &certificate.names {
                 let (map, name) = match name.strip_prefix("*.") {
@@ -48,12 +49,12 @@ impl Chooser {
             if own.len() == first.len() && own.iter().all(|name| first.contains(name)) {
                 add(&mut default, certificate);
             }
-            if !last_resort.iter().any(|other| other.key_kind == certificate.key_kind) {
-                add(&mut last_resort, certificate);
+            if !fallback.iter().any(|other| other.key_kind == certificate.key_kind) {
+                add(&mut fallback, certificate);
             }
         }
         let slow_signing = certificates.iter().map(|it| it.signing).find(|&signing| signing != Signing::Fast);
-        Self { exact, wildcard, default, last_resort, slow_signing, refuse_unknown_names }
+        Self { exact, wildcard, default, fallback, slow_signing, refuse_unknown_names }
     }
 
     /// Describes the first key that is too slow to sign on a shard, if there is one.
@@ -76,7 +77,7 @@ impl Chooser {
         if self.refuse_unknown_names && name.is_some() {
             return named.into_iter().flatten().next();
         }
-        best(&[&self.default], offer, now).or_else(|| best(&[&self.last_resort], offer, now)).or(self.default.first())
+        best(&[&self.default], offer, now).or_else(|| best(&[&self.fallback], offer, now)).or(self.default.first())
     }
 
     /// Whether a client that asks for `name` must be refused.
@@ -131,6 +132,7 @@ enum Fit {
     OneVersion,
 }
 
+/// The parts of a ClientHello that limit which keys the client can use.
 struct Offer<'a> {
     schemes: &'a [SignatureScheme],
     groups: Option<&'a [NamedGroup]>,
@@ -215,7 +217,8 @@ mod tests {
     #[test]
     fn names_go_exact_then_wildcard_then_default() {
         let labels = ["first.test", "*.shop.test", "pay.shop.test", "pay.shop.test again"];
-        let (lenient, strict) = (chooser(&labels, false), chooser(&labels, true));
+        let lenient = chooser(&labels, false);
+        let strict = chooser(&labels, true);
         let any = offer(&[TLS13]);
         for chooser in [&lenient, &strict] {
             assert_eq!(pick(chooser, Some("PAY.Shop.test."), &any), "pay.shop.test");
@@ -248,7 +251,8 @@ mod tests {
     #[test]
     fn a_valid_certificate_beats_an_expired_one() {
         let labels = ["a.test expired", "a.test rsa", "b.x.test expired", "*.x.test", "c.test expired"];
-        let (chooser, any) = (chooser(&labels, false), offer(&[TLS13]));
+        let chooser = chooser(&labels, false);
+        let any = offer(&[TLS13]);
         assert_eq!(pick(&chooser, Some("a.test"), &any), "a.test rsa");
         assert_eq!(pick(&chooser, Some("b.x.test"), &any), "*.x.test");
         assert_eq!(pick(&chooser, Some("c.test"), &any), "c.test expired");

@@ -1,4 +1,4 @@
-//! A private key, in memory or on a token, and whether it belongs to a certificate.
+//! Loads a private key, from a file or a token, and checks whether it belongs to a certificate.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -18,6 +18,7 @@ use crate::sys::disk::{Contents, Disk, FileRole};
 /// No TLS peer would take a signature of this for part of a handshake.
 const PROBE: &[u8] = b"Ringbolt checks that this key belongs to its certificate.";
 
+/// A private key that is ready to sign.
 pub struct Key {
     pub signer: Arc<dyn SigningKey>,
     pub kind: KeyKind,
@@ -25,6 +26,7 @@ pub struct Key {
     identity: Identity,
 }
 
+/// The evidence by which a key is matched to its certificate.
 enum Identity {
     Public(PublicKey),
     /// A token need not reveal the public half, but a signature shows it just as well.

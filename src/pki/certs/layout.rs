@@ -1,4 +1,4 @@
-//! Which files of a folder are certificates, and where each one's key, issuer and staple lie.
+//! Finds the certificate files in a folder, and each one's key, issuer and staple. It looks at names, not contents.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,43 +15,46 @@ const OTHER_ENDINGS: [&str; 21] = [
 const FEW_KEYS: usize = 4;
 
 /// A file that may hold a certificate.
-pub struct Place {
+pub struct CertFile {
     pub path: PathBuf,
-    around: Around,
+    origin: Origin,
 }
 
-enum Around {
+/// How a certificate file was found, which decides where its other files are looked for.
+enum Origin {
     Folder(Arc<Listing>),
     /// Only its [`companions`] can be reached once privileges are dropped.
     File,
     Pipe,
 }
 
+/// The entries of one folder.
 struct Listing {
     sorted: Vec<PathBuf>,
     few_keys: Vec<PathBuf>,
 }
 
+/// The files that one configured path leads to.
 #[derive(Default)]
-pub struct Survey {
+pub struct SourceScan {
     pub is_folder: bool,
-    pub places: Vec<Place>,
+    pub cert_files: Vec<CertFile>,
     pub unreadable: Vec<(PathBuf, io::Error)>,
 }
 
-impl Survey {
+impl SourceScan {
     pub fn of(path: &Path, disk: &dyn Disk) -> Self {
-        let mut survey = Self::default();
+        let mut scan = Self::default();
         match disk.stamp(path).map(|stamp| stamp.kind) {
             Ok(Kind::Folder) => {
-                survey.is_folder = true;
-                survey.add_folder(path, true, disk);
+                scan.is_folder = true;
+                scan.add_folder(path, true, disk);
             }
-            Ok(Kind::File) => survey.places.push(Place { path: path.to_owned(), around: Around::File }),
-            Ok(Kind::Stream) => survey.places.push(Place { path: path.to_owned(), around: Around::Pipe }),
-            Err(error) => survey.unreadable.push((path.to_owned(), error)),
+            Ok(Kind::File) => scan.cert_files.push(CertFile { path: path.to_owned(), origin: Origin::File }),
+            Ok(Kind::Stream) => scan.cert_files.push(CertFile { path: path.to_owned(), origin: Origin::Pipe }),
+            Err(error) => scan.unreadable.push((path.to_owned(), error)),
         }
-        survey
+        scan
     }
 
     /// Goes one level down, which is where certbot and acme.sh keep each site.
@@ -65,7 +68,7 @@ impl Survey {
             match disk.stamp(path).map(|stamp| stamp.kind) {
                 Ok(Kind::Folder) if descend => self.add_folder(path, false, disk),
                 Ok(Kind::File) if !ends_in(path, &OTHER_ENDINGS) => {
-                    self.places.push(Place { path: path.clone(), around: Around::Folder(listing.clone()) });
+                    self.cert_files.push(CertFile { path: path.clone(), origin: Origin::Folder(listing.clone()) });
                 }
                 Err(error) if !ends_in(path, &OTHER_ENDINGS) => self.unreadable.push((path.clone(), error)),
                 _ => {}
@@ -94,9 +97,9 @@ impl Listing {
     }
 }
 
-impl Place {
+impl CertFile {
     pub fn is_in_folder(&self) -> bool {
-        matches!(self.around, Around::Folder(_))
+        matches!(self.origin, Origin::Folder(_))
     }
 
     pub fn is_named_like_a_certificate(&self) -> bool {
@@ -115,7 +118,7 @@ impl Place {
     }
 
     pub fn other_keys(&self) -> &[PathBuf] {
-        if let Around::Folder(listing) = &self.around { &listing.few_keys } else { &[] }
+        if let Origin::Folder(listing) = &self.origin { &listing.few_keys } else { &[] }
     }
 
     pub fn issuers(&self, disk: &dyn Disk) -> Vec<PathBuf> {
@@ -155,10 +158,10 @@ impl Place {
     }
 
     fn existing(&self, paths: Vec<PathBuf>, disk: &dyn Disk) -> Vec<PathBuf> {
-        let exists = |path: &Path| match &self.around {
-            Around::Folder(listing) => listing.has(path),
-            Around::File => disk.stamp(path).is_ok(),
-            Around::Pipe => false,
+        let exists = |path: &Path| match &self.origin {
+            Origin::Folder(listing) => listing.has(path),
+            Origin::File => disk.stamp(path).is_ok(),
+            Origin::Pipe => false,
         };
         let mut found = Vec::new();
         for path in paths {
@@ -172,11 +175,11 @@ impl Place {
 
 /// Every file that may be read along with a certificate file that is named by itself.
 pub fn companions(path: &Path) -> Vec<PathBuf> {
-    let place = Place { path: path.into(), around: Around::File };
-    [place.key_names(), place.with_ending("issuer"), place.with_ending("ocsp")].concat()
+    let cert_file = CertFile { path: path.into(), origin: Origin::File };
+    [cert_file.key_names(), cert_file.with_ending("issuer"), cert_file.with_ending("ocsp")].concat()
 }
 
-/// Also Kubernetes' `..data`, and what editors and package managers leave behind.
+/// Hidden files include Kubernetes' `..data`, and what editors and package managers leave behind.
 fn is_hidden(path: &Path) -> bool {
     let name = name(path);
     name.starts_with(['.', '#']) || name.ends_with('~') || name.contains(".dpkg-") || name == "lost+found"

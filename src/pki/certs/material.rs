@@ -25,7 +25,7 @@ const WRONG_PASSPHRASE: &str = "the passphrase does not open it: the first line 
 pub fn parse_certificates(path: &Path, bytes: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let certificates = Material::parse(path, bytes)?.certificates;
     ensure!(!certificates.is_empty(), "{}: it holds no certificate: give a PEM, DER or PKCS#7 file", path.display());
-    Ok(certificates.into_iter().map(|facts| facts.der).collect())
+    Ok(certificates.into_iter().map(|info| info.der).collect())
 }
 
 pub fn parse_crls(path: &Path, bytes: &[u8]) -> anyhow::Result<Vec<CertificateRevocationListDer<'static>>> {
@@ -34,6 +34,7 @@ pub fn parse_crls(path: &Path, bytes: &[u8]) -> anyhow::Result<Vec<CertificateRe
     Ok(crls)
 }
 
+/// The certificates, keys and CRLs that one file holds.
 #[derive(Default)]
 pub struct Material {
     pub certificates: Vec<CertInfo>,
@@ -102,8 +103,8 @@ impl Material {
 
     /// Says whether `der` was recognised.
     fn add_der(&mut self, der: &[u8]) -> bool {
-        if let Some(facts) = CertInfo::parse(der) {
-            self.certificates.push(facts);
+        if let Some(info) = CertInfo::parse(der) {
+            self.certificates.push(info);
             return true;
         }
         if CertificateRevocationList::from_der(der).is_ok() {
@@ -127,7 +128,7 @@ impl Material {
         for set in fields.into_iter().filter(|field| matches!(field, [FIRST_TAGGED | 0xa1, ..])) {
             for der in children(set)? {
                 match CertInfo::parse(der) {
-                    Some(facts) => self.certificates.push(facts),
+                    Some(info) => self.certificates.push(info),
                     None => self.crls.push(CertificateRevocationList::from_der(der).ok().map(|_| der.to_vec().into())?),
                 }
             }
@@ -161,7 +162,9 @@ impl Secret {
                 let encrypted = pkcs8::EncryptedPrivateKeyInfoRef::try_from(&der[..]).map_err(|_| old_encryption())?;
                 encrypted.encryption_algorithm.pbes2().ok_or_else(old_encryption)?;
                 let file = passphrase_file.with_context(|| format!("its key is encrypted: {NEEDS_PASSPHRASE}"))?;
-                let key = readings(file).iter().find_map(|passphrase| encrypted.decrypt(passphrase.as_bytes()).ok());
+                let key = passphrase_candidates(file)
+                    .iter()
+                    .find_map(|passphrase| encrypted.decrypt(passphrase.as_bytes()).ok());
                 Ok(vec![key.context(WRONG_PASSPHRASE)?.to_bytes()])
             }
             Self::Pkcs12(der) => {
@@ -178,7 +181,7 @@ impl Secret {
 }
 
 fn open_pkcs12(path: &Path, der: &[u8], passphrase_file: Option<&[u8]>) -> anyhow::Result<Pkcs12Archive> {
-    let mut passphrases = passphrase_file.map(readings).unwrap_or_default();
+    let mut passphrases = passphrase_file.map(passphrase_candidates).unwrap_or_default();
     passphrases.push(Zeroizing::default());
     for passphrase in passphrases {
         match Pkcs12Archive::from_pkcs12(der, &passphrase) {
@@ -195,23 +198,28 @@ fn open_pkcs12(path: &Path, der: &[u8], passphrase_file: Option<&[u8]>) -> anyho
     bail!(WRONG_PASSPHRASE)
 }
 
-/// The first line as it stands, then without the spaces that `echo` on Windows leaves.
-fn readings(passphrase_file: &[u8]) -> Vec<Zeroizing<String>> {
+/// Returns the first line as it stands, and then without the spaces that `echo` on Windows leaves.
+fn passphrase_candidates(passphrase_file: &[u8]) -> Vec<Zeroizing<String>> {
     let text = Zeroizing::new(text::decode(passphrase_file));
     let line = text.lines().next().unwrap_or_default();
-    let mut readings = vec![line, line.trim()];
-    readings.dedup();
-    readings.into_iter().map(|reading| reading.to_owned().into()).collect()
+    let mut passphrase_candidates = vec![line, line.trim()];
+    passphrase_candidates.dedup();
+    passphrase_candidates.into_iter().map(|candidate| candidate.to_owned().into()).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::samples::{Sample, damage};
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+    use proptest::test_runner::TestRunner;
+
+    use super::super::samples::Sample;
     use super::*;
 
     #[test]
     fn a_bundle_is_read_whole_or_refused_by_name() {
-        let (one, two) = (Sample::authority("One"), Sample::authority("Two"));
+        let one = Sample::authority("One");
+        let two = Sample::authority("Two");
         let path = Path::new("cas.pem");
         let text = one.certificate_pem() + &two.certificate_pem();
         let both = [one.der(), two.der()];
@@ -227,13 +235,24 @@ mod tests {
     #[test]
     fn damaged_der_never_becomes_more_than_it_was() {
         let sample = Sample::authority("CA").issue(&["a.test"]);
-        let mut random = fastrand::Rng::with_seed(1);
         for der in [sample.der().to_vec(), sample.key.serialize_der()] {
-            for _ in 0..1500 {
-                let Ok(material) = Material::parse(Path::new("x"), &damage(&der, &mut random)) else { continue };
-                assert!(material.certificates.len() + material.secrets.len() + material.crls.len() <= 1);
-                material.certificates.iter().for_each(|facts| drop((facts.names(), facts.public_key.kind())));
-            }
+            let flips = prop::collection::vec((any::<Index>(), 1..=u8::MAX), 1..4);
+            let mut runner = TestRunner::new(crate::sys::testing::seeded(1500));
+            let result = runner.run(&(flips, any::<Index>()), |(flips, length)| {
+                let mut damaged = der.clone();
+                for (at, bits) in flips {
+                    damaged[at.index(der.len())] ^= bits;
+                }
+                // One case in eight is also cut short.
+                damaged.truncate(length.index(8 * der.len()));
+                let Ok(material) = Material::parse(Path::new("x"), &damaged) else { return Ok(()) };
+                prop_assert!(material.certificates.len() + material.secrets.len() + material.crls.len() <= 1);
+                for info in &material.certificates {
+                    drop((info.names(), info.public_key.kind()));
+                }
+                Ok(())
+            });
+            result.unwrap();
         }
     }
 }

@@ -10,6 +10,7 @@ use crate::sys::disk::Contents;
 const BEGIN: &str = "-----BEGIN";
 const END: &str = "-----END";
 
+/// One PEM block, with the line at which it begins.
 pub struct Block {
     pub label: String,
     pub line: usize,
@@ -22,7 +23,8 @@ pub struct Block {
 pub fn blocks(bytes: &[u8]) -> anyhow::Result<Vec<Block>> {
     let text = without_comments(&ascii(bytes));
     let mut blocks = Vec::new();
-    let (mut rest, mut line) = (text.as_str(), 1);
+    let mut rest = text.as_str();
+    let mut line = 1;
     loop {
         let (between, from_begin) = rest.split_at(rest.find(BEGIN).unwrap_or(rest.len()));
         if let Some(end) = between.find(END) {
@@ -151,12 +153,11 @@ mod tests {
         assert!(blocks(&TWO.as_bytes()[3..]).err().unwrap().to_string().contains("line 4"));
     }
 
-    #[test]
-    fn any_pieces_give_no_more_blocks_than_ends() {
-        let mut random = fastrand::Rng::with_seed(1);
-        let pieces = ["-----BEGIN", "-----END", "-----", " A", "\n", "\r", "AQ", "=", "\\", "#", "é", "\0"];
-        for _ in 0..5000 {
-            let text: String = (0..random.usize(..12)).map(|_| random.choice(pieces).unwrap()).collect();
+    proptest::proptest! {
+        #![proptest_config(crate::sys::testing::seeded(2000))]
+
+        #[test]
+        fn any_pieces_give_no_more_blocks_than_ends(text in r"(-----BEGIN|-----END|-----| A|AQ|[\n\r=\\#é\x00]){0,11}") {
             assert!(blocks(text.as_bytes()).map_or(0, |found| found.len()) <= text.matches("END").count());
         }
     }

@@ -3,6 +3,7 @@
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use rustls::pki_types::CertificateDer;
 
+/// A generated certificate with its key, which can issue others.
 pub struct Sample {
     pub key: KeyPair,
     params: CertificateParams,
@@ -11,7 +12,8 @@ pub struct Sample {
 
 impl Sample {
     pub fn authority(name: &str) -> Self {
-        let (params, key) = (Self::authority_params(name), KeyPair::generate().unwrap());
+        let params = Self::authority_params(name);
+        let key = KeyPair::generate().unwrap();
         Self { certificate: params.self_signed(&key).unwrap(), params, key }
     }
 
@@ -46,14 +48,4 @@ impl Sample {
     pub fn bundle(&self) -> String {
         self.certificate_pem() + &self.key.serialize_pem()
     }
-}
-
-/// Changes a few bytes, and sometimes cuts the end off.
-pub fn damage(bytes: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {
-    let mut damaged = bytes.to_vec();
-    for _ in 0..random.usize(1..4) {
-        damaged[random.usize(..bytes.len())] ^= random.u8(1..);
-    }
-    damaged.truncate(random.usize(..bytes.len() * 8));
-    damaged
 }

@@ -1,4 +1,4 @@
-//! OCSP stapling (RFC 6960): checking a response, and fetching fresh ones away from the shards.
+//! Fetches OCSP staples (RFC 6960) away from the shards. `certs::staple` validates the responses.
 
 mod responder;
 mod stapler;

@@ -26,14 +26,17 @@ const MIN_DELAY: Duration = Duration::from_secs(1);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(300);
 const RETRY_BACKOFF: Backoff = Backoff::new(MIN_DELAY, MAX_RETRY_DELAY);
 
+/// The handle to the threads that fetch staples. They stop when it is dropped.
 pub struct Stapler(Arc<Scheduler>);
 
+/// The schedule that the fetching threads share, and the condition on which they wait.
 #[derive(Default)]
 struct Scheduler {
     schedule: Mutex<Schedule>,
     changed: Condvar,
 }
 
+/// When each certificate's staple is next fetched.
 #[derive(Default)]
 struct Schedule {
     settings: config::Ocsp,
@@ -55,6 +58,7 @@ struct Job {
     backoff: Backoff,
 }
 
+/// The load on one responder, and its back-off.
 struct ResponderState {
     fetches: usize,
     /// The delay grows with each consecutive fetch that gets no response, and applies to all of the responder's
@@ -69,6 +73,7 @@ impl Default for ResponderState {
     }
 }
 
+/// How one fetch ended.
 enum Outcome {
     Stapled { lifetime: Duration },
     InvalidResponse,

@@ -25,6 +25,7 @@ static TOKENS: Mutex<BTreeMap<(PathBuf, Identity), Arc<Token>>> = Mutex::new(BTr
 /// A token is identified by its label and serial number, because it can reappear in another slot.
 type Identity = (String, String);
 
+/// One PKCS#11 token, with its pool of sessions.
 pub struct Token {
     pub id: u64,
     module: Pkcs11,
@@ -59,10 +60,10 @@ impl Token {
         let module = load(&path)?;
         let present = tokens(&module)?;
         let labels = present.iter().map(|(_, info)| format!("{:?}", info.label())).collect::<Vec<_>>().join(", ");
-        let is_wanted = |(slot, info): &&(Slot, TokenInfo)| {
+        let is_in_use = |(slot, info): &&(Slot, TokenInfo)| {
             uri.token.iter().all(|(name, value)| has_attribute(&module, *slot, info, name, value))
         };
-        let (slot, info) = match present.iter().filter(is_wanted).collect::<Vec<_>>()[..] {
+        let (slot, info) = match present.iter().filter(is_in_use).collect::<Vec<_>>()[..] {
             [only] => only,
             [] if present.is_empty() => {
                 bail!("{} sees no token: check the device and this user's rights", path.display())
@@ -205,11 +206,11 @@ fn has_attribute(module: &Pkcs11, slot: Slot, token: &TokenInfo, name: &str, val
         "slot-id" => value.parse() == Ok(slot.id()),
         "slot-description" => module.get_slot_info(slot).is_ok_and(|slot| slot.slot_description() == value),
         "slot-manufacturer" => module.get_slot_info(slot).is_ok_and(|slot| slot.manufacturer_id() == value),
-        "library-manufacturer" => module.get_library_info().is_ok_and(|library| library.manufacturer_id() == value),
-        "library-description" => module.get_library_info().is_ok_and(|library| library.library_description() == value),
-        "library-version" => module.get_library_info().is_ok_and(|library| {
+        "library-manufacturer" => module.get_library_info().is_ok_and(|store| store.manufacturer_id() == value),
+        "library-description" => module.get_library_info().is_ok_and(|store| store.library_description() == value),
+        "library-version" => module.get_library_info().is_ok_and(|store| {
             let (major, minor) = value.split_once('.').unwrap_or((value, "0"));
-            let version = library.library_version();
+            let version = store.library_version();
             (major.parse(), minor.parse()) == (Ok(version.major()), Ok(version.minor()))
         }),
         _ => false,

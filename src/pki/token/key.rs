@@ -31,6 +31,7 @@ pub struct Opened {
     pub signature: Vec<u8>,
 }
 
+/// A private key on a token, as rustls's signing key.
 #[derive(Clone)]
 pub struct TokenKey {
     object: Arc<KeyObject>,
@@ -38,6 +39,7 @@ pub struct TokenKey {
     methods: Vec<SigningMethod>,
 }
 
+/// What is needed to find a key on its token and to sign with it.
 struct KeyObject {
     token: Arc<Token>,
     uri: TokenUri,
@@ -46,6 +48,7 @@ struct KeyObject {
     is_failing: AtomicBool,
 }
 
+/// How a token is asked for the signatures of one TLS scheme.
 #[derive(Clone, Copy, Debug)]
 struct SigningMethod {
     scheme: SignatureScheme,
@@ -109,6 +112,7 @@ impl SigningKey for TokenKey {
     }
 }
 
+/// A token's key, with the scheme that one handshake has chosen.
 #[derive(Debug)]
 struct TokenSigner {
     object: Arc<KeyObject>,
@@ -191,6 +195,7 @@ impl fmt::Debug for TokenKey {
     }
 }
 
+/// The kind of signature that a scheme needs.
 enum Padding {
     Pss,
     Pkcs1,

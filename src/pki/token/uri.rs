@@ -25,6 +25,7 @@ const TOKEN_ATTRIBUTES: [&str; 10] = [
     "library-version",
 ];
 
+/// A parsed PKCS#11 URI: the module, the token, the key and the PIN.
 pub struct TokenUri {
     pub module: PathBuf,
     /// These attributes must match those of the token, its slot and its module.

@@ -21,6 +21,7 @@ pub use self::revocation::CrlExpiry;
 use self::revocation::Crls;
 use crate::pki::x509::{ALGORITHMS, CertInfo, date};
 
+/// A set of trusted CAs with their CRLs, against which chains are verified.
 #[derive(Debug)]
 pub struct Trust {
     /// `anchors`, `cas` and `parents` share their indices.
@@ -140,7 +141,8 @@ impl Trust {
         let above = std::iter::successors(Some(anchor), |&index| self.parents[index]).take(self.cas.len());
         let trusted: Vec<&CertInfo> = above.map(|index| &self.cas[index]).collect();
         if let Some(ca) = trusted.iter().find(|ca| !ca.is_valid_at(now)) {
-            let (from, to) = (date(ca.not_before), date(ca.not_after));
+            let from = date(ca.not_before);
+            let to = date(ca.not_after);
             return Err(refusal(format!("the CA {} is valid only from {from} to {to}", ca.subject)));
         }
         if self.crls.is_empty() {

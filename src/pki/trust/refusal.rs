@@ -70,7 +70,7 @@ fn unsupported_signature(
 
 /// For a handshake signature that failed. If the key of `leaf` is of a kind that cannot be checked, says so instead.
 pub fn blame_key(error: Error, leaf: &CertificateDer<'_>) -> Error {
-    match CertInfo::parse(leaf).map(|facts| facts.public_key.kind()) {
+    match CertInfo::parse(leaf).map(|info| info.public_key.kind()) {
         Some(Err(reason)) => refusal(reason.to_string()).into(),
         _ => error,
     }

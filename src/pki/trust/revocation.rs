@@ -18,9 +18,11 @@ use x509_parser::prelude::{CertificateRevocationList, FromDer, ParsedExtension, 
 use super::refusal::refusal;
 use crate::pki::x509::{CertInfo, Name, PublicKey, Signed, date, time};
 
+/// The revocation lists of one set of CAs.
 #[derive(Debug)]
 pub struct Crls(Vec<Crl>);
 
+/// One parsed revocation list.
 #[derive(Debug)]
 struct Crl {
     der: CertificateRevocationListDer<'static>,
@@ -36,10 +38,11 @@ struct Crl {
     serials: HashSet<Vec<u8>>,
 }
 
+/// When one issuer's revocation list expires.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CrlExpiry {
     pub time: SystemTime,
-    /// Quoted and escaped.
+    /// The issuer's name is quoted and escaped.
     pub issuer: String,
 }
 
@@ -141,14 +144,14 @@ impl Crl {
             next_update: list.next_update().map(time),
             serials: revoked.map(|entry| entry.raw_serial().to_vec()).collect(),
         };
-        let namesakes: Vec<&CertInfo> = cas.iter().filter(|ca| ca.subject == crl.issuer).collect();
-        match namesakes.first() {
+        let same_name: Vec<&CertInfo> = cas.iter().filter(|ca| ca.subject == crl.issuer).collect();
+        match same_name.first() {
             None => log::warn!(
                 "the CRL of {} is from no trusted CA: if that is an intermediate CA, list it too",
                 crl.issuer
             ),
             Some(first) => ensure!(
-                namesakes.iter().any(|ca| crl.is_signed_by(&ca.public_key)),
+                same_name.iter().any(|ca| crl.is_signed_by(&ca.public_key)),
                 crl.why_not_signed_by(&first.public_key)
             ),
         }

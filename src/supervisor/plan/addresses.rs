@@ -111,6 +111,7 @@ fn relays_to_itself(start: &Listener, by_port: &ListenersByPort<'_>) -> bool {
     false
 }
 
+/// The address that a listener would bind, and whether it would take IPv4 clients too.
 #[derive(Clone, Copy)]
 struct Bound {
     address: SocketAddr,

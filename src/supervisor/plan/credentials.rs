@@ -1,4 +1,5 @@
-//! Certificates, CAs, CRLs and ticket keys, each loaded once for a plan.
+//! Loads the certificates, CAs, CRLs and ticket keys of a plan, each only once. The last good contents of each file
+//! are kept, so that a half-written one does no harm.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -23,7 +24,7 @@ use crate::tls::tickets::file::FileKeys;
 pub enum LoadMode {
     /// Any bad file is an error.
     Check,
-    /// At start and on a signal. Only a bad file in a folder is let pass.
+    /// This is the mode at start and on a signal. Only a bad file in a folder is skipped.
     Load,
     /// A file that has gone bad keeps its last good contents, so that it holds up no other.
     FileChanged,
@@ -34,30 +35,31 @@ pub type BadFiles = BTreeMap<PathBuf, String>;
 type TrustStamps = HashMap<TrustFiles, Vec<Option<Stamp>>>;
 type Certificates = Arc<[Arc<Certificate>]>;
 
-/// With no `ca`, the system's roots are trusted.
+/// The files of one [`Trust`]. With no `ca`, the system's roots are trusted.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct TrustFiles {
     pub ca: Option<PathBuf>,
     pub crl: Option<PathBuf>,
 }
 
+/// The certificates, CAs and CRLs that are kept from one plan to the next.
 pub struct Credentials {
-    library: CertStore,
-    /// Of CA, CRL and ticket key files. The library does the same for certificates.
+    store: CertStore,
+    /// The last good contents of CA, CRL and ticket key files. The store does the same for certificates.
     last_good: HashMap<PathBuf, Arc<Contents>>,
     /// A CA and a CRL can each be good and still not fit together.
     last_trusts: HashMap<TrustFiles, Arc<Trust>>,
     /// The metadata of the files behind each trust that loaded without a problem.
     trust_stamps: TrustStamps,
     self_signed: Option<Arc<Certificate>>,
-    /// Read once, since a chroot may hide them later.
+    /// The system's roots are read once, since a chroot may hide them later.
     system_roots: Vec<rustls::pki_types::CertificateDer<'static>>,
 }
 
 impl Default for Credentials {
     fn default() -> Self {
         Self {
-            library: CertStore::new(signer::wrap),
+            store: CertStore::new(signer::wrap),
             last_good: HashMap::new(),
             last_trusts: HashMap::new(),
             trust_stamps: HashMap::new(),
@@ -69,7 +71,7 @@ impl Default for Credentials {
 
 impl Credentials {
     pub fn sweep(&mut self) {
-        self.library.sweep();
+        self.store.sweep();
     }
 }
 
@@ -101,7 +103,7 @@ impl PartialEq for BackendCredentials {
 pub struct Loader<'a> {
     pub disk: &'a dyn Disk,
     pub load_mode: LoadMode,
-    kept: &'a mut Credentials,
+    credentials: &'a mut Credentials,
     lists: HashMap<SharedList<CertSource>, Certificates>,
     /// The values of `lists`, in the order of the configuration.
     in_order: Vec<Certificates>,
@@ -116,13 +118,13 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     /// Refreshes the certificate store with all that `config` names.
-    pub fn new(kept: &'a mut Credentials, config: &Config, disk: &'a dyn Disk, load_mode: LoadMode) -> Self {
+    pub fn new(credentials: &'a mut Credentials, config: &Config, disk: &'a dyn Disk, load_mode: LoadMode) -> Self {
         let reread = if load_mode == LoadMode::FileChanged { Reread::Changed } else { Reread::All };
-        kept.library.refresh(config.cert_sources(), disk, reread);
+        credentials.store.refresh(config.cert_sources(), disk, reread);
         Self {
             disk,
             load_mode,
-            kept,
+            credentials,
             lists: HashMap::new(),
             in_order: Vec::new(),
             choosers: HashMap::new(),
@@ -135,16 +137,16 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// Every certificate once, the bad files, and what the operator should hear.
+    /// Returns the distinct certificates, the bad files and the warnings.
     pub fn finish(self) -> (Vec<Arc<Certificate>>, BadFiles, Vec<String>) {
-        self.kept.last_good = self.good_files;
-        self.kept.last_trusts = self.trusts;
-        self.kept.trust_stamps = self.trust_stamps;
+        self.credentials.last_good = self.good_files;
+        self.credentials.last_trusts = self.trusts;
+        self.credentials.trust_stamps = self.trust_stamps;
         let mut seen = HashSet::new();
-        let mut said = HashSet::new();
+        let mut logged = HashSet::new();
         let all = self.in_order.iter().flat_map(|certificates| certificates.iter());
         let certificates = all.filter(|certificate| seen.insert(Arc::as_ptr(certificate))).cloned().collect();
-        let warnings = self.warnings.into_iter().filter(|line| said.insert(line.clone())).collect();
+        let warnings = self.warnings.into_iter().filter(|line| logged.insert(line.clone())).collect();
         (certificates, self.problems, warnings)
     }
 
@@ -160,7 +162,7 @@ impl<'a> Loader<'a> {
     }
 
     fn load(&mut self, sources: &[CertSource]) -> Result<Vec<Arc<Certificate>>> {
-        let found = self.kept.library.get(sources);
+        let found = self.credentials.store.get(sources);
         let is_fatal = found.certificates.is_empty()
             || found.problems.iter().any(|problem| match self.load_mode {
                 LoadMode::Check => true,
@@ -171,24 +173,28 @@ impl<'a> Loader<'a> {
             bail!("{}", found.problems.into_iter().map(|problem| problem.message).collect::<Vec<_>>().join("\n"));
         }
         for problem in found.problems {
-            self.let_pass(&problem.path, problem.message);
+            self.skip(&problem.path, problem.message);
         }
         self.warnings.extend(found.warnings);
         Ok(found.certificates)
     }
 
-    fn let_pass(&mut self, path: &Path, problem: String) {
+    fn skip(&mut self, path: &Path, problem: String) {
         self.warnings.push(format!("{problem} (skipped; what it last held, if anything, stays in use)"));
         self.problems.insert(path.into(), problem);
     }
 
     fn self_signed(&mut self) -> Result<Arc<Certificate>> {
-        if let Some(certificate) = &self.kept.self_signed {
+        if let Some(certificate) = &self.credentials.self_signed {
             return Ok(certificate.clone());
         }
         self.warnings
             .push("no certificate is given, so a self-signed one is used, which clients will not trust".into());
-        Ok(self.kept.self_signed.insert(Certificate::self_signed(&["localhost", "127.0.0.1", "::1"])?.into()).clone())
+        Ok(self
+            .credentials
+            .self_signed
+            .insert(Certificate::self_signed(&["localhost", "127.0.0.1", "::1"])?.into())
+            .clone())
     }
 
     pub fn chooser(&mut self, sources: &SharedList<CertSource>, refuse_unknown_names: bool) -> Result<Arc<Chooser>> {
@@ -213,11 +219,11 @@ impl<'a> Loader<'a> {
         let paths: Vec<&PathBuf> = files.crl.iter().chain(&files.ca).collect();
         let stamps: Vec<_> = paths.iter().map(|path| self.disk.stamp(path).ok()).collect();
         if self.load_mode == LoadMode::FileChanged
-            && let Some(last) = self.kept.last_trusts.get(&files)
-            && self.kept.trust_stamps.get(&files) == Some(&stamps)
+            && let Some(last) = self.credentials.last_trusts.get(&files)
+            && self.credentials.trust_stamps.get(&files) == Some(&stamps)
         {
             for path in paths {
-                self.good_files.extend(self.kept.last_good.get(path).map(|bytes| (path.clone(), bytes.clone())));
+                self.good_files.extend(self.credentials.last_good.get(path).map(|bytes| (path.clone(), bytes.clone())));
             }
             return Ok(self.trusts.entry(files).or_insert(last.clone()).clone());
         }
@@ -228,14 +234,14 @@ impl<'a> Loader<'a> {
         let crls = files.crl.as_ref().map(|path| self.parse(path, FileRole::Crl, certs::parse_crls)).transpose()?;
         let trust = Trust::new(cas, crls.unwrap_or_default())
             .with_context(|| paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" with "));
-        let trust = match (trust, self.kept.last_trusts.get(&files).cloned(), paths.first()) {
+        let trust = match (trust, self.credentials.last_trusts.get(&files).cloned(), paths.first()) {
             (Err(error), Some(last), Some(path)) if self.load_mode == LoadMode::FileChanged => {
-                self.let_pass(path, format!("{error:#}"));
+                self.skip(path, format!("{error:#}"));
                 last
             }
             (trust, ..) => trust?.into(),
         };
-        // A bad file is read again each time, so that it is reported until it is mended.
+        // A bad file is read again each time, so that it is reported until it is fixed.
         if !paths.iter().any(|path| self.problems.contains_key(*path)) {
             self.trust_stamps.insert(files.clone(), stamps);
         }
@@ -262,15 +268,15 @@ impl<'a> Loader<'a> {
     }
 
     fn system_roots(&mut self) -> Result<Vec<rustls::pki_types::CertificateDer<'static>>> {
-        if self.kept.system_roots.is_empty() {
-            self.kept.system_roots = rustls_native_certs::load_native_certs().certs;
-            self.kept.system_roots.retain(Trust::is_usable_ca);
+        if self.credentials.system_roots.is_empty() {
+            self.credentials.system_roots = rustls_native_certs::load_native_certs().certs;
+            self.credentials.system_roots.retain(Trust::is_usable_ca);
         }
         ensure!(
-            !self.kept.system_roots.is_empty(),
+            !self.credentials.system_roots.is_empty(),
             "this system has no root certificates: install ca-certificates, or give backend_tls a ca"
         );
-        Ok(self.kept.system_roots.clone())
+        Ok(self.credentials.system_roots.clone())
     }
 
     pub fn ticket_keys(&mut self, path: &Path) -> Result<FileKeys> {
@@ -279,15 +285,17 @@ impl<'a> Loader<'a> {
 
     fn parse<T>(&mut self, path: &Path, role: FileRole, parse: impl Fn(&Path, &[u8]) -> Result<T>) -> Result<T> {
         let read = self.disk.read_as(path, role).with_context(|| format!("cannot read {}", path.display()));
-        let (parsed, bytes) =
-            match (read.and_then(|bytes| Ok((parse(path, &bytes)?, Arc::new(bytes)))), self.kept.last_good.get(path)) {
-                (Err(error), Some(bytes)) if self.load_mode == LoadMode::FileChanged => {
-                    let bytes = bytes.clone();
-                    self.let_pass(path, format!("{error:#}"));
-                    (parse(path, &bytes)?, bytes)
-                }
-                (parsed, _) => parsed?,
-            };
+        let (parsed, bytes) = match (
+            read.and_then(|bytes| Ok((parse(path, &bytes)?, Arc::new(bytes)))),
+            self.credentials.last_good.get(path),
+        ) {
+            (Err(error), Some(bytes)) if self.load_mode == LoadMode::FileChanged => {
+                let bytes = bytes.clone();
+                self.skip(path, format!("{error:#}"));
+                (parse(path, &bytes)?, bytes)
+            }
+            (parsed, _) => parsed?,
+        };
         self.good_files.insert(path.into(), bytes);
         Ok(parsed)
     }

@@ -1,4 +1,4 @@
-//! Finds a way round a required client certificate.
+//! Finds a listener or route that bypasses a required client certificate.
 //!
 //! A client chooses its listener and route, and a relay does not read what it sends. So a certificate guards a
 //! backend or a root only if every way to it asks for one, or tells the backend whether there was one.
@@ -12,6 +12,7 @@ use super::addresses::Destination;
 use crate::config::{ClientAuth, Config, Listener, ProxyField, Route, SendProxy, Service, Target};
 use crate::http::path::is_hidden;
 
+/// A backend or a root that a client can reach.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Resource {
     Backend(Destination),
@@ -48,12 +49,12 @@ impl<'a> Users<'a> {
 
     fn bypass_of(&self, guarded: Entry<'a>) -> Option<Entry<'a>> {
         let same_listener = self.guarded.get(&ptr::from_ref(guarded.listener)).into_iter().flatten();
-        self.unguarded.iter().chain(same_listener).copied().find(|other| other.gets_round(guarded))
+        self.unguarded.iter().chain(same_listener).copied().find(|other| other.bypasses(guarded))
     }
 }
 
 /// Describes the first bypass, with the fix.
-pub fn way_round(config: &Config) -> Option<String> {
+pub fn find_auth_bypass(config: &Config) -> Option<String> {
     let mut entries: Vec<Entry<'_>> = config.listeners.iter().flat_map(Entry::all_of).collect();
     entries.iter().find_map(|entry| entry.guard())?;
     // Thousands of routes may inherit one target, and one route of each kind is enough.
@@ -105,7 +106,7 @@ impl<'a> Entry<'a> {
 
     /// Two listeners may each admit their own CA's clients to one backend. Within a listener, the same would make a
     /// route look stricter than it is.
-    fn gets_round(self, guarded: Self) -> bool {
+    fn bypasses(self, guarded: Self) -> bool {
         let is_weaker =
             self.guard().is_none() || (ptr::eq(self.listener, guarded.listener) && self.guard() != guarded.guard());
         is_weaker && !(self.tells_backend() && guarded.tells_backend())

@@ -5,6 +5,8 @@ mod credentials;
 pub mod guards;
 pub mod review;
 mod secrets;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -34,10 +36,10 @@ use crate::tls::tickets::Rotator;
 use crate::tls::tickets::file::FileKeys;
 use crate::upstream::registry::{BackendRegistry, Group};
 
-/// Holds what one plan hands on to the next.
+/// Builds plans, and keeps what outlives a reload: sessions, backend health and loaded credentials.
 pub struct Planner {
     pub store: Arc<SessionStore>,
-    pub directory: Arc<BackendRegistry>,
+    pub registry: Arc<BackendRegistry>,
     credentials: Credentials,
     /// The number of site ids that have been given out.
     sites: u64,
@@ -52,8 +54,9 @@ pub struct Targets {
     site_base: u64,
 }
 
+/// Everything that a configuration needs in order to serve, loaded but not yet in force.
 pub struct Plan {
-    /// In the order of the configuration.
+    /// These are in the order of the configuration.
     pub listeners: Vec<(Routes, Coalescing, Vec<Service>)>,
     pub groups: Vec<Arc<Group>>,
     /// Whether `groups` differs from the plan in force.
@@ -79,7 +82,7 @@ impl Plan {
                 }
                 None => continue,
             };
-            bail!("{problem}; it is being served as it last was, so mend or remove it first");
+            bail!("{problem}; it is being served as it last was, so repair or remove it first");
         }
         Ok(())
     }
@@ -91,7 +94,7 @@ impl Planner {
         let store = Arc::new(SessionStore { keys, caches: Caches::new(shards) });
         Self {
             store,
-            directory: Arc::default(),
+            registry: Arc::default(),
             credentials: Credentials::default(),
             sites: 0,
             in_force: Targets::default(),
@@ -103,7 +106,7 @@ impl Planner {
         let loader = Loader::new(&mut self.credentials, config, disk, load_mode);
         let reusable = Some(&self.in_force).filter(|_| load_mode == LoadMode::FileChanged);
         let site_base = reusable.map_or(self.sites, |targets| targets.site_base);
-        let mut draft = Draft {
+        let mut builder = PlanBuilder {
             config,
             store: &self.store,
             loader,
@@ -115,20 +118,20 @@ impl Planner {
             server_tls: HashMap::new(),
             secrets: Arc::default(),
         };
-        let listeners = config.listeners.iter().map(|listener| draft.listener(listener)).collect::<Result<_>>()?;
-        let Draft { mut loader, groups, new_groups, targets, sites, secrets, .. } = draft;
+        let listeners = config.listeners.iter().map(|listener| builder.listener(listener)).collect::<Result<_>>()?;
+        let PlanBuilder { mut loader, groups, new_groups, targets, sites, secrets, .. } = builder;
         self.sites = self.sites.max(sites);
         let ticket_keys =
             config.sessions.ticket_key_file.as_deref().map(|path| loader.ticket_keys(path)).transpose()?;
         let review = Review::of(config, &mut loader, SystemTime::now())?;
         let (certificates, bad_files, mut warnings) = loader.finish();
-        warnings.extend(guards::way_round(config));
+        warnings.extend(guards::find_auth_bypass(config));
         secrets.get_or_init(|| secrets::collect(config, &certificates, disk));
         if load_mode != LoadMode::FileChanged {
-            warnings.extend(self.directory.resolve(&groups));
+            warnings.extend(self.registry.resolve(&groups));
         }
         for group in &new_groups {
-            self.directory.fill(group)?;
+            self.registry.fill(group)?;
         }
         let has_new_groups = load_mode != LoadMode::FileChanged || !new_groups.is_empty();
         Ok(Plan { listeners, groups, has_new_groups, targets, certificates, ticket_keys, bad_files, warnings, review })
@@ -138,7 +141,7 @@ impl Planner {
     pub fn commit(&mut self, targets: Targets, groups: &[Arc<Group>]) {
         self.in_force = targets;
         self.credentials.sweep();
-        self.directory.sweep(groups);
+        self.registry.sweep(groups);
     }
 }
 
@@ -159,7 +162,7 @@ struct ServerTls {
 }
 
 /// A plan that is being built.
-struct Draft<'a> {
+struct PlanBuilder<'a> {
     config: &'a Config,
     store: &'a Arc<SessionStore>,
     loader: Loader<'a>,
@@ -176,7 +179,7 @@ struct Draft<'a> {
     secrets: Arc<OnceLock<Secrets>>,
 }
 
-impl Draft<'_> {
+impl PlanBuilder<'_> {
     fn listener(&mut self, listener: &Listener) -> Result<(Routes, Coalescing, Vec<Service>)> {
         self.server_tls.clear();
         let services = listener.services().map(|service| self.service(listener, service)).collect::<Result<_>>()?;
@@ -256,7 +259,7 @@ impl Draft<'_> {
         Target::Files(Arc::new(Site::new(self.sites, files, self.secrets.clone())))
     }
 
-    /// Gives it as the serving process sees it.
+    /// Checks that `root` is a folder, and returns its path as the serving process sees it.
     fn root(&self, root: &Path) -> Result<PathBuf> {
         let outside = self.config.outside_chroot(root);
         if self.loader.load_mode != LoadMode::FileChanged {

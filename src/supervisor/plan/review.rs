@@ -16,6 +16,7 @@ use crate::pki::certs::Certificate;
 use crate::pki::trust::{CrlStatus, Trust};
 use crate::pki::x509::date;
 
+/// The faults and warnings of a configuration that loads, and when its CAs and CRLs expire.
 #[derive(Default)]
 pub struct Review {
     pub faults: Vec<String>,
@@ -36,7 +37,7 @@ impl Review {
         for (files, trust) in &loader.trusts {
             review.trust(files, trust, now);
         }
-        review.tidy();
+        review.sort_and_dedup();
         Ok(review)
     }
 
@@ -84,16 +85,16 @@ impl Review {
 
     /// Says whether any of the certificates can be served.
     fn ciphers(&mut self, place: &str, tls: &Tls, certificates: &[Arc<Certificate>]) -> bool {
-        let spoken = || tls.ciphers.iter().filter(|cipher| tls.versions.contains(&cipher.version));
+        let enabled = || tls.ciphers.iter().filter(|cipher| tls.versions.contains(&cipher.version));
         let fits = |cipher: &Cipher, certificate: &Certificate| cipher.works_with(certificate.key_kind.is_rsa());
         let (usable, unusable): (Vec<_>, Vec<_>) =
-            certificates.iter().partition(|certificate| spoken().any(|cipher| fits(cipher, certificate)));
+            certificates.iter().partition(|certificate| enabled().any(|cipher| fits(cipher, certificate)));
         let served: HashSet<&String> = usable.iter().flat_map(|certificate| &certificate.names).collect();
         for certificate in unusable.iter().filter(|it| !it.names.iter().all(|name| served.contains(name))) {
             let what = format!("the {} key of {}", certificate.key_kind, certificate.origin.display());
             self.faults.push(no_cipher(place, &what));
         }
-        let tls12: Vec<_> = spoken().filter(|cipher| cipher.version == Version::Tls12).collect();
+        let tls12: Vec<_> = enabled().filter(|cipher| cipher.version == Version::Tls12).collect();
         let has_tls12 = usable.iter().any(|certificate| tls12.iter().any(|cipher| fits(cipher, certificate)));
         if !usable.is_empty() && !tls12.is_empty() && !has_tls12 {
             self.faults.push(no_cipher(&format!("{place}, in TLS 1.2"), "its certificates"));
@@ -135,7 +136,7 @@ impl Review {
     }
 
     /// Removes repeats, and puts the CRL that expires first at the front.
-    fn tidy(&mut self) {
+    fn sort_and_dedup(&mut self) {
         for lines in [&mut self.faults, &mut self.warnings] {
             lines.sort();
             lines.dedup();

@@ -36,7 +36,9 @@ fn verdict(policy: &ClientPolicy, chain: &[&Sample]) -> String {
 
 #[test]
 fn a_crl_touches_only_its_own_ca() {
-    let (ca, namesake, other) = (Sample::authority("CA"), Sample::authority("CA"), Sample::authority("Other"));
+    let ca = Sample::authority("CA");
+    let namesake = Sample::authority("CA");
+    let other = Sample::authority("Other");
     let [good, bad] = [(); 2].map(|()| ca.issue(&["client"]));
     for (last_year, for_good) in [(3000, "accepted"), (2002, "CRL of \"CN=CA\" expired")] {
         let policy = policy(&[&ca, &namesake, &other], &[crl(&ca, &[&bad], last_year)]);
@@ -90,7 +92,8 @@ fn dates_and_purpose_are_checked() {
         params.not_after = date_time_ymd(2002, 1, 1);
         root.sign(params)
     };
-    let (old_ca, old_client) = (expired(Sample::authority_params("Old")), expired(CertificateParams::default()));
+    let old_ca = expired(Sample::authority_params("Old"));
+    let old_client = expired(CertificateParams::default());
     assert!(verdict(&policy(&[&old_ca], &[]), &[&old_ca.issue(&["client"])]).contains("\"CN=Old\" is valid only"));
     assert!(verdict(&policy(&[&root], &[]), &[&old_client]).contains("expired at 2002-01-01"));
     assert!(verdict(&policy(&[&old_ca], &[]), &[&root.issue(&["client"])]).contains("not issued by"));
@@ -104,7 +107,8 @@ fn dates_and_purpose_are_checked() {
 
 #[test]
 fn the_digest_follows_content_and_not_order() {
-    let (one, two) = (Sample::authority("One"), Sample::authority("Two"));
+    let one = Sample::authority("One");
+    let two = Sample::authority("Two");
     let plain = policy(&[&one, &two], &[]);
     assert_eq!(plain.digest, policy(&[&two, &one, &two], &[]).digest);
     let with_crl = policy(&[&one, &two], &[crl(&one, &[], 3000)]);

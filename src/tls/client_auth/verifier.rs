@@ -14,6 +14,7 @@ use crate::pki::x509::ALGORITHMS;
 /// The list of acceptable CAs has a length of 16 bits. With an empty one, a client sends what it has.
 const MAX_HINTS: usize = 60_000;
 
+/// Verifies clients' certificates, and names the acceptable CAs to them.
 #[derive(Debug)]
 pub struct Verifier {
     required: bool,

@@ -10,7 +10,7 @@ use anyhow::{anyhow, ensure};
 use crate::config::{CertSource, KeySource};
 use crate::pki::certs::assemble::{Assembled, Keys, Part, Parts, Wrap};
 use crate::pki::certs::key::read;
-use crate::pki::certs::layout::Place;
+use crate::pki::certs::layout::CertFile;
 use crate::pki::certs::staple::Staple;
 use crate::pki::x509::CertInfo;
 use crate::sys::disk::{Contents, Disk, FileRole, Kind, Stamp};
@@ -33,10 +33,11 @@ fn passphrase_file(source: &CertSource) -> Option<&Path> {
     }
 }
 
+/// The loading of one certificate file. Jobs run in parallel.
 pub struct Job<'a> {
     pub source: &'a CertSource,
-    pub place: &'a Place,
-    pub last_good: Option<&'a Arc<Good>>,
+    pub cert_file: &'a CertFile,
+    pub last_good: Option<&'a Arc<LoadedFile>>,
     pub passphrases: &'a Passphrases<'a>,
     pub wrap: Wrap,
     pub reread: Reread,
@@ -52,7 +53,7 @@ pub enum Reread {
 }
 
 /// The certificates that a file last gave, and what they were made from.
-pub struct Good {
+pub struct LoadedFile {
     digest: Vec<u8>,
     /// The metadata of its inputs, taken before they were read.
     stamps: Vec<(PathBuf, Option<Stamp>)>,
@@ -60,9 +61,10 @@ pub struct Good {
     pub assembled: Arc<Assembled>,
 }
 
+/// The result of a [`Job`]. After a problem, `good` is what the file last gave.
 #[derive(Default)]
 pub struct Outcome {
-    pub good: Option<Arc<Good>>,
+    pub good: Option<Arc<LoadedFile>>,
     pub problem: Option<String>,
     pub warnings: Vec<String>,
 }
@@ -82,24 +84,24 @@ impl Job<'_> {
     }
 
     /// Gives `None` for a file in a folder that is not meant to be served.
-    fn load(&self, warnings: &mut Vec<String>) -> anyhow::Result<Option<Arc<Good>>> {
+    fn load(&self, warnings: &mut Vec<String>) -> anyhow::Result<Option<Arc<LoadedFile>>> {
         if let Some(good) = self.last_good
             && self.reread == Reread::Changed
             && good.stamps == self.stamps(good.has_own_key)
         {
             return Ok(Some(good.clone()));
         }
-        let stamp = self.disk.stamp(&self.place.path);
+        let stamp = self.disk.stamp(&self.cert_file.path);
         let is_large = stamp.is_ok_and(|it| it.kind == Kind::File && it.size() > FileRole::Certificate.max_bytes());
         if is_large
-            && self.place.is_in_folder()
+            && self.cert_file.is_in_folder()
             && self.last_good.is_none()
-            && !self.place.is_named_like_a_certificate()
+            && !self.cert_file.is_named_like_a_certificate()
         {
             return Ok(None);
         }
-        let main = self.part(self.place.path.clone())?;
-        if self.place.is_in_folder() && self.last_good.is_none() && self.is_bystander(&main, warnings) {
+        let main = self.part(self.cert_file.path.clone())?;
+        if self.cert_file.is_in_folder() && self.last_good.is_none() && self.is_not_for_serving(&main, warnings) {
             return Ok(None);
         }
         let file = main.path.display();
@@ -113,7 +115,7 @@ impl Job<'_> {
         let stamps = self.stamps(has_own_key);
         let parts = Parts {
             keys: self.keys(&main)?,
-            issuers: self.parts(self.place.issuers(self.disk))?,
+            issuers: self.parts(self.cert_file.issuers(self.disk))?,
             passphrase: passphrase.transpose().map_err(|error| anyhow!("{error}"))?,
             main,
         };
@@ -122,38 +124,38 @@ impl Job<'_> {
             Some(good) if good.digest == digest => good.assembled.clone(),
             _ => Arc::new(parts.assemble(self.wrap)?),
         };
-        Ok(Some(Arc::new(Good { digest, stamps, has_own_key, assembled })))
+        Ok(Some(Arc::new(LoadedFile { digest, stamps, has_own_key, assembled })))
     }
 
     /// Describes every file that could go into the result. The disk of a load keeps the first stamp of each path, so
     /// these are never newer than the bytes that were read.
     fn stamps(&self, has_own_key: bool) -> Vec<(PathBuf, Option<Stamp>)> {
-        let mut paths = vec![self.place.path.clone()];
+        let mut paths = vec![self.cert_file.path.clone()];
         match &self.source.key {
             Some(KeySource::Token { .. }) => {}
-            Some(KeySource::File(path)) if *path != self.place.path => paths.push(path.clone()),
+            Some(KeySource::File(path)) if *path != self.cert_file.path => paths.push(path.clone()),
             _ if has_own_key => {}
             _ => {
-                let own = self.place.own_keys(self.disk);
-                paths.extend(if own.is_empty() { self.place.other_keys().to_vec() } else { own });
+                let own = self.cert_file.own_keys(self.disk);
+                paths.extend(if own.is_empty() { self.cert_file.other_keys().to_vec() } else { own });
             }
         }
-        paths.extend(self.place.issuers(self.disk));
+        paths.extend(self.cert_file.issuers(self.disk));
         paths.extend(passphrase_file(self.source).map(PathBuf::from));
         paths.into_iter().map(|path| (path.clone(), self.disk.stamp(&path).ok())).collect()
     }
 
-    /// Keys, CAs, DH parameters and notes lie in such folders too.
-    fn is_bystander(&self, main: &Part, warnings: &mut Vec<String>) -> bool {
+    /// Says whether a file in a folder holds only keys, CAs, DH parameters or notes, and so is not served.
+    fn is_not_for_serving(&self, main: &Part, warnings: &mut Vec<String>) -> bool {
         let material = &main.material;
         if !material.has_certificates() {
             let holds_something =
                 material.has_other_blocks || !material.secrets.is_empty() || !material.crls.is_empty();
-            return holds_something || !self.place.is_named_like_a_certificate();
+            return holds_something || !self.cert_file.is_named_like_a_certificate();
         }
         let is_authority =
             material.secrets.is_empty() && material.certificates.iter().all(CertInfo::is_only_an_authority);
-        if is_authority && !self.place.own_keys(self.disk).is_empty() {
+        if is_authority && !self.cert_file.own_keys(self.disk).is_empty() {
             let file = main.path.display();
             warnings.push(format!("{file}: it looks like a CA and is not served: to serve it, list the file itself"));
         }
@@ -165,13 +167,13 @@ impl Job<'_> {
             Some(KeySource::Token { uri, .. }) => return Ok(Keys::Token(uri)),
             Some(KeySource::File(path)) if *path != main.path => vec![path.clone()],
             _ if !main.material.secrets.is_empty() => return Ok(Keys::Inside),
-            _ => self.place.own_keys(self.disk),
+            _ => self.cert_file.own_keys(self.disk),
         };
         if !paths.is_empty() {
             return self.parts(paths).map(Keys::Files);
         }
         // These are guesses, so one that cannot be read is not this certificate's fault.
-        let others: Vec<Part> = self.place.other_keys().iter().flat_map(|path| self.part(path.clone())).collect();
+        let others: Vec<Part> = self.cert_file.other_keys().iter().flat_map(|path| self.part(path.clone())).collect();
         ensure!(
             !others.is_empty(),
             "{}: it holds no private key: append the key, save it as {}, or name it with `key` or --key",
@@ -191,10 +193,12 @@ impl Job<'_> {
     }
 
     /// After a failure the previous staple stays, until it expires.
-    fn staple(&self, good: &Good) -> anyhow::Result<()> {
+    fn staple(&self, good: &LoadedFile) -> anyhow::Result<()> {
         let certificates = &good.assembled.certificates;
-        let Some(path) = self.source.ocsp_file.clone().or_else(|| self.place.staple(self.disk)) else {
-            certificates.iter().for_each(|certificate| certificate.forget_staple_file());
+        let Some(path) = self.source.ocsp_file.clone().or_else(|| self.cert_file.staple(self.disk)) else {
+            for certificate in certificates {
+                certificate.forget_staple_file();
+            }
             return Ok(());
         };
         let bytes = read(&path, FileRole::Staple, self.disk)?;
@@ -210,6 +214,6 @@ impl Job<'_> {
                 Err(error) => failure = error,
             }
         }
-        Err(failure.context(format!("{}: not stapled to {}", path.display(), self.place.path.display())))
+        Err(failure.context(format!("{}: not stapled to {}", path.display(), self.cert_file.path.display())))
     }
 }

@@ -1,4 +1,7 @@
-//! Loads lists of certificate sources, and remembers across reloads what each file gave.
+//! Keeps the loaded certificates across reloads, by the source that they came from.
+//!
+//! The store knows nothing of listeners or backends, so it can change without them. Only the control thread uses it:
+//! shards get immutable choosers that are built from its contents.
 
 mod file;
 #[cfg(test)]
@@ -15,29 +18,31 @@ use std::time::SystemTime;
 use ahash::{HashMap, HashSet};
 
 pub use self::file::Reread;
-use self::file::{Good, Job, Outcome};
+use self::file::{Job, LoadedFile, Outcome};
 use super::assemble::Wrap;
 use super::key::unreadable;
-use super::layout::Survey;
+use super::layout::SourceScan;
 use crate::config::CertSource;
 use crate::pki::certs::certificate::Certificate;
 use crate::pki::x509::date;
 use crate::sys::disk::Disk;
 
-/// Gives the same `Arc<Certificate>`, with its staple and token session, for as long as the bytes are unchanged.
+/// The loaded certificates. Each keeps its `Arc`, with its staple and token session, while its bytes are unchanged.
 pub struct CertStore {
     wrap: Wrap,
-    shelves: HashMap<CertSource, Shelf>,
+    entries: HashMap<CertSource, SourceEntry>,
 }
 
+/// What is kept for one configured file or folder.
 #[derive(Default)]
-struct Shelf {
-    files: BTreeMap<PathBuf, Arc<Good>>,
-    is_wanted: bool,
+struct SourceEntry {
+    files: BTreeMap<PathBuf, Arc<LoadedFile>>,
+    is_in_use: bool,
     /// The result of the last refresh.
     found: Found,
 }
 
+/// The certificates that some sources give, and what is wrong with their files.
 #[derive(Debug, Default)]
 pub struct Found {
     pub certificates: Vec<Arc<Certificate>>,
@@ -45,10 +50,11 @@ pub struct Found {
     pub warnings: Vec<String>,
 }
 
+/// A file or folder that cannot be loaded.
 #[derive(Clone, Debug)]
 pub struct Problem {
     pub path: PathBuf,
-    /// Names the file and the mend.
+    /// The message names the file and the fix.
     pub message: String,
     /// It is one file among others in a folder, which can be served without it.
     pub in_folder: bool,
@@ -63,37 +69,37 @@ impl Default for CertStore {
 impl CertStore {
     /// `wrap` is applied once to every signing key.
     pub fn new(wrap: Wrap) -> Self {
-        Self { wrap, shelves: HashMap::default() }
+        Self { wrap, entries: HashMap::default() }
     }
 
     /// Loads the files of all `sources` in parallel. A file that has gone bad keeps its last good certificates.
     pub fn refresh<'a>(&mut self, sources: impl IntoIterator<Item = &'a CertSource>, disk: &dyn Disk, reread: Reread) {
         let mut seen = HashSet::default();
         let sources: Vec<&CertSource> = sources.into_iter().filter(|source| seen.insert(*source)).collect();
-        let surveys: Vec<Survey> = sources.iter().map(|source| Survey::of(&source.cert, disk)).collect();
+        let scans: Vec<SourceScan> = sources.iter().map(|source| SourceScan::of(&source.cert, disk)).collect();
         let passphrases = file::read_passphrases(&sources, disk);
         let mut jobs = Vec::new();
-        for (&source, survey) in sources.iter().zip(&surveys) {
-            let files = self.shelves.get(source).map(|shelf| &shelf.files);
-            jobs.extend(survey.places.iter().map(|place| {
-                let last_good = files.and_then(|files| files.get(&place.path));
-                Job { source, place, last_good, passphrases: &passphrases, wrap: self.wrap, reread, disk }
+        for (&source, scan) in sources.iter().zip(&scans) {
+            let files = self.entries.get(source).map(|entry| &entry.files);
+            jobs.extend(scan.cert_files.iter().map(|cert_file| {
+                let last_good = files.and_then(|files| files.get(&cert_file.path));
+                Job { source, cert_file, last_good, passphrases: &passphrases, wrap: self.wrap, reread, disk }
             }));
         }
         let mut outcomes = in_parallel(&jobs, Job::run).into_iter();
-        for (&source, survey) in sources.iter().zip(&surveys) {
-            let shelf = self.shelves.entry(source.clone()).or_default();
-            shelf.restock(source, survey, outcomes.by_ref().take(survey.places.len()));
+        for (&source, scan) in sources.iter().zip(&scans) {
+            let entry = self.entries.entry(source.clone()).or_default();
+            entry.update(source, scan, outcomes.by_ref().take(scan.cert_files.len()));
         }
     }
 
     /// Returns what the last refresh found for `sources`, in their order. A folder's files are sorted by name.
     pub fn get(&self, sources: &[CertSource]) -> Found {
         let mut all = Found::default();
-        for shelf in sources.iter().filter_map(|source| self.shelves.get(source)) {
-            all.certificates.extend_from_slice(&shelf.found.certificates);
-            all.problems.extend_from_slice(&shelf.found.problems);
-            all.warnings.extend_from_slice(&shelf.found.warnings);
+        for entry in sources.iter().filter_map(|source| self.entries.get(source)) {
+            all.certificates.extend_from_slice(&entry.found.certificates);
+            all.problems.extend_from_slice(&entry.found.problems);
+            all.warnings.extend_from_slice(&entry.found.warnings);
         }
         all
     }
@@ -107,24 +113,24 @@ impl CertStore {
 
     /// Forgets what no refresh since the previous sweep asked for.
     pub fn sweep(&mut self) {
-        self.shelves.retain(|_, shelf| std::mem::take(&mut shelf.is_wanted));
+        self.entries.retain(|_, entry| std::mem::take(&mut entry.is_in_use));
     }
 }
 
-impl Shelf {
-    fn restock(&mut self, source: &CertSource, survey: &Survey, outcomes: impl Iterator<Item = Outcome>) {
-        self.is_wanted = true;
+impl SourceEntry {
+    fn update(&mut self, source: &CertSource, scan: &SourceScan, outcomes: impl Iterator<Item = Outcome>) {
+        self.is_in_use = true;
         let before = std::mem::take(&mut self.files);
         let mut found = Found::default();
-        for (path, error) in &survey.unreadable {
+        for (path, error) in &scan.unreadable {
             let message = unreadable(path, error).to_string();
             found.problems.push(Problem { path: path.clone(), message, in_folder: *path != source.cert });
             let below = before.range(path.clone()..).take_while(|(file, _)| file.starts_with(path));
             self.files.extend(below.map(|(file, good)| (file.clone(), good.clone())));
         }
-        for (place, outcome) in survey.places.iter().zip(outcomes) {
-            self.files.extend(outcome.good.map(|good| (place.path.clone(), good)));
-            let problem = |message| Problem { path: place.path.clone(), message, in_folder: survey.is_folder };
+        for (cert_file, outcome) in scan.cert_files.iter().zip(outcomes) {
+            self.files.extend(outcome.good.map(|good| (cert_file.path.clone(), good)));
+            let problem = |message| Problem { path: cert_file.path.clone(), message, in_folder: scan.is_folder };
             found.problems.extend(outcome.problem.map(problem));
             found.warnings.extend(outcome.warnings);
         }
@@ -172,17 +178,17 @@ fn out_of_date(certificate: &Certificate, now: SystemTime) -> Option<String> {
 
 /// Checking an RSA key or opening an encrypted one takes milliseconds, and there can be thousands.
 fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    const ITEMS_A_THREAD: usize = 32;
+    const ITEMS_PER_THREAD: usize = 32;
     let next = AtomicUsize::new(0);
-    let take_turns = || {
+    let work_through = || {
         let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         indexes.map_while(|index| Some((index, work(items.get(index)?)))).collect::<Vec<_>>()
     };
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(items.len() / ITEMS_A_THREAD);
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(items.len() / ITEMS_PER_THREAD);
     let mut results = thread::scope(|scope| {
         let others: Vec<_> =
-            (1..threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, take_turns)).collect();
-        let mut results = take_turns();
+            (1..threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, work_through)).collect();
+        let mut results = work_through();
         for other in others {
             results.extend(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         }

@@ -1,0 +1,87 @@
+//! Large configurations and large files, and the privileged helper that reads them.
+
+mod support;
+
+use std::fs::{self, File};
+
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process};
+use support::{EchoBackend, Folder, Offer, Ringbolt};
+
+#[test]
+fn a_file_over_its_limit_is_refused_by_name() {
+    let folder = Folder::new();
+    let refusal = |arguments: &str| {
+        let output = folder.command(arguments).output().unwrap();
+        assert_eq!(output.status.code(), Some(1));
+        String::from_utf8(output.stderr).unwrap()
+    };
+    // The file is sparse, and far too large to read.
+    File::create(folder.path("huge")).unwrap().set_len(1 << 36).unwrap();
+    assert!(refusal("check --config huge").contains("huge: it is larger than 16 MiB"));
+    for (top, listener, mebibytes) in [
+        ("", "certs = ['huge']", 4),
+        ("", "certs = ['/dev/zero']", 4),
+        ("", "certs = [{ cert = 'site.pem', key = 'huge' }]", 4),
+        ("", "certs = [{ cert = 'site.pem', passphrase_file = 'huge' }]", 1),
+        ("", "client_ca = 'huge'", 16),
+        ("", "client_ca = 'site.pem'\nclient_crl = 'huge'", 64),
+        ("sessions.ticket_key_file = 'huge'", "", 1),
+    ] {
+        folder.configure(top, &format!("{listener}\nbackends = ['127.0.0.1:1']"));
+        let text = refusal("check --config ringbolt.toml");
+        assert!(text.contains("huge") || text.contains("/dev/zero"), "{text}");
+        assert!(text.contains(&format!("larger than {mebibytes} MiB")), "{text}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_new_file_among_many_is_served_after_the_drop_as_root() {
+    let backend = EchoBackend::new();
+    let folder = Folder::new();
+    // The helper is asked about these in more than one batch.
+    for number in 0..2100 {
+        folder.issue(&format!("certs.d/{number}.pem"), &format!("{number}.test"));
+    }
+    let server = folder.serve("user = 'nobody'", &format!("certs = ['certs.d']\n{}", backend.setting()));
+    let added = server.folder.issue("certs.d/new.pem", "new.test");
+    server.wait_for_log("reloaded certificates");
+    assert_eq!(Offer::new().name("new.test").connect(server.address()).unwrap().certificate(), added);
+    assert_eq!(server.metric("ringbolt_certificates"), 2101.0);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_dead_helper_is_reported_as_root() {
+    let backend = EchoBackend::new();
+    let server = Ringbolt::start("user = 'nobody'", &backend.setting());
+    assert_eq!(server.metric("ringbolt_privileged_helper_up"), 1.0);
+    let is_child = |pid: &i32| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        status.contains(&format!("\nPPid:\t{}\n", server.pid()))
+    };
+    let mut pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    kill_process(Pid::from_raw(pids.find(is_child).unwrap()).unwrap(), Signal::KILL).unwrap();
+    server.wait_for_log("the privileged helper has died");
+    assert!(server.admin("/metrics").contains("\nringbolt_privileged_helper_up 0\n"));
+    server.connect().echo(b"still served");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_lack_of_descriptors_is_not_blamed_on_the_helper_as_root() {
+    let backend = EchoBackend::new();
+    let server = Ringbolt::start("user = 'nobody'", &backend.setting());
+    // Without CAP_SYS_RESOURCE, only the server's own user may change its limits.
+    let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
+    let set_soft_limit = |limit: u64| {
+        let arguments =
+            format!("--reuid=65534 --regid=65534 --clear-groups prlimit --pid {} --nofile={limit}:", server.pid());
+        assert!(server.folder.command_of("setpriv", &arguments).status().unwrap().success());
+    };
+    set_soft_limit(3);
+    assert!(!server.reload());
+    assert!(server.log().contains("Too many open files") && !server.log().contains("helper"), "{}", server.log());
+    set_soft_limit(maximum.unwrap());
+    assert!(server.reload(), "{}", server.log());
+}
