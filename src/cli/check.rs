@@ -28,9 +28,9 @@ pub fn run(args: &super::serve::Args) -> Result<()> {
     for crl in &checked.crls {
         writeln!(text, "{}: CRL of {}, {}", crl.file.display(), crl.expiry.issuer, until(crl.expiry.time))?;
     }
-    super::print(&text)?;
+    super::output::print(&text)?;
     ensure!(checked.faults.is_empty(), "{}", checked.faults.join("\n"));
-    super::print("The configuration is good.\n")
+    super::output::print("The configuration is good.\n")
 }
 
 fn until(expiry: SystemTime) -> String {

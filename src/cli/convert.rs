@@ -49,11 +49,11 @@ pub fn run(args: Args) -> Result<()> {
         comments += &comment(warning);
     }
     let Some(bypass) = supervisor::find_auth_bypass(&config) else {
-        return super::print(&format!("{comments}\n{body}"));
+        return super::output::print(&format!("{comments}\n{body}"));
     };
     // Only the operator can choose among the fixes, so the result is printed for editing.
     let refusal = format!("the result will not load until this is mended: {bypass}");
-    super::print(&format!("{comments}{}\n{body}", comment(&refusal)))?;
+    super::output::print(&format!("{comments}{}\n{body}", comment(&refusal)))?;
     bail!(refusal)
 }
 

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
 
-use super::print;
+use super::output::print;
 use crate::config::Source;
 use crate::config::dialect::getopt::{self, CommandLine, Flag};
 use crate::config::pkcs11::without_pins;

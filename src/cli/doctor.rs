@@ -34,7 +34,7 @@ pub fn run(args: &Args) -> Result<()> {
             }
         }
     }
-    super::print(&text)?;
+    super::output::print(&text)?;
     ensure!(can_serve, "Ringbolt cannot serve on this host");
     Ok(())
 }

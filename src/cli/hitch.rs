@@ -21,7 +21,7 @@ pub fn run(program: &str, args: Vec<OsString>) -> ExitCode {
 
 fn hitch(program: &str, args: Vec<OsString>) -> Result<()> {
     if args.is_empty() {
-        super::print(&dialect::usage(program, FLAGS))?;
+        super::output::print(&dialect::usage(program, FLAGS))?;
         bail!("name a certificate, or a file with --config");
     }
     let Some(line) = dialect::parse(program, FLAGS, args)? else {

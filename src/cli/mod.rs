@@ -7,6 +7,7 @@ mod convert;
 mod dialect;
 mod doctor;
 mod hitch;
+mod output;
 mod serve;
 mod speed;
 mod stud;
@@ -18,9 +19,10 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
+use self::output::print;
 use crate::config::pkcs11::{mentions_pin, without_pins};
 
 /// A TLS terminator for Linux, on io_uring and kernel TLS
@@ -125,12 +127,4 @@ fn manual() -> Result<()> {
         )?;
     }
     print(&String::from_utf8(page)?)
-}
-
-/// Writes to standard output. A closed pipe, as after `head`, is not an error.
-fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(anyhow!("cannot write the output: {error}")),
-        _ => Ok(()),
-    }
 }

@@ -17,8 +17,8 @@ pub fn run(program: &str, args: Vec<OsString>) -> ExitCode {
 fn stud(program: &str, args: Vec<OsString>) -> Result<()> {
     match dialect::parse(program, FLAGS, args)? {
         None => Ok(()),
-        Some(line) if line.has("default-config") => super::print(DEFAULT_CONFIG),
-        Some(line) if line.has("test") => super::print(&dialect::test(program, &Stud(&line, claims))?),
+        Some(line) if line.has("default-config") => super::output::print(DEFAULT_CONFIG),
+        Some(line) if line.has("test") => super::output::print(&dialect::test(program, &Stud(&line, claims))?),
         Some(line) => supervisor::serve(&Stud(&line, claims), &|_| Ok(())),
     }
 }

@@ -26,7 +26,7 @@ pub fn run(Args { file }: &Args) -> Result<()> {
         _ => (FileKeys::generate(), "Created"),
     };
     replace(file, &keys.to_text()).with_context(|| format!("cannot write {}", file.display()))?;
-    super::print(&format!("{done} {}. Copy it to every node before you rotate it again.\n", file.display()))
+    super::output::print(&format!("{done} {}. Copy it to every node before you rotate it again.\n", file.display()))
 }
 
 /// Replaces the file atomically, with mode 0600 and the same owner. A symbolic link is followed.

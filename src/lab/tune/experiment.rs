@@ -10,6 +10,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use serde::Deserialize;
 use toml::{Spanned, Table, Value};
 
+use super::merge::merge;
 use super::metric::{Metric, Statistic};
 use super::servers::ServerKind;
 use super::settings::{Settings, Time};
@@ -225,16 +226,6 @@ fn choices(axes: &[(String, Vec<Value>)], mut index: usize) -> Vec<(&str, &Value
         index /= values.len();
     }
     chosen
-}
-
-/// Tables merge key by key; any other value replaces the old one.
-pub fn merge(base: &mut Table, additions: Table) {
-    for (key, addition) in additions {
-        match (base.get_mut(&key), addition) {
-            (Some(Value::Table(inner)), Value::Table(addition)) => merge(inner, addition),
-            (_, addition) => drop(base.insert(key, addition)),
-        }
-    }
 }
 
 fn take<T: for<'de> Deserialize<'de>>(keys: &mut Table, key: &str) -> anyhow::Result<Option<T>> {

@@ -8,6 +8,7 @@ mod fixtures;
 mod host;
 mod job;
 mod journal;
+mod merge;
 mod metric;
 mod process;
 mod results;

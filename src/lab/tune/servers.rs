@@ -13,8 +13,9 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
+use super::merge::merge;
 use super::settings::{Settings, Workload};
-use super::{experiment, fixtures, host};
+use super::{fixtures, host};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -147,7 +148,7 @@ impl Setup<'_> {
         };
         let shards = Value::try_from(self.settings.shards)?;
         let mut config = Table::from_iter([("shards".into(), shards), ("listener".into(), listener.into())]);
-        experiment::merge(&mut config, self.settings.ringbolt.clone());
+        merge(&mut config, self.settings.ringbolt.clone());
         config["listener"] = vec![config["listener"].clone()].into();
         Ok(toml::to_string(&config)?)
     }

@@ -5,7 +5,6 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-use super::key;
 use crate::config::dialect::{Setting, read_text};
 use crate::sys::disk::{Disk, Kind};
 
@@ -67,4 +66,15 @@ impl File {
         }
         Ok(())
     }
+}
+
+/// Parses `[HOST:]PORT`, where an IPv6 host needs no brackets.
+pub fn split_address<'a>(text: &'a str, usual_host: &'a str) -> (&'a str, &'a str) {
+    let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
+    (if host.is_empty() { usual_host } else { host.trim_matches(['[', ']']) }, port)
+}
+
+/// Keys are case-insensitive.
+pub fn key(setting: &Setting) -> String {
+    setting.key.to_ascii_lowercase()
 }

@@ -12,6 +12,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
+use self::grammar::split_address;
 use self::service::Options;
 use super::{Notes, Setting, address};
 use crate::config::*;
@@ -112,15 +113,4 @@ fn route_names(slave: &Options, master: &Options, earlier: &[Route], notes: &mut
         }
     }
     names
-}
-
-/// Parses `[HOST:]PORT`, where an IPv6 host needs no brackets.
-fn split_address<'a>(text: &'a str, usual_host: &'a str) -> (&'a str, &'a str) {
-    let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
-    (if host.is_empty() { usual_host } else { host.trim_matches(['[', ']']) }, port)
-}
-
-/// Keys are case-insensitive.
-fn key(setting: &Setting) -> String {
-    setting.key.to_ascii_lowercase()
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::key;
+use super::grammar::key;
 use super::service::Options;
 use crate::config::dialect::{Notes, Setting, UNLIMITED};
 use crate::config::*;

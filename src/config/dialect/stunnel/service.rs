@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{key, split_address};
+use super::grammar::{key, split_address};
 use crate::config::dialect::openssl::{Choices, LEVEL_TOO_HIGH, MAX_SECURITY_LEVEL};
 use crate::config::dialect::{Notes, Setting, address};
 use crate::config::*;
