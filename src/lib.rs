@@ -37,5 +37,6 @@ mod sys;
 
 /// Runs the command line of this process and returns its exit status.
 pub fn run() -> std::process::ExitCode {
+    sys::memory::fit_address_space_limit();
     cli::run()
 }

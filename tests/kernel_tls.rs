@@ -138,8 +138,10 @@ fn kernel_tls_never_passes_the_record_limit() {
     let (server, _backend) = echoing("ktls = 'always'\nktls_records_per_key = 256");
     let records_until_it_ends = |suite| {
         let mut client = Offer::of(suite).connect(server.address()).unwrap();
-        (0..600).take_while(|_| client.try_echo(b"x").is_ok()).count()
+        (0..600).take_while(|_| client.try_echo(&[0; 16 << 10]).is_ok()).count()
     };
+    let mut chatty = Offer::of(TLS12).connect(server.address()).unwrap();
+    assert!((0..600).all(|_| chatty.try_echo(b"x").is_ok()), "small records take few blocks");
     assert!((100..256).contains(&records_until_it_ends(TLS12)));
     server.wait_for_metric("ringbolt_connections_ended_total key_exhausted", 1);
     if can_rekey(&server) {

@@ -131,3 +131,25 @@ fn a_client_that_only_listens_still_gets_a_ticket() {
     client.tls.process_new_packets().unwrap();
     assert_eq!(client.tls.tls13_tickets_received(), 1);
 }
+
+#[test]
+fn a_certificate_is_compressed_for_a_client_that_asks() {
+    let folder = Folder::new();
+    let names: Vec<String> = (0..200).map(|number| format!("site{number}.example.test")).collect();
+    let issued = rcgen::generate_simple_self_signed(names).unwrap();
+    folder.write("site.pem", issued.cert.pem() + &issued.signing_key.serialize_pem());
+    let server = folder.serve("", "root = '.'");
+    let received = |decompressors: &[&'static dyn rustls::compress::CertDecompressor]| {
+        let mut offer = Offer::new();
+        offer.config.cert_decompressors = decompressors.to_vec();
+        let mut client = offer.over(std::net::TcpStream::connect(server.address()).unwrap());
+        client.wire = Some(Vec::new());
+        let client = client.handshake().unwrap();
+        assert_eq!(&client.certificate(), issued.cert.der());
+        client.wire.unwrap().len()
+    };
+    let plain = received(&[]);
+    for decompressor in [rustls::compress::BROTLI_DECOMPRESSOR, rustls::compress::ZLIB_DECOMPRESSOR].repeat(2) {
+        assert!(received(&[decompressor]) < plain - 2000);
+    }
+}

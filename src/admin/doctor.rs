@@ -5,11 +5,11 @@ use std::io;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
+use crate::config::Aead;
 use crate::config::Version;
 use crate::runtime::ring;
-use crate::sys::ktls::Aead;
-use crate::tls::wide_gcm;
-use crate::transport::ktls::probe::KtlsSupport;
+use crate::tls::record;
+use crate::transport::ktls::KtlsSupport;
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -49,7 +49,7 @@ pub fn examine() -> Vec<Finding> {
         ["aes", "pclmulqdq", "pmull", "vaes", "avx2", "avx512f", "sha_ni", "sha2"].into_iter().filter(has).collect();
     let fix = "give the machine a CPU with AES instructions (QEMU: -cpu host), or put ChaCha20 first in ciphers";
     findings.push(finding("cpu_features", features.contains(&"aes"), features.join(" "), fix));
-    findings.push(finding("aes_gcm", true, if wide_gcm::is_faster() { "from ring" } else { "from AWS-LC" }, ""));
+    findings.push(finding("aes_gcm", true, if record::uses_ring() { "from ring" } else { "from AWS-LC" }, ""));
     findings
 }
 

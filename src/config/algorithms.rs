@@ -38,6 +38,7 @@ pub struct Cipher {
     /// The number in IANA's registry.
     pub id: u16,
     pub version: Version,
+    pub aead: Aead,
     pub openssl_name: &'static str,
     pub iana_name: &'static str,
 }
@@ -45,15 +46,35 @@ pub struct Cipher {
 impl Cipher {
     /// In the default order of preference. AES-128 leads because it is the cheapest.
     pub const ALL: [Self; 9] = [
-        Self::tls13(0x1301, "TLS_AES_128_GCM_SHA256"),
-        Self::tls13(0x1302, "TLS_AES_256_GCM_SHA384"),
-        Self::tls13(0x1303, "TLS_CHACHA20_POLY1305_SHA256"),
-        Self::tls12(0xc02b, "ECDHE-ECDSA-AES128-GCM-SHA256", "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256"),
-        Self::tls12(0xc02f, "ECDHE-RSA-AES128-GCM-SHA256", "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256"),
-        Self::tls12(0xc02c, "ECDHE-ECDSA-AES256-GCM-SHA384", "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384"),
-        Self::tls12(0xc030, "ECDHE-RSA-AES256-GCM-SHA384", "TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384"),
-        Self::tls12(0xcca9, "ECDHE-ECDSA-CHACHA20-POLY1305", "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256"),
-        Self::tls12(0xcca8, "ECDHE-RSA-CHACHA20-POLY1305", "TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256"),
+        Self::tls13(0x1301, Aead::Aes128Gcm, "TLS_AES_128_GCM_SHA256"),
+        Self::tls13(0x1302, Aead::Aes256Gcm, "TLS_AES_256_GCM_SHA384"),
+        Self::tls13(0x1303, Aead::ChaCha20Poly1305, "TLS_CHACHA20_POLY1305_SHA256"),
+        Self::tls12(
+            0xc02b,
+            Aead::Aes128Gcm,
+            "ECDHE-ECDSA-AES128-GCM-SHA256",
+            "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256",
+        ),
+        Self::tls12(0xc02f, Aead::Aes128Gcm, "ECDHE-RSA-AES128-GCM-SHA256", "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256"),
+        Self::tls12(
+            0xc02c,
+            Aead::Aes256Gcm,
+            "ECDHE-ECDSA-AES256-GCM-SHA384",
+            "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384",
+        ),
+        Self::tls12(0xc030, Aead::Aes256Gcm, "ECDHE-RSA-AES256-GCM-SHA384", "TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384"),
+        Self::tls12(
+            0xcca9,
+            Aead::ChaCha20Poly1305,
+            "ECDHE-ECDSA-CHACHA20-POLY1305",
+            "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256",
+        ),
+        Self::tls12(
+            0xcca8,
+            Aead::ChaCha20Poly1305,
+            "ECDHE-RSA-CHACHA20-POLY1305",
+            "TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256",
+        ),
     ];
 
     /// A TLS 1.2 suite is for RSA keys or for the others. A TLS 1.3 suite is for any.
@@ -62,12 +83,49 @@ impl Cipher {
         self.version == Version::Tls13 || FOR_RSA.contains(&self.id) == is_rsa_key
     }
 
-    const fn tls13(id: u16, name: &'static str) -> Self {
-        Self { id, version: Version::Tls13, openssl_name: name, iana_name: name }
+    const fn tls13(id: u16, aead: Aead, name: &'static str) -> Self {
+        Self { id, aead, version: Version::Tls13, openssl_name: name, iana_name: name }
     }
 
-    const fn tls12(id: u16, openssl_name: &'static str, iana_name: &'static str) -> Self {
-        Self { id, version: Version::Tls12, openssl_name, iana_name }
+    const fn tls12(id: u16, aead: Aead, openssl_name: &'static str, iana_name: &'static str) -> Self {
+        Self { id, aead, version: Version::Tls12, openssl_name, iana_name }
+    }
+}
+
+/// Stores a cipher as its number, for `#[serde(with)]`.
+pub mod cipher_by_id {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::Cipher;
+
+    pub fn serialize<S: Serializer>(cipher: &Cipher, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u16(cipher.id)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<&'static Cipher, D::Error> {
+        let id = u16::deserialize(deserializer)?;
+        Cipher::ALL.iter().find(|cipher| cipher.id == id).ok_or_else(|| D::Error::custom("unknown cipher"))
+    }
+}
+
+/// The algorithm that encrypts a cipher suite's records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Aead {
+    Aes128Gcm,
+    Aes256Gcm,
+    ChaCha20Poly1305,
+}
+
+impl Aead {
+    pub const ALL: [Self; 3] = [Self::Aes128Gcm, Self::Aes256Gcm, Self::ChaCha20Poly1305];
+
+    pub fn name(self) -> &'static str {
+        ["AES-128-GCM", "AES-256-GCM", "ChaCha20-Poly1305"][self as usize]
+    }
+
+    pub fn key_length(self) -> usize {
+        if self == Self::Aes128Gcm { 16 } else { 32 }
     }
 }
 

@@ -11,7 +11,7 @@ mod shared_list;
 pub mod text;
 pub mod watch;
 
-pub use algorithms::{Cipher, Group, Version};
+pub use algorithms::{Aead, Cipher, Group, Version, cipher_by_id};
 pub use listener::*;
 pub use process::*;
 pub use shared_list::SharedList;

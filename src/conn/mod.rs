@@ -1,55 +1,62 @@
-//! One connection, from accept to close.
+//! One connection, from accept to close: admit it, read its PROXY header and its hello, shake hands, and serve it.
 
 mod handshake;
-pub mod limiter;
-pub mod preamble;
+mod hello;
+mod limiter;
+mod panic;
+mod proxy_header;
+mod receive;
 
+use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::runtime::socket::Socket;
-use crate::service::connection::{self, Connection};
-use crate::service::frontend::{Frontend, Site, Target};
-use crate::service::{close, connect, files, relay};
-use crate::telemetry::outcome::{Outcome, Reason};
-use crate::transport::stream::Stream;
+pub use limiter::HandshakeLimiter;
 
-pub async fn run(mut connection: Connection, socket: Socket, frontend: Arc<Frontend>) {
-    let outcome = connection::contain_panic(|| serve(&mut connection, socket, frontend)).await;
+use crate::runtime::ring::Socket;
+use crate::service::connection::Connection;
+use crate::service::frontend::{Frontend, Site, Target};
+use crate::service::{files, relay};
+use crate::telemetry::outcome::{Outcome, Reason};
+use crate::transport::Stream;
+
+pub async fn run(connection: &Connection, socket: Socket, frontend: Arc<Frontend>, limiter: Rc<HandshakeLimiter>) {
+    let outcome = panic::contain_panic(async || {
+        // The boxes keep each step's state out of the task, which is all that an idle connection holds.
+        let (mut client, mut purpose) = Box::pin(open(connection, socket, frontend, limiter)).await?;
+        match &mut purpose {
+            Purpose::Relay(backend) => relay::run(connection, &mut client, backend).await,
+            Purpose::Files(site) => Box::pin(files::serve(connection, &mut client, site)).await,
+        }
+    })
+    .await;
     connection.finish(outcome.err().unwrap_or(Reason::Completed.into()));
 }
 
-/// The boxes keep each step's state out of the task, which is all that an idle connection holds.
-async fn serve(connection: &mut Connection, socket: Socket, frontend: Arc<Frontend>) -> Result<(), Outcome> {
-    let (mut client, mut answer) = Box::pin(open(connection, socket, frontend)).await?;
-    match &mut answer {
-        Answer::Backend(backend) => relay::run(connection, &mut client, backend).await,
-        Answer::Files(site) => Box::pin(files::serve(connection, &mut client, site)).await,
-    }
-}
-
-enum Answer {
-    Backend(Stream),
+/// What an established connection is served by.
+enum Purpose {
+    Relay(Stream),
     Files(Arc<Site>),
 }
 
-/// Takes the frontend, so that a long connection keeps no old certificates alive after a reload.
+/// This consumes the frontend, so that a long connection keeps no old certificates alive after a reload.
 async fn open(
-    connection: &mut Connection,
+    connection: &Connection,
     socket: Socket,
     frontend: Arc<Frontend>,
-) -> Result<(Stream, Answer), Outcome> {
-    connection.admit().inspect_err(|_| socket.reset())?;
-    let pass = connection.shard.clone().begin_handshake(connection);
-    let (preamble, received) = preamble::read(connection, &socket, &frontend).await?;
-    let (mut client, service) = handshake::run(connection, socket, received, &frontend).await?;
-    drop(pass);
-    let answer = match &service.target {
-        Target::Backends(upstream) => connect::run(connection, &client, upstream, preamble).await.map(Answer::Backend),
-        Target::Files(site) => Ok(Answer::Files(site.clone())),
-        Target::Refuse => Err(Reason::UnknownName.into()),
-    };
-    if answer.is_err() {
-        close::reset_after_flush(connection, &mut client).await;
+    limiter: Rc<HandshakeLimiter>,
+) -> Result<(Stream, Purpose), Outcome> {
+    if connection.permit.borrow().is_none() {
+        socket.reset();
+        return Err(Reason::ConnectionLimit.into());
     }
-    Ok((client, answer?))
+    let permit = limiter.admit(connection.deadline.interrupter(), connection.settings.limits.handshakes_per_shard);
+    let (mut peer, received) = proxy_header::read(connection, &socket, &frontend).await?;
+    let (mut client, service) = handshake::run(connection, socket, received, &frontend, &limiter, &mut peer).await?;
+    drop(permit);
+    let purpose = match &service.target {
+        Target::Backends(upstream) => Purpose::Relay(relay::connect(connection, &mut client, upstream, &peer).await?),
+        Target::Files(site) => Purpose::Files(site.clone()),
+        Target::Refuse => return Err(Reason::UnknownName.into()),
+    };
+    Ok((client, purpose))
 }

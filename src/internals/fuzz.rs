@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use crate::config::Cipher;
 use crate::config::dialect::getopt::CommandLine;
 use crate::config::dialect::hitch::{self, Hitch};
 use crate::config::dialect::stud::Stud;
@@ -22,11 +23,12 @@ use crate::pki::x509;
 use crate::pki::x509::CertInfo;
 use crate::proxy_protocol::incoming;
 use crate::proxy_protocol::incoming::Header;
-use crate::service::files::lookup::Found;
+use crate::service::file_store::Found;
 use crate::service::files::reply;
 use crate::supervisor::upgrade::Offer;
 use crate::sys::disk::{Contents, Disk, Kind, LocalDisk, Stamp};
-use crate::tls::kernel::{ALERT, Control, Controls, HANDSHAKE};
+use crate::tls::hello::HelloReader;
+use crate::tls::record::{Controls, Opener, Role, Sealer};
 use crate::tls::tickets::KeySet;
 use crate::tls::tickets::file::FileKeys;
 
@@ -125,21 +127,54 @@ pub fn http(bytes: &[u8]) {
     }
 }
 
-/// The input is records, each a type, a length and that many bytes.
-pub fn control_records(mut bytes: &[u8]) {
-    let (is_tls13, mut allowed) = (bytes.len().is_multiple_of(2), 0);
-    let mut controls = Controls::new(is_tls13);
+/// The input chooses a cipher, a role and a size of reads. Then come records, each a type, a length and that many bytes,
+/// which are sealed with the peer's key. A type of 255 stands for bytes that go on the wire as they are.
+pub fn records(bytes: &[u8]) {
+    let Some((&[cipher, role, piece], mut bytes)) = bytes.split_first_chunk() else { return };
+    let cipher = &Cipher::ALL[usize::from(cipher) % Cipher::ALL.len()];
+    let role = if role.is_multiple_of(2) { Role::Server } else { Role::Client };
+    let key = || {
+        let state = serde_json::json!({
+            "cipher": cipher.id, "key": ([1; 32]), "iv": ([2; 12]), "secret": ([[3; 24]; 2]), "sequence": 0, "blocks": 0
+        });
+        serde_json::from_value(state).expect("a valid key")
+    };
+    let mut peer = Sealer::new(key());
+    let (mut wire, mut sent) = (Vec::new(), Vec::new());
     while let [kind, length, rest @ ..] = bytes
-        && let Some((record, after)) = rest.split_at_checked(usize::from(*length))
+        && let Some((content, after)) = rest.split_at_checked(usize::from(*length))
     {
-        match controls.judge(*kind, record) {
-            Ok(Control::Ignore) => assert_eq!(*kind, ALERT),
-            Ok(Control::KeyUpdate { .. }) => assert!(is_tls13 && *kind == HANDSHAKE),
-            Ok(Control::Close) => return assert_eq!((*kind, record[1]), (ALERT, 0)),
-            Ok(Control::Violation(_)) | Err(_) => return,
+        let mut record = [0; 300];
+        let length = peer.seal_any(*kind, content, &mut record).expect("there is room");
+        wire.extend_from_slice(if *kind == 255 { content } else { &record[..length] });
+        // In TLS 1.3 a type of zero is padding, and the content then holds the type.
+        sent.extend_from_slice(content);
+        bytes = after;
+    }
+    let read = |piece: usize| {
+        let (mut opener, mut controls) = (Opener::new(key()), Controls::new(role, cipher.version));
+        let (mut consumed, mut data, mut output) = (0, Vec::new(), vec![0; wire.len()]);
+        for end in (piece..wire.len() + piece).step_by(piece) {
+            let progress = opener.open(&wire[consumed..end.min(wire.len())], &mut output, &mut controls, |_| {});
+            consumed += progress.consumed;
+            data.extend_from_slice(&output[..progress.data]);
+            if !matches!(progress.result, Ok(false)) {
+                return (data, Some(progress.result.is_ok()));
+            }
         }
-        (bytes, allowed) = (after, allowed + 1);
-        assert!(allowed <= 32);
+        (data, None)
+    };
+    let whole = read(wire.len().max(1));
+    assert!(whole.0.len() <= sent.len() && whole == read(usize::from(piece) + 1));
+}
+
+pub fn client_hello(bytes: &[u8]) {
+    let mut reader = HelloReader::default();
+    if reader.feed(bytes) == Ok(true)
+        && let Ok(hello) = reader.hello()
+    {
+        let text = hello.describe_algorithms() + &hello.describe_protocols() + &hello.name().unwrap_or_default();
+        assert!(text.len() < 3000 && !text.contains(char::is_control));
     }
 }
 
@@ -204,5 +239,5 @@ mod seeds {
         )*};
     }
 
-    replay!(pem toml hitch stud stunnel ciphers proxy http control_records tickets upgrade ocsp_staple lab_input token_uri);
+    replay!(pem toml hitch stud stunnel ciphers proxy http records client_hello tickets upgrade ocsp_staple lab_input token_uri);
 }

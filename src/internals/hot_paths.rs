@@ -13,14 +13,15 @@ use crate::http::path::Target;
 use crate::http::request;
 use crate::pki::certs::{Certificate, Chooser};
 use crate::proxy_protocol::incoming;
-use crate::service::files::lookup::Found;
+use crate::service::file_store::Found;
 use crate::service::files::reply;
 use crate::service::routes::Routes;
 use crate::tls::cache::Caches;
 
-use crate::tls::context::HandshakeContext;
+use crate::config::Version;
+use crate::tls::handshake::{Established, Handshake};
+use crate::tls::record::{Controls, Event, Opener, Role};
 use crate::tls::resumption::SessionStore;
-use crate::tls::session::{Output, Session};
 use crate::tls::{client, server};
 
 pub fn seal_and_open_ticket() -> impl FnMut() {
@@ -80,13 +81,20 @@ pub fn handshake(resumed: bool) -> impl FnMut() {
     let mut is_first = true;
     move || {
         let (mut client, mut flight) = start(&client_config);
-        let (mut server, mut notes) =
-            (Session::server(server_config.clone()).expect("a valid config"), HandshakeContext::default());
-        while !flight.is_empty() {
-            let answer = notes.lend(|| answer(&mut server, flight));
-            flight = self::answer(&mut client, answer);
+        let mut server = Handshake::server(server_config.clone()).expect("a valid config");
+        while server.is_handshaking() {
+            let reply = answer(&mut server, &flight);
+            flight = if client.is_handshaking() { answer(&mut client, &reply) } else { reply };
         }
         assert_eq!(server.negotiated().map(|agreed| agreed.resumed), Some(resumed && !std::mem::take(&mut is_first)));
+        let Established { receive, ticket_store: Some(mut store), .. } = client.finish().expect("it has ended") else {
+            panic!("a client stores tickets")
+        };
+        Opener::new(receive).open(&flight, &mut [0; 1024], &mut Controls::new(Role::Client, Version::Tls13), |event| {
+            if let Event::Ticket(ticket) = event {
+                store.handle_new_session_ticket(ticket).expect("a valid ticket");
+            }
+        });
     }
 }
 
@@ -94,15 +102,15 @@ fn client_config() -> Arc<ClientConfig> {
     client::config(&BackendTls::default(), None, None).expect("the defaults work")
 }
 
-fn start(config: &Arc<ClientConfig>) -> (Session, Vec<u8>) {
-    let mut client =
-        Session::client(config.clone(), "www.site0.test".try_into().expect("a name")).expect("a valid config");
-    let hello = answer(&mut client, Vec::new());
+fn start(config: &ClientConfig) -> (Box<Handshake>, Vec<u8>) {
+    let name = "www.site0.test".try_into().expect("a name");
+    let mut client = Handshake::client(config.clone(), name).expect("a valid config");
+    let hello = answer(&mut client, &[]);
     (client, hello)
 }
 
-fn answer(side: &mut Session, mut flight: Vec<u8>) -> Vec<u8> {
+fn answer(side: &mut Handshake, flight: &[u8]) -> Vec<u8> {
     let mut reply = Vec::new();
-    side.read_records(&mut flight, &mut Output { plaintext: &mut |_| {}, reply: &mut reply }).expect("an honest peer");
+    side.advance(flight, &mut reply).expect("an honest peer");
     reply
 }

@@ -2,14 +2,13 @@
 
 use std::cell::RefCell;
 
-use crate::tls::session::MAX_UNFINISHED;
-
 /// One full TLS record. Up to this, bytes are moved without asking the socket how much room it has.
 pub const SMALL_BATCH: usize = 16 << 10;
 /// Large enough to make system calls rare, and small enough to stay in a core's own cache.
 pub const MAX_BATCH: usize = 256 << 10;
 
-const SCRATCH: usize = MAX_BATCH + MAX_UNFINISHED + 2 * SMALL_BATCH;
+/// A batch, with room for a record that began earlier and for the head of an HTTP reply.
+const SCRATCH: usize = MAX_BATCH + (128 << 10);
 const MAX_SPARES: usize = 256;
 
 thread_local! {
@@ -18,12 +17,12 @@ thread_local! {
     static SPARES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Room for whatever one read of up to [`MAX_BATCH`] gives.
+/// Lends the buffer that has room for whatever one read of up to [`MAX_BATCH`] gives.
 pub fn with_plaintext<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
     PLAINTEXT.with_borrow_mut(|scratch| work(scratch))
 }
 
-/// Room for all of the plaintext buffer as records.
+/// Lends the buffer that has room for all of the plaintext buffer as records.
 pub fn with_wire<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
     WIRE.with_borrow_mut(|scratch| work(scratch))
 }
@@ -38,6 +37,10 @@ pub fn append(vector: &mut Vec<u8>, bytes: &[u8]) {
 
 pub fn spare() -> Vec<u8> {
     SPARES.with_borrow_mut(Vec::pop).unwrap_or_else(|| Vec::with_capacity(2048))
+}
+
+pub fn drop_spares() {
+    SPARES.take();
 }
 
 /// Leaves `vector` empty and unallocated.

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-/// By the time that each was filed under, and its address.
+/// Timers are sorted by the time that each was filed under, and then by its address.
 type Timers = BTreeMap<(Instant, usize), Rc<Timer>>;
 
 thread_local! {
@@ -16,9 +16,16 @@ thread_local! {
     static TIMERS: RefCell<Timers> = const { RefCell::new(BTreeMap::new()) };
 }
 
-/// As of the start of this turn.
+/// The time at the start of this turn.
 pub fn now() -> Instant {
     NOW.get()
+}
+
+/// Moves the clock on, and fires the timers that are then due.
+#[cfg(test)]
+pub fn advance(time: Duration) {
+    NOW.set(now() + time);
+    fire_due();
 }
 
 pub fn read_clock() -> Instant {
@@ -35,15 +42,15 @@ pub enum Interrupt {
     Stopped,
 }
 
-/// Belongs to one task.
+/// A timer that wakes the one task that polls it.
 pub struct Deadline(Rc<Timer>);
 
 /// Lets the shard interrupt a deadline's task.
-pub struct Remote(Rc<Timer>);
+pub struct Interrupter(Rc<Timer>);
 
 struct Timer {
     due: Cell<Instant>,
-    /// Never after `due`. Putting a deadline off, as every message does, leaves it filed where it is.
+    /// This is never after `due`. Putting a deadline off, as every message does, leaves it filed where it is.
     filed: Cell<Option<Instant>>,
     interrupt: Cell<Option<Interrupt>>,
     waker: OnceCell<Waker>,
@@ -59,7 +66,8 @@ impl Deadline {
 
     pub fn set(&self, wait: Duration) {
         const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
-        let (timer, due) = (&self.0, now() + wait.min(CENTURY));
+        let timer = &self.0;
+        let due = now() + wait.min(CENTURY);
         timer.due.set(due);
         if timer.interrupt.get() != Some(Interrupt::Stopped) {
             timer.interrupt.set(None);
@@ -91,8 +99,8 @@ impl Deadline {
         .await
     }
 
-    pub fn remote(&self) -> Remote {
-        Remote(self.0.clone())
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter(self.0.clone())
     }
 }
 
@@ -102,11 +110,9 @@ impl Drop for Deadline {
     }
 }
 
-impl Remote {
+impl Interrupter {
     pub fn interrupt(&self, interrupt: Interrupt) {
-        self.0.interrupt.set(Some(interrupt));
-        // The caller may be a task, and the shard must not block while one that it woke is waiting to run.
-        self.0.waker.get().cloned().into_iter().for_each(super::ring::defer);
+        self.0.interrupt(interrupt);
     }
 }
 
@@ -115,7 +121,9 @@ impl Timer {
         if self.interrupt.get() != Some(Interrupt::Stopped) {
             self.interrupt.set(Some(interrupt));
         }
-        self.waker.get().into_iter().for_each(Waker::wake_by_ref);
+        if let Some(waker) = self.waker.get() {
+            waker.wake_by_ref();
+        }
     }
 }
 
@@ -162,11 +170,9 @@ mod tests {
 
     #[test]
     fn a_deadline_fires_at_the_time_set_last_and_leaves_nothing_behind() {
-        let (second, context) = (Duration::from_secs(1), Context::from_waker(Waker::noop()));
-        let pass = |seconds| {
-            NOW.set(now() + second * seconds);
-            fire_due();
-        };
+        let second = Duration::from_secs(1);
+        let context = Context::from_waker(Waker::noop());
+        let pass = |seconds| advance(second * seconds);
         let (later, sooner) = (Deadline::after(second), Deadline::after(second * 9));
         later.set(second * 3);
         sooner.set(second * 2);

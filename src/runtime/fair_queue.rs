@@ -1,61 +1,66 @@
-//! The line in which a shard's lookups wait, since each one that is under way holds descriptors.
+//! A queue whose lanes take turns, so that a lane whose work hangs holds up no other.
 
 use std::collections::VecDeque;
-use std::rc::{Rc, Weak};
 
-/// Roots take turns, and one that hangs holds only half of the places.
-pub struct Line<T> {
-    roots: VecDeque<Root<T>>,
-    under_way: usize,
+use ahash::AHashMap;
+
+pub struct FairQueue<T> {
+    lanes: AHashMap<u64, Lane<T>>,
+    /// The lanes that may have an item to start, in the order of their turns.
+    turns: VecDeque<u64>,
+    running: usize,
 }
 
-struct Root<T> {
-    id: u64,
-    under_way: usize,
-    waiting: VecDeque<Weak<T>>,
+struct Lane<T> {
+    waiting: VecDeque<T>,
+    running: usize,
+    has_turn: bool,
 }
 
-impl<T> Default for Line<T> {
+impl<T> Default for FairQueue<T> {
     fn default() -> Self {
-        Self { roots: VecDeque::new(), under_way: 0 }
+        Self { lanes: AHashMap::new(), turns: VecDeque::new(), running: 0 }
     }
 }
 
-impl<T> Line<T> {
-    /// A lookup that nobody holds any longer leaves the line.
-    pub fn join(&mut self, id: u64, lookup: &Rc<T>) {
-        let index = self.roots.iter().position(|root| root.id == id).unwrap_or_else(|| {
-            self.roots.push_back(Root { id, under_way: 0, waiting: VecDeque::new() });
-            self.roots.len() - 1
-        });
-        let waiting = &mut self.roots[index].waiting;
-        if waiting.len() == waiting.capacity() {
-            waiting.retain(|lookup| lookup.strong_count() > 0);
-            waiting.reserve(waiting.len());
+impl<T> FairQueue<T> {
+    /// Returns the lane's waiting items, for the caller to add to.
+    pub fn lane(&mut self, id: u64) -> &mut VecDeque<T> {
+        let lane = self.lanes.entry(id).or_insert(Lane { waiting: VecDeque::new(), running: 0, has_turn: false });
+        if !std::mem::replace(&mut lane.has_turn, true) {
+            self.turns.push_back(id);
         }
-        waiting.push_back(Rc::downgrade(lookup));
+        &mut lane.waiting
     }
 
-    /// Gives the next lookup a place, if fewer than `most` are taken.
-    pub fn admit(&mut self, most: usize) -> Option<Rc<T>> {
-        while self.under_way < most {
-            let is_due = |root: &Root<T>| root.under_way < most.div_ceil(2) && !root.waiting.is_empty();
-            let mut root = self.roots.remove(self.roots.iter().position(is_due)?)?;
-            if let Some(lookup) = std::iter::from_fn(|| root.waiting.pop_front()).find_map(|lookup| lookup.upgrade()) {
-                root.under_way += 1;
-                self.under_way += 1;
-                self.roots.push_back(root);
-                return Some(lookup);
+    /// Takes the next item of a lane that runs fewer than `per_lane`. It counts as running until [`Self::finish`].
+    pub fn start(&mut self, per_lane: usize) -> Option<(u64, T)> {
+        while let Some(id) = self.turns.pop_front() {
+            let lane = self.lanes.get_mut(&id)?;
+            if lane.running < per_lane
+                && let Some(item) = lane.waiting.pop_front()
+            {
+                lane.running += 1;
+                self.running += 1;
+                self.turns.push_back(id);
+                return Some((id, item));
             }
-            self.roots.extend((root.under_way > 0).then_some(root));
+            lane.has_turn = false;
+            if lane.running == 0 {
+                self.lanes.remove(&id);
+            }
         }
         None
     }
 
-    pub fn release(&mut self, id: u64) {
-        self.under_way -= 1;
-        self.roots.iter_mut().filter(|root| root.id == id).for_each(|root| root.under_way -= 1);
-        self.roots.retain(|root| root.under_way > 0 || !root.waiting.is_empty());
+    pub fn finish(&mut self, id: u64) {
+        self.lane(id);
+        self.lanes.entry(id).and_modify(|lane| lane.running -= 1);
+        self.running -= 1;
+    }
+
+    pub fn running(&self) -> usize {
+        self.running
     }
 }
 
@@ -63,33 +68,25 @@ impl<T> Line<T> {
 mod tests {
     use super::*;
 
-    fn admitted(line: &mut Line<u64>) -> Vec<u64> {
-        std::iter::from_fn(|| line.admit(4)).map(|lookup| *lookup).collect()
+    fn started(queue: &mut FairQueue<u64>) -> Vec<u64> {
+        std::iter::from_fn(|| queue.start(2)).map(|(_, item)| item).collect()
     }
 
     #[test]
-    fn a_hung_root_holds_up_no_other() {
-        let mut line = Line::default();
-        let lookups = [10, 11, 12, 13, 20, 21, 22, 30].map(Rc::new);
-        lookups[..4].iter().for_each(|lookup| line.join(1, lookup));
-        assert_eq!(admitted(&mut line), [10, 11]);
-        lookups[4..].iter().for_each(|lookup| line.join(**lookup / 10, lookup));
-        assert_eq!(admitted(&mut line), [20, 30]);
-        [2, 3].into_iter().for_each(|root| line.release(root));
-        assert_eq!(admitted(&mut line), [21, 22]);
-        line.release(1);
-        assert_eq!(admitted(&mut line), [12]);
-    }
-
-    #[test]
-    fn lookups_that_were_given_up_take_neither_memory_nor_a_place() {
-        let (mut line, wanted) = (Line::default(), Rc::new(7));
-        line.join(2, &Rc::new(0));
-        (0..10_000).for_each(|_| line.join(1, &Rc::new(0)));
-        line.join(1, &wanted);
-        assert!(line.roots[1].waiting.capacity() < 16);
-        assert_eq!(admitted(&mut line), [7]);
-        line.release(1);
-        assert!(line.roots.is_empty() && line.under_way == 0);
+    fn lanes_take_turns_and_a_hung_one_holds_up_no_other() {
+        let mut queue = FairQueue::default();
+        queue.lane(1).extend([10, 11, 12]);
+        assert_eq!(started(&mut queue), [10, 11]);
+        queue.lane(2).extend([20, 21, 22]);
+        queue.lane(3).push_back(30);
+        assert_eq!(started(&mut queue), [20, 30, 21]);
+        queue.finish(2);
+        assert_eq!(started(&mut queue), [22]);
+        queue.finish(1);
+        assert_eq!(started(&mut queue), [12]);
+        for lane in [1, 1, 2, 2, 3] {
+            queue.finish(lane);
+        }
+        assert!(started(&mut queue).is_empty() && queue.lanes.is_empty() && queue.running() == 0);
     }
 }

@@ -1,6 +1,5 @@
 //! How other threads reach a shard, which may be blocked in its ring.
 
-use std::any::Any;
 use std::cell::RefCell;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -9,69 +8,81 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rustix::event::EventfdFlags;
 use slab::Slab;
 
-use super::ring;
-use super::ring::Op;
+use super::ring::EventWatch;
 
-type JobResult = Box<dyn Any + Send>;
-type Recipient = Box<dyn FnOnce(JobResult)>;
+type Message = Box<dyn FnOnce() + Send>;
 
 thread_local! {
     static OWN: RefCell<Option<Arc<Notifier>>> = const { RefCell::new(None) };
-    static RECIPIENTS: RefCell<Slab<Recipient>> = const { RefCell::new(Slab::new()) };
+    /// These are the shard's halves of [`reply_to`], which need not be `Send`.
+    static CALLBACKS: RefCell<Slab<Box<dyn FnOnce()>>> = const { RefCell::new(Slab::new()) };
 }
 
+/// The other threads' end.
 pub struct Notifier {
     event: Arc<OwnedFd>,
-    parcels: Mutex<Vec<(usize, JobResult)>>,
+    messages: Mutex<Vec<Message>>,
 }
 
 impl Notifier {
     pub fn new() -> io::Result<Arc<Self>> {
         let event = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Arc::new(Self { event: Arc::new(event), parcels: Mutex::default() }))
+        Ok(Arc::new(Self { event: Arc::new(event), messages: Mutex::default() }))
     }
 
-    pub fn ring(&self) {
+    /// Ends the shard's wait.
+    pub fn notify(&self) {
         let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+    }
+
+    /// Runs `message` on the shard, in its next turn.
+    pub fn post(&self, message: impl FnOnce() + Send + 'static) {
+        self.messages.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(message));
+        self.notify();
     }
 }
 
 /// The shard's end.
 pub struct Inbox {
     notifier: Arc<Notifier>,
-    key: usize,
+    watch: EventWatch,
 }
 
 impl Inbox {
     pub fn install(notifier: Arc<Notifier>) -> Self {
         OWN.set(Some(notifier.clone()));
-        Self { key: ring::with(|ring| ring.adopt(notifier.event.clone())), notifier }
+        Self { watch: EventWatch::new(notifier.event.clone()), notifier }
     }
 
-    /// Delivers what has come, and says whether the bell has rung. Must be called before each turn of the ring.
-    pub fn open(&self) -> bool {
-        let has_rung = ring::with(|ring| {
-            ring.start(self.key, Op::Watch);
-            std::mem::take(&mut ring.slots[self.key].readable)
-        });
-        if has_rung {
-            let _ = rustix::io::read(&self.notifier.event, &mut [0; 8]);
-            let parcels = std::mem::take(&mut *self.notifier.parcels.lock().unwrap_or_else(PoisonError::into_inner));
-            for (key, parcel) in parcels {
-                RECIPIENTS.with_borrow_mut(|recipients| recipients.remove(key))(parcel);
+    /// Runs the messages that have come, and returns whether the shard was notified. Call it before each turn.
+    pub fn deliver(&self) -> bool {
+        let was_notified = self.watch.take_signal();
+        if was_notified {
+            let messages = std::mem::take(&mut *self.notifier.messages.lock().unwrap_or_else(PoisonError::into_inner));
+            for message in messages {
+                message();
             }
         }
-        has_rung
+        was_notified
     }
 }
 
-/// Returns a function for another thread to call once. `recipient` then runs on this shard.
-pub(super) fn return_address<T: Send + 'static>(recipient: impl FnOnce(T) + 'static) -> impl FnOnce(T) + Send {
-    let unwrap: Recipient = Box::new(|parcel| recipient(*parcel.downcast().expect("the sender below boxes a T")));
-    let key = RECIPIENTS.with_borrow_mut(|recipients| recipients.insert(unwrap));
-    let notifier = OWN.with_borrow(|own| own.clone().expect("only shards have an inbox"));
+pub fn own_notifier() -> Arc<Notifier> {
+    OWN.with_borrow(|own| own.clone().expect("only shards have an inbox"))
+}
+
+pub fn is_own(notifier: &Arc<Notifier>) -> bool {
+    OWN.try_with(|own| own.borrow().as_ref().is_some_and(|own| Arc::ptr_eq(own, notifier))).unwrap_or(false)
+}
+
+/// Returns a function for another thread to call once. `callback` then runs on this shard.
+pub fn reply_to<T: Send + 'static>(callback: impl FnOnce(T) + 'static) -> impl FnOnce(T) + Send {
+    let (sender, receiver) = std::sync::mpsc::sync_channel(1);
+    let receive = move || callback(receiver.recv().expect("the value is sent before this is posted"));
+    let key = CALLBACKS.with_borrow_mut(|callbacks| callbacks.insert(Box::new(receive)));
+    let notifier = own_notifier();
     move |value| {
-        notifier.parcels.lock().unwrap_or_else(PoisonError::into_inner).push((key, Box::new(value)));
-        notifier.ring();
+        let _ = sender.send(value);
+        notifier.post(move || CALLBACKS.with_borrow_mut(|callbacks| callbacks.remove(key))());
     }
 }

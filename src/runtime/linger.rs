@@ -1,11 +1,10 @@
-//! Waits until the peer has acknowledged all that was sent. The kernel has no event for that, so we look.
+//! Waits until the peer has acknowledged all that was sent. The kernel has no event for that, so this polls the socket.
 
-use std::os::fd::AsFd;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::deadline::{Deadline, Interrupt};
-use super::socket::Socket;
+use super::ring::Socket;
 use crate::sys;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -30,7 +29,7 @@ impl Linger {
             if ready!(self.next_look.poll(context)) == Interrupt::Stopped {
                 return Poll::Ready(());
             }
-            let buffer = socket.with(|slot| sys::socket::send_buffer(slot.descriptor.as_fd()));
+            let buffer = socket.with_descriptor(sys::socket::send_buffer);
             let is_empty = !buffer.is_ok_and(|buffer| buffer.unacknowledged);
             if std::mem::replace(&mut self.was_empty, is_empty) && is_empty {
                 return Poll::Ready(());

@@ -1,7 +1,6 @@
-//! One shard's I/O: its ring, sockets, timers and buffers, and the streams built on them.
+//! One shard's executor, ring, sockets, timers and buffers, and the workers that it leaves blocking calls to.
 //!
-//! All of it is local to the shard's thread. Tasks are woken only from here, which is how the shard knows that none
-//! can run, and may block in its own ring.
+//! All of it but the workers and the [`inbox::Notifier`] is local to the shard's thread, and panics on any other.
 
 pub mod buffers;
 pub mod deadline;
@@ -11,5 +10,6 @@ pub mod inbox;
 pub mod linger;
 pub mod pipe;
 pub mod ring;
-pub mod socket;
+#[cfg(test)]
+pub mod testing;
 pub mod workers;

@@ -11,8 +11,7 @@ use rustix::pipe::{PipeFlags, SpliceFlags, splice};
 
 use super::buffers;
 use super::buffers::MAX_BATCH;
-use super::socket;
-use super::socket::Socket;
+use super::ring::Socket;
 
 thread_local! {
     static PIPE: Cell<Option<(OwnedFd, OwnedFd)>> = const { Cell::new(None) };
@@ -25,24 +24,19 @@ pub fn relay(source: &Socket, sink: &Socket, limit: usize) -> usize {
         return 0;
     }
     let Some((reader, writer)) = PIPE.take().or_else(open) else { return 0 };
-    let filled = source.with(|slot| {
-        if !slot.may_read_directly() {
-            return 0;
-        }
-        splice(&slot.descriptor, None, &writer, None, limit, SpliceFlags::NONBLOCK).unwrap_or_else(|error| {
-            if !matches!(error, Errno::AGAIN | Errno::INVAL | Errno::INTR) {
-                slot.input_failed(error);
-            }
+    let filled = match source.read_with(|socket| splice(socket, None, &writer, None, limit, SpliceFlags::NONBLOCK)) {
+        Some(Ok(count)) => count,
+        None | Some(Err(Errno::AGAIN | Errno::INVAL | Errno::INTR)) => 0,
+        Some(Err(error)) => {
+            source.fail_input(error);
             0
-        })
-    });
+        }
+    };
     if filled > 0 {
-        let sent = sink.with(|slot| {
-            let sent = splice(&reader, None, &slot.descriptor, None, filled, SpliceFlags::NONBLOCK);
-            socket::wrote(slot, sent, filled)
-        });
+        let sent = sink.write_with(filled, |socket| splice(&reader, None, socket, None, filled, SpliceFlags::NONBLOCK));
         if sent < filled && !copy_out(&reader, filled - sent, sink) {
-            sink.with(|slot| slot.fail_output(Errno::IO));
+            // The pipe is not empty, so it is dropped with the connection.
+            sink.write_with(filled, |_| Err(Errno::IO));
             return filled;
         }
     }

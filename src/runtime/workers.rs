@@ -1,22 +1,32 @@
 //! Threads for what a shard must not wait for: the disk, and slow private keys.
+//!
+//! A thread is started only when a job finds none idle, and it ends after a while without work.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
+use rustix::thread::CpuSet;
+
+use super::fair_queue::FairQueue;
 use super::inbox;
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Workers {
-    lanes: Mutex<VecDeque<Lane>>,
-    work: Condvar,
+    name: &'static str,
     size: Size,
+    /// A new thread would otherwise inherit the one CPU of the shard that starts it.
+    cpus: CpuSet,
+    state: Mutex<State>,
+    has_work: Condvar,
 }
 
 /// Lanes take turns, and one that hangs holds only its own share of the threads.
@@ -27,110 +37,121 @@ pub struct Size {
     pub waiting_per_lane: usize,
 }
 
-struct Lane {
-    id: u64,
-    running: usize,
-    waiting: VecDeque<Job>,
+#[derive(Default)]
+struct State {
+    queue: FairQueue<Job>,
+    /// Jobs that have left the queue, each for a thread that is idle or starting.
+    assigned: Vec<(u64, Job)>,
+    threads: usize,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Failed {
+    /// The lane's queue is full, or no thread could be started.
     Full,
     Panicked,
 }
 
 impl Workers {
-    pub fn start(name: &str, size: Size) -> io::Result<Arc<Self>> {
-        let workers = Arc::new(Self { lanes: Mutex::default(), work: Condvar::new(), size });
-        for _ in 0..size.threads {
-            let workers = workers.clone();
-            std::thread::Builder::new().name(name.into()).spawn(move || workers.serve())?;
-        }
-        Ok(workers)
+    /// Call this on a thread that is not pinned.
+    pub fn start(name: &'static str, size: Size) -> io::Result<Arc<Self>> {
+        let cpus = rustix::thread::sched_getaffinity(None)?;
+        Ok(Arc::new(Self { name, size, cpus, state: Mutex::default(), has_work: Condvar::new() }))
     }
 
     /// If the caller has given up before a thread is free, the job is not run.
     pub async fn run<T: Send + 'static>(
-        &self,
+        self: &Arc<Self>,
         lane: u64,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Failed> {
         let wanted = Arc::new(());
         let still_wanted = Arc::downgrade(&wanted);
-        let landing = Rc::new(RefCell::new((None, None::<Waker>)));
-        let target = landing.clone();
-        self.submit(
-            lane,
-            move || still_wanted.upgrade().map(|_| job()),
-            move |result| {
-                let (value, waker) = &mut *target.borrow_mut();
-                *value = result.transpose();
-                waker.take().into_iter().for_each(Waker::wake);
-            },
-        );
+        let shared = Rc::new(RefCell::new((None, None::<Waker>)));
+        let target = shared.clone();
+        let on_done = move |result: Result<Option<T>, Failed>| {
+            let (value, waker) = &mut *target.borrow_mut();
+            *value = result.transpose();
+            if let Some(waker) = waker.take() {
+                waker.wake();
+            }
+        };
+        self.submit(lane, move || still_wanted.upgrade().map(|_| job()), on_done);
         poll_fn(|context| {
-            let (value, waker) = &mut *landing.borrow_mut();
+            let (value, waker) = &mut *shared.borrow_mut();
             *waker = Some(context.waker().clone());
             value.take().map_or(Poll::Pending, Poll::Ready)
         })
         .await
     }
 
-    /// `done` runs on the calling shard, in a later turn.
+    /// `on_done` runs on the calling shard, in a later turn.
     pub fn submit<T: Send + 'static>(
-        &self,
+        self: &Arc<Self>,
         lane: u64,
         job: impl FnOnce() -> T + Send + 'static,
-        done: impl FnOnce(Result<T, Failed>) + 'static,
+        on_done: impl FnOnce(Result<T, Failed>) + 'static,
     ) {
-        let reply = inbox::return_address(done);
-        let mut lanes = self.lock();
-        let waiting = queue_of(&mut lanes, lane);
-        if waiting.len() >= self.size.waiting_per_lane {
+        let reply = inbox::reply_to(on_done);
+        let mut state = self.lock();
+        if (state.threads == 0 && !self.add_thread(&mut state))
+            || state.queue.lane(lane).len() >= self.size.waiting_per_lane
+        {
             return reply(Err(Failed::Full));
         }
         let job = move || reply(catch_unwind(AssertUnwindSafe(job)).map_err(|_| Failed::Panicked));
-        waiting.push_back(Box::new(job));
-        drop(lanes);
-        self.work.notify_one();
+        state.queue.lane(lane).push_back(Box::new(job));
+        self.assign(&mut state);
     }
 
-    /// For a job that frees something, and so must neither queue nor be refused. It must not panic.
-    pub fn put_first(&self, lane: u64, job: impl FnOnce() + Send + 'static) {
-        queue_of(&mut self.lock(), lane).push_front(Box::new(job));
-        self.work.notify_one();
+    /// Runs a job that frees something, and so must neither wait behind others nor be refused. It must not panic.
+    pub fn put_first(self: &Arc<Self>, lane: u64, job: impl FnOnce() + Send + 'static) {
+        let mut state = self.lock();
+        state.queue.lane(lane).push_front(Box::new(job));
+        self.assign(&mut state);
     }
 
-    fn serve(&self) {
-        let mut lanes = self.lock();
-        loop {
-            let is_due = |lane: &Lane| lane.running < self.size.threads_per_lane && !lane.waiting.is_empty();
-            let Some(mut lane) = lanes.iter().position(is_due).and_then(|index| lanes.remove(index)) else {
-                lanes = self.work.wait(lanes).unwrap_or_else(PoisonError::into_inner);
-                continue;
-            };
-            let (id, job) = (lane.id, lane.waiting.pop_front());
-            lane.running += 1;
-            lanes.push_back(lane);
-            drop(lanes);
-            job.into_iter().for_each(|job| job());
-            lanes = self.lock();
-            lanes.iter_mut().filter(|lane| lane.id == id).for_each(|lane| lane.running -= 1);
-            lanes.retain(|lane| lane.running > 0 || !lane.waiting.is_empty());
+    fn assign(self: &Arc<Self>, state: &mut State) {
+        while state.queue.running() < self.size.threads
+            && let Some(job) = state.queue.start(self.size.threads_per_lane)
+        {
+            state.assigned.push(job);
+            // If no thread can be started, one that is busy now takes the job later.
+            if state.queue.running() <= state.threads || !self.add_thread(state) {
+                self.has_work.notify_one();
+            }
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, VecDeque<Lane>> {
-        self.lanes.lock().unwrap_or_else(PoisonError::into_inner)
+    fn add_thread(self: &Arc<Self>, state: &mut State) -> bool {
+        let workers = self.clone();
+        let has_started = std::thread::Builder::new().name(self.name.into()).spawn(move || workers.work()).is_ok();
+        state.threads += usize::from(has_started);
+        has_started
     }
-}
 
-fn queue_of(lanes: &mut VecDeque<Lane>, id: u64) -> &mut VecDeque<Job> {
-    let index = lanes.iter().position(|lane| lane.id == id).unwrap_or_else(|| {
-        lanes.push_back(Lane { id, running: 0, waiting: VecDeque::new() });
-        lanes.len() - 1
-    });
-    &mut lanes[index].waiting
+    fn work(self: Arc<Self>) {
+        let _ = rustix::thread::sched_setaffinity(None, &self.cpus);
+        let mut state = self.lock();
+        loop {
+            let waited = self.has_work.wait_timeout_while(state, IDLE_TIMEOUT, |state| state.assigned.is_empty());
+            state = waited.unwrap_or_else(PoisonError::into_inner).0;
+            if state.assigned.is_empty() {
+                state.threads -= 1;
+                return;
+            }
+            let (lane, job) = state.assigned.remove(0);
+            drop(state);
+            job();
+            state = self.lock();
+            state.queue.finish(lane);
+            self.assign(&mut state);
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 #[cfg(test)]
@@ -146,19 +167,25 @@ mod tests {
         ring::install().unwrap();
         let inbox = Inbox::install(Notifier::new().unwrap());
         let workers = Workers::start("test", Size { threads: 2, threads_per_lane: 1, waiting_per_lane: 2 }).unwrap();
+        assert_eq!(workers.lock().threads, 0);
         let results = Rc::new(RefCell::new(Vec::new()));
         let submit = |lane: u64, job: Box<dyn FnOnce() + Send>| {
             let results = results.clone();
             workers.submit(lane, job, move |result| results.borrow_mut().push((lane, result)));
         };
-        let ((started, has_started), (_release, hold)) = (mpsc::channel(), mpsc::channel::<()>());
+        let (started, has_started) = mpsc::channel();
+        let (_release, hold) = mpsc::channel::<()>();
         submit(1, Box::new(move || _ = (started.send(()), hold.recv())));
         has_started.recv().unwrap();
         (0..3).for_each(|_| submit(1, Box::new(|| ())));
         submit(2, Box::new(|| panic!("on purpose")));
         submit(2, Box::new(|| ()));
-        while (inbox.open(), results.borrow().len()).1 < 3 {
-            ring::with(|ring| ring.turn(None)).unwrap();
+        loop {
+            inbox.deliver();
+            if results.borrow().len() == 3 {
+                break;
+            }
+            ring::turn(None).unwrap();
         }
         assert_eq!(*results.borrow(), [(1, Err(Failed::Full)), (2, Err(Failed::Panicked)), (2, Ok(()))]);
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ahash::{AHashMap, RandomState};
 
-use super::frontend::Limits;
+use super::settings::Limits;
 
 type Counts = AHashMap<IpAddr, usize>;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::connection::Connection;
 use crate::runtime::linger::Linger;
-use crate::transport::stream::{End, Stream};
+use crate::transport::{End, Stream};
 
 /// For an alert to reach a peer that has no claim on our time.
 const SHORT_WAIT: Duration = Duration::from_secs(1);

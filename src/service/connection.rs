@@ -1,9 +1,7 @@
-//! What is known about one connection, and its one entry in the logs and metrics.
+//! What is known about one client connection, and its one entry in the logs and metrics.
 
-use std::future::poll_fn;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::net::SocketAddr;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -14,76 +12,133 @@ use serde_json::Value;
 
 use super::admission::ConnectionPermit;
 use super::context::ShardContext;
-use super::frontend::Settings;
-use super::offload::Offload;
-use crate::runtime::deadline;
-use crate::runtime::deadline::{Deadline, Interrupt};
-use crate::runtime::socket::Socket;
+use super::settings::Settings;
+use crate::config::KtlsMode;
+use crate::runtime::deadline::{self, Deadline, Interrupt};
+use crate::runtime::ring::Socket;
 use crate::telemetry::access;
 use crate::telemetry::outcome::{Fault, Outcome, Reason, Stage};
 use crate::telemetry::shard::{Direction, Negotiated, TransferMethod};
-use crate::transport::stream::Failure;
+use crate::transport::ktls::OffloadTerms;
+use crate::transport::{Failure, Stream};
 use crate::upstream::endpoint::Lease;
 
+/// The facts about a connection. Its streams are not here: they belong to the step that is running.
 pub struct Connection {
     pub shard: Rc<ShardContext>,
     pub settings: Arc<Settings>,
+    /// This is the timeout of whichever step is running.
     pub deadline: Deadline,
-    /// From the PROXY header, if one came.
-    pub client: SocketAddr,
     pub started: Instant,
-    pub stage: Stage,
-    pub permit: Option<ConnectionPermit>,
-    pub name: Option<Box<str>>,
-    pub negotiated: Option<Negotiated>,
-    pub backend: Option<Lease>,
-    pub offload: Offload,
-    /// By [`Direction`].
-    pub bytes: [u64; 2],
+    pub stage: Cell<Stage>,
+    /// The socket's peer, or whom its PROXY header names.
+    pub client: Cell<SocketAddr>,
+    pub permit: RefCell<Option<ConnectionPermit>>,
+    /// The server name from the ClientHello.
+    pub name: OnceCell<Box<str>>,
+    pub negotiated: Cell<Option<Negotiated>>,
+    pub backend: RefCell<Option<Lease>>,
+    /// These two are indexed by [`Direction`].
+    bytes: [Cell<u64>; 2],
+    offload: [Cell<Offload>; 2],
+}
+
+/// Where one direction stands with kernel TLS.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Offload {
+    NotYet,
+    Done,
+    Refused,
 }
 
 impl Connection {
-    pub fn new(shard: Rc<ShardContext>, settings: Arc<Settings>, client: SocketAddr) -> Self {
+    pub fn new(
+        shard: Rc<ShardContext>,
+        settings: Arc<Settings>,
+        client: SocketAddr,
+        permit: Option<ConnectionPermit>,
+    ) -> Self {
         shard.metrics.accepted.increment(1);
         shard.count_open(1);
         Self {
             deadline: Deadline::after(settings.timeouts.handshake),
             shard,
             settings,
-            client,
             started: deadline::now(),
-            stage: Stage::Accept,
-            permit: None,
-            name: None,
-            negotiated: None,
-            backend: None,
-            offload: Offload::Never,
-            bytes: [0; 2],
+            stage: Stage::Accept.into(),
+            client: client.into(),
+            permit: permit.into(),
+            name: OnceCell::new(),
+            negotiated: None.into(),
+            backend: None.into(),
+            bytes: Default::default(),
+            offload: [Offload::NotYet; 2].map(Cell::new),
         }
     }
 
-    pub fn admit(&mut self) -> Result<(), Reason> {
-        self.permit = Some(self.shard.process.admission.permit(&self.settings.limits).ok_or(Reason::ConnectionLimit)?);
-        Ok(())
+    pub fn name(&self) -> Option<&str> {
+        self.name.get().map(|name| &**name)
     }
 
-    /// Counts the bytes, and puts the idle deadline off.
-    pub fn moved(&mut self, direction: Direction, path: TransferMethod, bytes: usize) {
-        self.count(direction, path, bytes);
-        self.deadline.set(self.settings.timeouts.idle);
+    pub fn bytes(&self, direction: Direction) -> u64 {
+        self.bytes[direction as usize].get()
     }
 
-    pub fn count(&mut self, direction: Direction, path: TransferMethod, bytes: usize) {
-        self.bytes[direction as usize] += bytes as u64;
-        self.shard.metrics.moved(direction, path, bytes);
+    pub fn count(&self, direction: Direction, method: TransferMethod, bytes: usize) {
+        self.bytes[direction as usize].update(|sum| sum + bytes as u64);
+        self.shard.metrics.moved(direction, method, bytes);
     }
 
-    /// Ready once the deadline has passed and the kernel too has long sent nothing on these sockets.
+    pub fn is_offloaded(&self) -> bool {
+        self.offload.iter().any(|state| state.get() == Offload::Done)
+    }
+
+    /// Gives a direction to kernel TLS if it is due. `coming` is what is known to follow, such as the rest of a file.
+    ///
+    /// Call it before each read. For [`Direction::Out`] call it only before a write, since it sends the held tickets.
+    #[inline]
+    pub fn offload_if_due(&self, client: &mut Stream, direction: Direction, coming: u64) {
+        let is_due = match self.settings.ktls.mode {
+            // On a short connection the kernel's setup costs more than it saves.
+            KtlsMode::Auto => self.bytes(direction).saturating_add(coming) >= self.settings.ktls.threshold,
+            KtlsMode::Always => true,
+            KtlsMode::Off => false,
+        };
+        if is_due && self.offload[direction as usize].get() == Offload::NotYet {
+            self.offload[direction as usize].set(self.offload(client, direction));
+        }
+    }
+
+    /// The metrics count a connection once, however many of its directions are due.
+    fn offload(&self, client: &mut Stream, direction: Direction) -> Offload {
+        let Some(negotiated) = self.negotiated.get() else { return Offload::Refused };
+        let kernel = &self.shard.process.kernel;
+        let metrics = &self.shard.metrics;
+        let settings = &self.settings.ktls;
+        let terms = || OffloadTerms::new(kernel, settings, metrics.rekeys(direction));
+        match OffloadTerms::check(kernel, settings, negotiated.cipher)
+            .and_then(|()| client.try_offload(direction, terms))
+        {
+            Ok(true) => {
+                metrics.offloads.increment(u64::from(!self.is_offloaded()));
+                Offload::Done
+            }
+            Ok(false) => Offload::NotYet,
+            Err(reason) => {
+                if self.offload.iter().all(|state| state.get() == Offload::NotYet) {
+                    metrics.fallback(reason);
+                }
+                Offload::Refused
+            }
+        }
+    }
+
+    /// Is ready once the deadline has passed and, for `timeouts.idle`, no peer of these sockets has taken a byte.
     pub fn poll_idle(&self, context: &Context<'_>, sockets: &[&Socket]) -> Poll<Reason> {
         if ready!(self.deadline.poll(context)) == Interrupt::Stopped {
             return Poll::Ready(Reason::Shutdown);
         }
-        let quiet = sockets.iter().filter_map(|socket| socket.since_data_sent()).min();
+        let quiet = sockets.iter().map(|socket| socket.since_peer_took_data()).min();
         match quiet.and_then(|quiet| self.settings.timeouts.idle.checked_sub(quiet)).filter(|left| !left.is_zero()) {
             Some(left) => {
                 self.deadline.set(left);
@@ -93,37 +148,42 @@ impl Connection {
         }
     }
 
-    pub fn finish(self, outcome: Outcome) {
-        let Outcome { reason, detail } = outcome;
-        self.shard.metrics.ended(self.stage, reason);
+    /// Logs and counts the end. It must be called exactly once.
+    pub fn finish(&self, outcome: Outcome) {
+        let stage = self.stage.get();
+        self.shard.metrics.ended(stage, outcome.reason);
+        self.log_outcome(stage, &outcome);
+        if self.settings.access_log.is_some() {
+            let backend = self.backend.borrow();
+            let fields = [
+                ("backend", backend.as_ref().map(|lease| lease.endpoint().label.as_str()).into()),
+                ("bytes_in", self.bytes(Direction::In).into()),
+                ("bytes_out", self.bytes(Direction::Out).into()),
+                ("stage", stage.name().into()),
+            ];
+            self.log_access("connection", self.started, outcome.reason, fields);
+        }
+        self.shard.count_open(-1);
+    }
+
+    pub fn log_outcome(&self, stage: Stage, Outcome { reason, detail }: &Outcome) {
         let level = match reason.fault() {
             _ if reason.is_routine() => Level::Debug,
             Fault::None | Fault::Client => Level::Info,
             Fault::Backend | Fault::Ringbolt => Level::Warn,
         };
-        if level <= log::max_level()
-            && let Some(more) =
-                if log::max_level() >= Level::Debug { Some(String::new()) } else { self.shard.throttle(reason) }
-        {
-            let name = self.name.as_ref().map(|name| format!(" for {name}")).unwrap_or_default();
-            let detail = detail.map(|detail| format!(": {detail}")).unwrap_or_default();
-            let (client, listener, stage) = (self.client, self.settings.listener, self.stage.name());
-            log::log!(level, "{client} on {listener}{name}, {stage}: {}{detail}{more}", reason.words());
+        if level > log::max_level() {
+            return;
         }
-        if self.settings.access_log.is_some() {
-            let backend = self.backend.as_ref().map(|lease| lease.endpoint().label.as_str());
-            let [bytes_in, bytes_out] = self.bytes.map(Value::from);
-            let fields = [
-                ("backend", backend.into()),
-                ("bytes_in", bytes_in),
-                ("bytes_out", bytes_out),
-                ("stage", self.stage.name().into()),
-            ];
-            self.log_access("connection", self.started, reason, fields);
-        }
-        self.shard.count_open(-1);
+        let more = if log::max_level() >= Level::Debug { Some(String::new()) } else { self.shard.throttle(*reason) };
+        let Some(more) = more else { return };
+        let name = self.name().map(|name| format!(" for {name}")).unwrap_or_default();
+        let detail = detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+        let place = format!("{} on {}{name}, {}", self.client.get(), self.settings.listener, stage.name());
+        log::log!(level, "{place}: {}{detail}{more}", reason.words());
     }
 
+    /// Writes a line of the access log, with the fields of its `kind` among those that every line has.
     pub fn log_access(
         &self,
         kind: &str,
@@ -132,16 +192,17 @@ impl Connection {
         own: impl IntoIterator<Item = (&'static str, Value)>,
     ) {
         let Some(format) = self.settings.access_log else { return };
-        let cipher = self.negotiated.map(|negotiated| negotiated.cipher);
+        let negotiated = self.negotiated.get();
+        let cipher = negotiated.map(|negotiated| negotiated.cipher);
         let mut fields = vec![
             ("type", kind.into()),
-            ("client", self.client.to_string().into()),
+            ("client", self.client.get().to_string().into()),
             ("listener", self.settings.listener.to_string().into()),
-            ("name", self.name.as_deref().into()),
+            ("name", self.name().into()),
             ("version", cipher.map(|cipher| cipher.version.name()).into()),
             ("cipher", cipher.map(|cipher| cipher.openssl_name).into()),
-            ("resumed", self.negotiated.map(|negotiated| negotiated.resumed).into()),
-            ("offloaded", (self.offload == Offload::Done).into()),
+            ("resumed", negotiated.map(|negotiated| negotiated.resumed).into()),
+            ("offloaded", self.is_offloaded().into()),
         ];
         fields.extend(own);
         fields.push(("duration_ms", (since.elapsed().as_micros() as f64 / 1000.0).into()));
@@ -155,43 +216,5 @@ pub fn client_failed(failure: Failure) -> Outcome {
         Failure::Socket(_) | Failure::Truncated => Outcome::because(Reason::ClientReset, failure),
         Failure::Tls(error) => error.outcome(),
         Failure::Kernel(_) | Failure::CannotRekey => Outcome::because(Reason::KernelTls, failure),
-    }
-}
-
-/// In glommio a task's panic would end the whole shard. Taking a function keeps the future from being stored twice.
-pub async fn contain_panic<F>(work: impl FnOnce() -> F) -> Result<(), Outcome>
-where
-    F: Future<Output = Result<(), Outcome>>,
-{
-    let mut work = pin!(work());
-    poll_fn(|context| {
-        catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(context))).unwrap_or(Poll::Ready(Err(Reason::Panic.into())))
-    })
-    .await
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::{ErrorKind, Read};
-    use std::net::{TcpListener, TcpStream};
-    use std::task::Waker;
-
-    use super::*;
-    use crate::runtime::ring;
-
-    #[test]
-    fn a_panic_becomes_an_outcome_and_resets_the_peer() {
-        ring::install().unwrap();
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let socket = Socket::new(listener.accept().unwrap().0.into());
-        let task = pin!(contain_panic(|| async move {
-            let socket = socket;
-            socket.with_descriptor(|_| panic!("on purpose, with the ring borrowed"))
-        }));
-        let outcome = task.poll(&mut Context::from_waker(Waker::noop()));
-        assert!(matches!(outcome, Poll::Ready(Err(Outcome { reason: Reason::Panic, .. }))));
-        ring::with(|ring| ring.turn(Some(deadline::now()))).unwrap();
-        assert_eq!(peer.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
     }
 }

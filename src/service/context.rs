@@ -1,24 +1,22 @@
-//! What the connections of one shard have in common.
+//! What the connections of one shard have in common, and what all shards have in common.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
 
 use ahash::AHashMap;
 
 use super::admission::Admission;
-use super::connection::Connection;
-use super::files::{Cache, HeldFiles};
-use crate::conn::limiter::HandshakeLimiter;
+use super::file_store::{LookupCache, OpenFiles};
 use crate::runtime::deadline;
 use crate::runtime::workers::Workers;
 use crate::telemetry::log::Throttle;
 use crate::telemetry::outcome::Reason;
 use crate::telemetry::shard::ShardMetrics;
-use crate::transport::ktls::probe::KtlsSupport;
+use crate::transport::ktls::KtlsSupport;
+use crate::upstream::connect::Connector;
 
-/// Common to all shards.
+/// What all shards share.
 pub struct ProcessContext {
     pub admission: Arc<Admission>,
     pub kernel: KtlsSupport,
@@ -26,12 +24,13 @@ pub struct ProcessContext {
     pub signing: Arc<Workers>,
 }
 
+/// What one shard's connections share. It never leaves the shard's thread.
 pub struct ShardContext {
     pub process: Arc<ProcessContext>,
     pub metrics: ShardMetrics,
-    pub limiter: HandshakeLimiter,
-    pub files: Cache,
-    pub held_files: HeldFiles,
+    pub files: Rc<LookupCache>,
+    pub open_files: OpenFiles,
+    pub connector: Connector,
     pub is_draining: Cell<bool>,
     open: Cell<u32>,
     throttles: RefCell<AHashMap<Reason, Throttle>>,
@@ -39,49 +38,30 @@ pub struct ShardContext {
 
 impl ShardContext {
     pub fn new(index: usize, process: Arc<ProcessContext>) -> Rc<Self> {
+        let metrics = ShardMetrics::new(index);
         Rc::new(Self {
+            files: LookupCache::new(process.disk.clone()),
+            open_files: OpenFiles::new(process.disk.clone(), process.admission.clone()),
+            connector: Connector::new(process.signing.clone(), metrics.connect_duration.clone()),
             process,
-            metrics: ShardMetrics::new(index),
-            limiter: HandshakeLimiter::default(),
-            files: Cache::default(),
-            held_files: HeldFiles::default(),
+            metrics,
             is_draining: false.into(),
             open: 0.into(),
             throttles: RefCell::default(),
         })
     }
 
-    /// Must follow the tasks of each turn. Says when to call again.
-    pub fn tend_files(self: &Rc<Self>) -> Option<Instant> {
-        Cache::tend(self)
+    pub fn open_connections(&self) -> u32 {
+        self.open.get()
     }
 
-    pub fn count_open(&self, change: i32) {
+    pub(super) fn count_open(&self, change: i32) {
         self.open.set(self.open.get().wrapping_add_signed(change));
         self.metrics.open.set(self.open.get());
     }
 
-    /// If a line about `reason` may be logged now, gives the text to append to it.
+    /// If a line about `reason` may be logged now, returns the text to append to it.
     pub fn throttle(&self, reason: Reason) -> Option<String> {
         self.throttles.borrow_mut().entry(reason).or_default().admit(deadline::now())
-    }
-
-    pub fn begin_handshake(self: Rc<Self>, connection: &Connection) -> Handshaking {
-        let number = self.limiter.enter(connection.deadline.remote(), connection.settings.limits.handshakes_per_shard);
-        self.metrics.handshakes_in_progress.set(self.limiter.in_progress() as u32);
-        Handshaking { shard: self, number }
-    }
-}
-
-/// A handshake counts as in progress until this is dropped.
-pub struct Handshaking {
-    shard: Rc<ShardContext>,
-    number: u64,
-}
-
-impl Drop for Handshaking {
-    fn drop(&mut self) {
-        self.shard.limiter.leave(self.number);
-        self.shard.metrics.handshakes_in_progress.set(self.shard.limiter.in_progress() as u32);
     }
 }

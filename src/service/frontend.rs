@@ -1,18 +1,17 @@
 //! A listener's configuration, loaded and ready to serve. It is immutable: a reload makes a new one.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use ipnet::IpNet;
-use rustls::{ClientConfig, ServerConfig};
+use rustls::ServerConfig;
 
 use super::coalescing::Coalescing;
-use super::files::secrets::Secrets;
+pub use super::file_store::Site;
 use super::routes::Routes;
-use crate::config::{AccessFormat, Files, Group, Ktls, ProxyField, SendProxy, Timeouts};
+pub use super::settings::{Limits, Settings};
+use crate::config::Group;
 use crate::pki::certs::Chooser;
-use crate::upstream::pool::Pool;
+pub use crate::upstream::connect::Upstream;
 
 pub struct Frontend {
     pub settings: Arc<Settings>,
@@ -22,29 +21,6 @@ pub struct Frontend {
     pub coalescing: Coalescing,
     /// The listener's own, then each route's.
     pub services: Vec<Service>,
-}
-
-/// The part that a connection keeps for as long as it lasts.
-pub struct Settings {
-    pub listener: SocketAddr,
-    pub timeouts: Timeouts,
-    pub ktls: Ktls,
-    pub limits: Limits,
-    pub access_log: Option<AccessFormat>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Limits {
-    pub connections: usize,
-    /// For connections and the files that they download, at one each.
-    pub descriptors: usize,
-    pub connections_per_client: usize,
-    /// By default a client on this machine has no limit of its own, since it is often a balancer.
-    pub limits_loopback: bool,
-    pub handshakes_per_shard: usize,
-    pub cached_files_per_shard: usize,
-    /// Under way at once.
-    pub lookups_per_shard: usize,
 }
 
 pub struct Service {
@@ -65,35 +41,4 @@ pub enum Target {
     Backends(Upstream),
     Files(Arc<Site>),
     Refuse,
-}
-
-pub struct Upstream {
-    pub pool: Arc<Pool>,
-    pub send_proxy: Option<SendProxy>,
-    pub proxy_fields: Vec<ProxyField>,
-    pub tls: Option<Arc<ClientConfig>>,
-}
-
-pub struct Site {
-    /// Unique in the process, so that a reload starts with nothing cached.
-    pub id: u64,
-    /// `None` for the built-in page.
-    pub files: Option<Files>,
-    /// Set once the whole configuration has been loaded, which is before any request.
-    pub secrets: Arc<OnceLock<Secrets>>,
-    pub lanes: Lanes,
-}
-
-/// A root's own lanes among the disk workers: one that hangs holds up no other, nor do cold downloads hold up lookups.
-pub struct Lanes {
-    pub lookups: u64,
-    pub reads: u64,
-}
-
-impl Site {
-    pub fn new(id: u64, files: Option<Files>, secrets: Arc<OnceLock<Secrets>>) -> Self {
-        // Not by the id, or each reload would let a hung root take more threads.
-        let root = BuildHasherDefault::<DefaultHasher>::default().hash_one(files.as_ref().map(|files| &files.root));
-        Self { id, files, secrets, lanes: Lanes { lookups: root & !1, reads: root | 1 } }
-    }
 }

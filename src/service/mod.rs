@@ -1,13 +1,17 @@
-//! What a connection is for.
+//! What a connection is for: relaying it, or serving files over it.
+//!
+//! The types that every service needs are here too: a listener's [`frontend`], the facts about one [`connection`], and
+//! the shard's [`context`].
 
 pub mod admission;
 pub mod close;
 pub mod coalescing;
-pub mod connect;
 pub mod connection;
 pub mod context;
+pub mod file_store;
 pub mod files;
 pub mod frontend;
-pub mod offload;
+pub mod peer;
 pub mod relay;
 pub mod routes;
+mod settings;

@@ -4,22 +4,54 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::close;
 use super::connection::Connection;
 use super::connection::client_failed;
-use super::{close, offload};
+use super::peer::PeerInfo;
 use crate::runtime::buffers;
 use crate::runtime::buffers::SMALL_BATCH;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::{Direction, TransferMethod};
-use crate::transport::stream::{End, Failure, Received, Stream};
+use crate::transport::{End, Failure, Received, Stream};
+use crate::upstream::connect::{Dial, Upstream};
 
 /// How long a backend may pause in taking the last bytes of a client that has gone.
 const GRACE: Duration = Duration::from_secs(5);
 
-pub async fn run(connection: &mut Connection, client: &mut Stream, backend: &mut Stream) -> Result<(), Outcome> {
-    connection.stage = Stage::Relay;
+/// Connects to a backend for this client. If none can be reached, the client is reset.
+pub async fn connect(
+    connection: &Connection,
+    client: &mut Stream,
+    upstream: &Upstream,
+    peer: &PeerInfo,
+) -> Result<Stream, Outcome> {
+    connection.stage.set(Stage::Connect);
+    let dial = Dial {
+        upstream,
+        client: connection.client.get().ip(),
+        header: &peer.outgoing_header(connection, upstream, || peer.destination(connection, &client.socket)),
+        protocol: peer.protocol.as_deref(),
+        deadline: &connection.deadline,
+        timeout: connection.settings.timeouts.connect,
+        client_socket: Some(&client.socket),
+    };
+    match connection.shard.connector.connect(&dial, None).await {
+        Ok((backend, lease)) => {
+            connection.backend.replace(Some(lease));
+            Ok(backend)
+        }
+        Err(outcome) => {
+            close::reset_after_flush(connection, client).await;
+            Err(outcome)
+        }
+    }
+}
+
+pub async fn run(connection: &Connection, client: &mut Stream, backend: &mut Stream) -> Result<(), Outcome> {
+    connection.stage.set(Stage::Relay);
     connection.deadline.set(connection.settings.timeouts.idle);
-    let (mut upload, mut download) = (Flow::new(Direction::In), Flow::new(Direction::Out));
+    let mut upload = Flow::new(Direction::In);
+    let mut download = Flow::new(Direction::Out);
     let ending = poll_fn(|context| {
         if matches!(download.state, State::SinkFailed(_)) && connection.deadline.poll(context).is_ready() {
             return Poll::Ready(Ending::Interrupted(Reason::ClientReset));
@@ -29,7 +61,11 @@ pub async fn run(connection: &mut Connection, client: &mut Stream, backend: &mut
         }
         // Discarded input is not decrypted, so the keys are out of step with it.
         if !matches!(upload.state, State::SinkFailed(_)) {
-            offload::attempt(connection, client, 0);
+            connection.offload_if_due(client, Direction::In, 0);
+        }
+        // With no tickets to hold back, `always` need not wait for the first reply.
+        if !client.socket.has_held_output() && matches!(download.state, State::Open) {
+            connection.offload_if_due(client, Direction::Out, 0);
         }
         upload.poll(context, connection, client, backend, download.is_finished());
         download.poll(context, connection, backend, client, upload.is_finished());
@@ -44,7 +80,7 @@ pub async fn run(connection: &mut Connection, client: &mut Stream, backend: &mut
             }
             (_, State::SinkFailed(failure)) => Poll::Ready(Ending::Client(failure.clone())),
             (State::SinkFailed(failure), State::Finished) => Poll::Ready(Ending::Backend(failure.clone())),
-            // A client may not read the backend's last words until it has got rid of its own.
+            // Discard the upload, or a client that is blocked in write() never reads the response.
             (State::SinkFailed(_), _) => {
                 let _ = client.poll_discard(context);
                 Poll::Pending
@@ -81,7 +117,8 @@ async fn abort(connection: &Connection, client: &mut Stream, backend: &mut Strea
             close::reset_after_delivery(connection, client).await;
             let reason =
                 if matches!(failure, Failure::Tls(_)) { Reason::BackendProtocol } else { Reason::BackendReset };
-            let backend = connection.backend.as_ref().map_or("", |lease| &lease.endpoint().label);
+            let lease = connection.backend.borrow();
+            let backend = lease.as_ref().map_or("", |lease| &lease.endpoint().label);
             Outcome::because(reason, format!("{backend}: {failure}"))
         }
     }
@@ -114,19 +151,22 @@ impl Flow {
     fn poll(
         &mut self,
         context: &Context<'_>,
-        connection: &mut Connection,
+        connection: &Connection,
         source: &mut Stream,
         sink: &mut Stream,
         is_last: bool,
     ) {
-        // A second look after a small batch lets a reply leave together with its end.
-        for look in 0.. {
+        // A second read after a small batch lets a reply leave together with its end.
+        for attempt in 0.. {
             if !matches!(self.state, State::Open) || source.poll_readable(context).is_pending() {
                 break;
             }
-            if look == 2 || (look == 1 && self.is_bulk) {
+            if attempt == 2 || (attempt == 1 && self.is_bulk) {
                 let _: Poll<()> = source.read_again(context);
                 break;
+            }
+            if self.direction == Direction::Out {
+                connection.offload_if_due(sink, Direction::Out, 0);
             }
             self.state = match sink.poll_space(context, self.is_bulk) {
                 Poll::Pending => break,
@@ -144,15 +184,9 @@ impl Flow {
         }
     }
 
-    fn move_batch(
-        &mut self,
-        connection: &mut Connection,
-        source: &mut Stream,
-        sink: &mut Stream,
-        limit: usize,
-    ) -> State {
-        let mut moved = |path, count: usize| {
-            connection.moved(self.direction, path, count);
+    fn move_batch(&mut self, connection: &Connection, source: &mut Stream, sink: &mut Stream, limit: usize) -> State {
+        let moved = |path, count: usize| {
+            connection.count(self.direction, path, count);
             count >= limit.min(SMALL_BATCH / 2)
         };
         if self.is_bulk
@@ -172,3 +206,6 @@ impl Flow {
         })
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,63 +1,68 @@
-//! The listening sockets of one shard.
+//! Accepts from one shard's listening sockets, and starts a task for each connection.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
 
-use crate::conn;
-use crate::runtime::deadline;
-use crate::runtime::executor;
-use crate::runtime::ring;
-use crate::runtime::ring::Op;
-use crate::runtime::socket::Socket;
+use super::handle::{Command, ListenerSpec, Load, NewConnection, Shard};
+use crate::conn::{self, HandshakeLimiter};
+use crate::runtime::ring::{ListenSocket, Socket};
+use crate::runtime::{deadline, executor};
 use crate::service::connection::Connection;
 use crate::service::context::ShardContext;
 use crate::service::frontend::Frontend;
 use crate::sys;
 use crate::telemetry::outcome::Reason;
 
-/// Accepting again at once after an error would only burn the core.
+/// Accepting again at once after an error would only waste the core.
 const PAUSE: Duration = Duration::from_millis(100);
 const SHARED_BATCH: usize = 8;
-const MAX_QUEUE: usize = 65_535;
-
-pub struct ListenerSpec {
-    pub socket: Arc<OwnedFd>,
-    /// Other shards accept from it too.
-    pub is_shared: bool,
-    pub frontend: Arc<Frontend>,
-}
+const MAX_BACKLOG: usize = 65_535;
 
 struct Listener {
     spec: ListenerSpec,
-    key: usize,
+    socket: ListenSocket,
     is_closing: bool,
 }
 
 pub struct Acceptor {
     shard: Rc<ShardContext>,
+    limiter: Rc<HandshakeLimiter>,
     listeners: Vec<Listener>,
     paused_until: Option<Instant>,
+    load: Arc<Load>,
+    siblings: Vec<Shard>,
+    next_sibling: usize,
 }
 
 impl Acceptor {
-    pub fn new(shard: Rc<ShardContext>) -> Self {
-        Self { shard, listeners: Vec::new(), paused_until: None }
+    pub fn new(shard: Rc<ShardContext>, limiter: Rc<HandshakeLimiter>, load: Arc<Load>) -> Self {
+        Self { shard, limiter, listeners: Vec::new(), paused_until: None, load, siblings: Vec::new(), next_sibling: 0 }
+    }
+
+    pub fn set_siblings(&mut self, siblings: Vec<Shard>) {
+        self.siblings = siblings;
     }
 
     /// A socket that stays goes on accepting without a gap.
     pub fn replace(&mut self, specs: Vec<ListenerSpec>) {
-        self.listeners.iter_mut().for_each(|listener| listener.is_closing = true);
+        for listener in &mut self.listeners {
+            listener.is_closing = true;
+        }
         for spec in specs {
             match self.listeners.iter_mut().find(|listener| Arc::ptr_eq(&listener.spec.socket, &spec.socket)) {
-                Some(listener) => (listener.spec, listener.is_closing) = (spec, false),
+                Some(listener) => {
+                    listener.spec = spec;
+                    listener.is_closing = false;
+                }
                 None => {
-                    let key = ring::with(|ring| ring.adopt(spec.socket.clone()));
-                    self.listeners.push(Listener { spec, key, is_closing: false });
+                    let socket = ListenSocket::new(spec.socket.clone());
+                    self.listeners.push(Listener { spec, socket, is_closing: false });
                 }
             }
         }
@@ -67,31 +72,45 @@ impl Acceptor {
         self.listeners.iter().any(|listener| listener.is_closing)
     }
 
-    /// Starts a task for each new connection, and says when it must be called again at the latest.
-    pub fn tend(&mut self) -> Option<Instant> {
-        while let Some((key, accepted)) = ring::with(|ring| ring.accepted.pop_front()) {
-            let Some(Listener { spec, .. }) = self.listeners.iter().find(|listener| listener.key == key) else {
-                continue;
-            };
+    /// Starts a task for each new connection, and returns when it must be called again at the latest.
+    pub fn accept_pending(&mut self) -> Option<Instant> {
+        let mut listeners = std::mem::take(&mut self.listeners);
+        self.paused_until.take_if(|until| *until <= deadline::now());
+        for listener in &listeners {
+            self.take_accepted(listener);
+            if !listener.is_closing && self.paused_until.is_none() {
+                listener.socket.start(listener.spec.is_shared);
+            }
+        }
+        for Listener { spec, socket, .. } in
+            listeners.extract_if(.., |listener| listener.is_closing && listener.socket.stop())
+        {
+            drop(socket);
+            // Closing resets whatever is queued. And in an upgrade we may have taken the wake-up that the new
+            // process needed for it.
+            let last = accept_queued(&spec.socket, MAX_BACKLOG);
+            drop(spec.socket);
+            for socket in last {
+                self.dispatch(socket, &spec.frontend);
+            }
+        }
+        self.listeners = listeners;
+        self.paused_until
+    }
+
+    fn take_accepted(&mut self, Listener { spec, socket, .. }: &Listener) {
+        while let Some(accepted) = socket.next_accepted() {
             match accepted {
                 Ok(socket) => {
-                    let more = if spec.is_shared { queued(&spec.socket, SHARED_BATCH) } else { Vec::new() };
-                    std::iter::once(socket).chain(more).for_each(|socket| start(&self.shard, socket, &spec.frontend));
+                    let more = if spec.is_shared { accept_queued(&spec.socket, SHARED_BATCH) } else { Vec::new() };
+                    for socket in std::iter::once(socket).chain(more) {
+                        self.dispatch(socket, &spec.frontend);
+                    }
                 }
                 Err(Errno::CANCELED | Errno::CONNABORTED | Errno::INTR | Errno::AGAIN) => {}
                 Err(error) => self.pause(error),
             }
         }
-        self.paused_until.take_if(|until| *until <= deadline::now());
-        let is_paused = self.paused_until.is_some();
-        for listener in self.listeners.extract_if(.., |listener| listener.drive(is_paused)) {
-            // Closing resets whatever is queued. And in an upgrade we may have taken the wake-up that the new
-            // process needed for it.
-            let last = queued(&listener.spec.socket, MAX_QUEUE);
-            drop(listener.spec.socket);
-            last.into_iter().for_each(|socket| start(&self.shard, socket, &listener.spec.frontend));
-        }
-        self.paused_until
     }
 
     fn pause(&mut self, error: Errno) {
@@ -101,36 +120,39 @@ impl Acceptor {
             log::warn!("cannot accept connections for now: {error}; see `ringbolt doctor`{more}");
         }
     }
-}
 
-impl Listener {
-    /// Returns whether the ring has let go of the socket.
-    fn drive(&self, is_paused: bool) -> bool {
-        ring::with(|ring| {
-            if !self.is_closing {
-                if !is_paused && ring.slots[self.key].is_at_rest() {
-                    ring.start(self.key, if self.spec.is_shared { Op::AcceptOne } else { Op::Accept });
-                }
-                return false;
-            }
-            let is_at_rest = ring.slots[self.key].is_at_rest();
-            if is_at_rest {
-                ring.abandon(self.key)
-            } else {
-                ring.cancel_all(self.key)
-            }
-            is_at_rest
-        })
+    /// The kernel spreads connections by a hash, which evens out only if there are many. So a shard that has over
+    /// twice as many as the next sibling in turn passes the new one on.
+    fn dispatch(&mut self, socket: OwnedFd, frontend: &Arc<Frontend>) {
+        let permit = self.shard.process.admission.permit(&frontend.settings.limits);
+        let connection = NewConnection { socket, frontend: frontend.clone(), permit };
+        self.next_sibling = (self.next_sibling + 1) % self.siblings.len().max(1);
+        let own = self.load.0.load(Relaxed);
+        let sibling = self.siblings.get(self.next_sibling).filter(|sibling| own > 2 * sibling.load.0.load(Relaxed) + 1);
+        sibling.map_or(&self.load, |sibling| &sibling.load).0.fetch_add(1, Relaxed);
+        match sibling {
+            Some(sibling) => sibling.tell(Command::Adopt(connection)),
+            None => self.spawn(connection),
+        }
+    }
+
+    /// The connection has already been added to this shard's load.
+    pub fn spawn(&self, NewConnection { socket, frontend, permit }: NewConnection) {
+        let load = self.load.clone();
+        let Ok(client) = sys::socket::peer_address(socket.as_fd(), frontend.settings.listener.is_ipv6()) else {
+            load.0.fetch_sub(1, Relaxed);
+            return;
+        };
+        let connection = Connection::new(self.shard.clone(), frontend.settings.clone(), client, permit);
+        let limiter = self.limiter.clone();
+        executor::spawn(async move || {
+            conn::run(&connection, Socket::accepted(socket), frontend, limiter).await;
+            load.0.fetch_sub(1, Relaxed);
+        });
     }
 }
 
-fn queued(listener: &OwnedFd, most: usize) -> Vec<OwnedFd> {
+fn accept_queued(listener: &OwnedFd, max: usize) -> Vec<OwnedFd> {
     let accept = || rustix::net::accept_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC).ok();
-    std::iter::from_fn(accept).take(most).collect()
-}
-
-fn start(shard: &Rc<ShardContext>, socket: OwnedFd, frontend: &Arc<Frontend>) {
-    let Ok(client) = sys::socket::peer_address(socket.as_fd(), frontend.settings.listener.is_ipv6()) else { return };
-    let connection = Connection::new(shard.clone(), frontend.settings.clone(), client);
-    executor::spawn(conn::run(connection, Socket::accepted(socket), frontend.clone()));
+    std::iter::from_fn(accept).take(max).collect()
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow};
 
 use crate::config::{Ktls, KtlsMode};
-use crate::transport::ktls::probe::KtlsSupport;
+use crate::transport::ktls::KtlsSupport;
 
 /// Describes when kernel TLS is used. It fails if the mode is `always` and the kernel cannot do it.
 pub fn describe(settings: &Ktls, kernel: &KtlsSupport) -> Result<String> {

@@ -27,7 +27,7 @@ use crate::config::{KtlsMode, Loaded, LogLevel, Source};
 use crate::pki::certs::Certificate;
 use crate::pki::trust::CrlStatus;
 use crate::sys::disk::LocalDisk;
-use crate::transport::ktls::probe::KtlsSupport;
+use crate::transport::ktls::KtlsSupport;
 
 /// Returns once the server has drained. `on_ready` is given the listeners' addresses, ports filled in.
 pub fn serve(source: &dyn Source, on_ready: &dyn Fn(&[SocketAddr]) -> Result<()>) -> Result<()> {

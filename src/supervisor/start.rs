@@ -33,7 +33,7 @@ use crate::sys::process;
 use crate::telemetry::catalog::KTLS_AVAILABLE;
 use crate::telemetry::log as logging;
 use crate::tls::tickets::Rotator;
-use crate::transport::ktls::probe::KtlsSupport;
+use crate::transport::ktls::KtlsSupport;
 
 type OnReady<'a> = &'a dyn Fn(&[SocketAddr]) -> Result<()>;
 
@@ -165,9 +165,11 @@ fn start_shards(
     }
     let start = |index: usize| {
         let events = events.clone();
-        Shard::start(index, cpus[index % cpus.len()], shared.clone(), move || {
+        crate::shard::start(index, cpus[index % cpus.len()], shared.clone(), move || {
             drop(events.send(Event::ShardDied(index)))
         })
     };
-    (0..count).map(start).collect()
+    let shards = (0..count).map(start).collect::<Result<Vec<_>>>()?;
+    crate::shard::introduce(&shards);
+    Ok(shards)
 }

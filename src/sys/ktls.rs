@@ -11,10 +11,10 @@ use super::{checked, socket};
 const SOL_TLS: i32 = 282;
 const TLS_SET_RECORD_TYPE: i32 = 1;
 const TLS_GET_RECORD_TYPE: i32 = 2;
-pub const APPLICATION_DATA: u8 = 23;
+const APPLICATION_DATA: u8 = 23;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
+pub enum KeyDirection {
     Send = 1,
     Receive = 2,
 }
@@ -25,7 +25,7 @@ pub fn attach(socket: BorrowedFd<'_>) -> Result<(), Errno> {
 }
 
 /// Gives the key to the kernel and wipes our copy.
-pub fn set_key(socket: BorrowedFd<'_>, direction: Direction, key: &mut CryptoInfo) -> Result<(), Errno> {
+pub fn set_key(socket: BorrowedFd<'_>, direction: KeyDirection, key: &mut CryptoInfo) -> Result<(), Errno> {
     let size = key.size();
     let start: *mut u8 = match key {
         CryptoInfo::AesGcm128(info) => std::ptr::from_mut(info).cast(),
@@ -41,31 +41,10 @@ pub fn set_key(socket: BorrowedFd<'_>, direction: Direction, key: &mut CryptoInf
     result
 }
 
-/// Sets a key of zeros, to learn whether the kernel has this version and cipher. Nothing may be sent after.
-pub fn try_cipher(socket: BorrowedFd<'_>, direction: Direction, version: u16, aead: Aead) -> Result<(), Errno> {
-    let (number, size): (u16, usize) = match aead {
-        Aead::Aes128Gcm => (51, 40),
-        Aead::Aes256Gcm => (52, 56),
-        Aead::ChaCha20Poly1305 => (54, 56),
-    };
-    let mut info = [version.to_ne_bytes(), number.to_ne_bytes()].concat();
-    info.resize(size, 0);
-    socket::set(socket, SOL_TLS, direction as i32, &info)
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Aead {
-    Aes128Gcm,
-    Aes256Gcm,
-    ChaCha20Poly1305,
-}
-
-impl Aead {
-    pub const ALL: [Self; 3] = [Self::Aes128Gcm, Self::Aes256Gcm, Self::ChaCha20Poly1305];
-
-    pub fn name(self) -> &'static str {
-        ["AES-128-GCM", "AES-256-GCM", "ChaCha20-Poly1305"][self as usize]
-    }
+/// Lets the kernel decrypt TLS 1.3 straight into our buffer. A padded record is then decrypted twice.
+pub fn expect_no_padding(socket: BorrowedFd<'_>) -> Result<(), Errno> {
+    const TLS_RX_EXPECT_NO_PAD: i32 = 4;
+    socket::set(socket, SOL_TLS, TLS_RX_EXPECT_NO_PAD, &1u32.to_ne_bytes())
 }
 
 /// A control message with one byte of data: the record type.

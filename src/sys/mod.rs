@@ -7,6 +7,7 @@ pub mod clock;
 pub mod daemon;
 pub mod disk;
 pub mod ktls;
+pub mod memory;
 pub mod process;
 pub mod secret_buffer;
 pub mod socket;

@@ -30,17 +30,20 @@ pub fn send_buffer(socket: BorrowedFd<'_>) -> Result<SendBuffer, Errno> {
 #[derive(Clone, Copy, Debug)]
 pub struct TcpActivity {
     pub since_data_sent: Duration,
+    pub since_ack_received: Duration,
     pub bytes_received: u64,
 }
 
 pub fn tcp_activity(socket: BorrowedFd<'_>) -> Result<TcpActivity, Errno> {
     // These are offsets in the kernel's `struct tcp_info`, which only grows. libc's copy is truncated on some targets.
     const LAST_DATA_SENT: usize = 44;
+    const LAST_ACK_RECEIVED: usize = 56;
     const BYTES_RECEIVED: usize = 128;
     let mut bytes = [0; BYTES_RECEIVED + 8];
     get(socket, libc::IPPROTO_TCP, libc::TCP_INFO, &mut bytes)?;
     Ok(TcpActivity {
         since_data_sent: Duration::from_millis(u32::from_ne_bytes(array(&bytes, LAST_DATA_SENT)).into()),
+        since_ack_received: Duration::from_millis(u32::from_ne_bytes(array(&bytes, LAST_ACK_RECEIVED)).into()),
         bytes_received: u64::from_ne_bytes(array(&bytes, BYTES_RECEIVED)),
     })
 }

@@ -1,30 +1,47 @@
-//! What rustls's callbacks learn during one handshake.
+//! What rustls's callbacks are told, and what they learn, during one handshake.
 //!
 //! rustls gives its callbacks no handle on the connection. But each step of a handshake runs to its end on one
-//! thread, so the handshake lends its notes to that thread for the length of the step.
+//! thread, so the handshake lends its context to that thread for the length of the step.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
-use super::resumption::Validity;
+use zeroize::Zeroizing;
+
+use crate::config::Group;
+use crate::pki::certs::Certificate;
 use crate::telemetry::shard::TicketResult;
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct HandshakeContext {
-    /// Set by the caller on a shard: a slow key then refuses to sign, and sets `slow_lane`.
+    /// The caller sets this on a shard. A slow key then refuses to sign, and sets `slow_lane`.
     pub must_not_block: bool,
     /// The lane of the signing pool that this step has to be repeated on.
     pub slow_lane: Option<u64>,
+    /// The certificate that has been chosen for the client.
+    pub certificate: Option<Arc<Certificate>>,
     pub signing_error: Option<String>,
-
     /// The key exchange groups that were chosen for TLS 1.2 and for TLS 1.3.
-    pub groups: [Option<crate::config::Group>; 2],
-    /// In Unix seconds.
+    pub groups: [Option<Group>; 2],
+    /// When the client's certificate expires, in Unix seconds.
     pub client_certificate_expiry: Option<u64>,
-    /// Of the session being resumed, which its next ticket inherits.
+    /// The validity of the session that is being resumed, which its next ticket inherits.
     pub resumed: Option<Validity>,
     pub ticket_offered: Option<TicketResult>,
     pub ticket_issued: bool,
     pub cache_hit: Option<bool>,
+    /// TLS 1.3's first traffic secrets. They are empty in TLS 1.2.
+    pub client_secret: Zeroizing<Vec<u8>>,
+    pub server_secret: Zeroizing<Vec<u8>>,
+}
+
+/// How long a session may be resumed, in Unix seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Validity {
+    /// The time of the full handshake. Resuming does not renew it, so no chain of tickets lasts for ever.
+    pub authenticated: u64,
+    /// When the client's certificate, or the policy that accepted it, expires.
+    pub not_after: u64,
 }
 
 thread_local! {

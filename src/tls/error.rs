@@ -12,7 +12,11 @@ pub enum TlsError {
     Protocol(Box<Error>),
     Flood,
     KeyExhausted,
-    /// The peer broke the rules after the hand-over, and got this alert.
+    /// The peer sent close_notify before the handshake had ended.
+    ClosedInHandshake,
+    /// A cryptographic library failed, or a buffer was too small.
+    Internal,
+    /// The peer broke the rules of the record layer, and is sent this alert.
     Violation(AlertDescription),
 }
 
@@ -26,11 +30,13 @@ impl fmt::Display for TlsError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Protocol(error) => error.fmt(f),
+            Self::ClosedInHandshake => f.write_str("it closed in the middle of the handshake"),
+            Self::Internal => f.write_str("the record layer failed"),
             Self::Flood => f.write_str("a flood of records that carry no data"),
             Self::KeyExhausted => f.write_str("the traffic key reached its record limit"),
             // Linux 7.3.8 gives the same error for a bad tag and for more than 128 empty records in one read.
             Self::Violation(AlertDescription::BadRecordMac) => {
-                f.write_str("the kernel refused a damaged record, or a flood of empty ones")
+                f.write_str("a damaged record, or a flood of empty ones")
             }
             Self::Violation(alert) => write!(f, "a bad record ({alert:?})"),
         }
@@ -42,6 +48,8 @@ impl TlsError {
     pub fn outcome(&self) -> Outcome {
         let error = match self {
             Self::Protocol(error) => &**error,
+            Self::ClosedInHandshake => return Reason::ClientLeft.into(),
+            Self::Internal => return Outcome::because(Reason::Panic, self),
             Self::Flood => return Reason::Flood.into(),
             Self::KeyExhausted => return Reason::KeyExhausted.into(),
             Self::Violation(_) => return Outcome::because(Reason::ClientProtocol, self),

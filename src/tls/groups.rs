@@ -46,7 +46,7 @@ struct IfChosen(Group);
 
 impl SupportedKxGroup for IfChosen {
     fn usable_for_version(&self, version: ProtocolVersion) -> bool {
-        let chosen = context::with(|notes| notes.groups[usize::from(version == ProtocolVersion::TLSv1_3)]);
+        let chosen = context::with(|context| context.groups[usize::from(version == ProtocolVersion::TLSv1_3)]);
         chosen.is_none_or(|chosen| chosen == self.0) && implementation(self.0).usable_for_version(version)
     }
 

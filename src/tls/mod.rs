@@ -3,17 +3,19 @@
 pub mod cache;
 pub mod client;
 pub mod client_auth;
+mod compression;
 pub mod context;
 mod error;
 pub mod groups;
+pub mod handshake;
 pub mod hello;
-pub mod kernel;
 pub mod provider;
+pub mod record;
 pub mod resumption;
 pub mod server;
-pub mod session;
 pub mod signer;
+#[cfg(test)]
+pub mod testing;
 pub mod tickets;
-pub mod wide_gcm;
 
 pub use error::TlsError;

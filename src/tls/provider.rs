@@ -1,21 +1,14 @@
 //! Our names for algorithms, as rustls's implementations of them.
 
-use std::sync::LazyLock;
-
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{self, ALL_CIPHER_SUITES};
 use rustls::{NamedGroup, SupportedCipherSuite, SupportedProtocolVersion};
 
-use super::{groups, wide_gcm};
+use super::groups;
 use crate::config::{Cipher, Group, Version};
 
-static SUITES: LazyLock<Vec<SupportedCipherSuite>> = LazyLock::new(|| {
-    let fastest = |&suite| if wide_gcm::is_faster() { wide_gcm::widen(suite) } else { suite };
-    ALL_CIPHER_SUITES.iter().map(fastest).collect()
-});
-
 pub fn build(ciphers: &[Cipher], groups: &[Group]) -> CryptoProvider {
-    let suite = |cipher: &Cipher| SUITES.iter().find(|suite| u16::from(suite.suite()) == cipher.id).copied();
+    let suite = |cipher: &Cipher| ALL_CIPHER_SUITES.iter().find(|suite| u16::from(suite.suite()) == cipher.id).copied();
     CryptoProvider {
         cipher_suites: ciphers.iter().filter_map(suite).collect(),
         kx_groups: groups.iter().map(|&group| groups::implementation(group)).collect(),

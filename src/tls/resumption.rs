@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 
 use super::cache::Caches;
 use super::client_auth::ClientPolicy;
-use super::context;
+use super::context::{self, Validity};
 use super::tickets::KeySet;
 use crate::config::Sessions;
 use crate::sys::clock::unix_seconds;
@@ -24,15 +24,6 @@ use crate::telemetry::shard::TicketResult;
 pub struct SessionStore {
     pub keys: ArcSwap<KeySet>,
     pub caches: Caches,
-}
-
-/// The period in which a session may resume, in Unix seconds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Validity {
-    /// This is the time of the full handshake. Resuming does not renew it, so no chain of tickets lasts for ever.
-    authenticated: u64,
-    /// At this time the client's certificate, or the policy that accepted it, expires.
-    not_after: u64,
 }
 
 pub struct Resumption {

@@ -48,7 +48,12 @@ pub fn config(parts: Parts<'_>) -> Result<Arc<ServerConfig>, Error> {
     config.max_early_data_size = if parts.sessions.tickets { 256 << 10 } else { 0 };
     config.ignore_client_order = parts.tls.prefer_server_ciphers;
     config.alpn_protocols = parts.alpn.iter().map(|protocol| protocol.clone().into_bytes()).collect();
+    config.cert_compressors = super::compression::COMPRESSORS.to_vec();
+    config.cert_compression_cache = Arc::new(rustls::compress::CompressionCache::Disabled);
+    // A client's chain is small, and is not worth running a decompressor on strangers' bytes for.
+    config.cert_decompressors.clear();
     config.enable_secret_extraction = true;
+    config.key_log = super::handshake::secret_capture();
     Ok(Arc::new(config))
 }
 
@@ -58,7 +63,9 @@ struct Resolver(Arc<Chooser>);
 impl ResolvesServerCert for Resolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let now = SystemTime::now();
-        Some(self.0.choose(&hello, now)?.certified_key(now))
+        let certificate = self.0.choose(&hello, now)?;
+        context::with(|context| context.certificate = Some(certificate.clone()));
+        Some(certificate.certified_key(now))
     }
 }
 

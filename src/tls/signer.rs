@@ -51,11 +51,11 @@ impl SigningKey for Watched<Arc<dyn SigningKey>> {
 
 impl Signer for Watched<Box<dyn Signer>> {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, Error> {
-        let put_off = context::with(|notes| {
+        let put_off = context::with(|context| {
             // A signature means a full handshake, whatever session was offered.
-            notes.resumed = None;
-            notes.slow_lane = self.lane.filter(|_| notes.must_not_block);
-            notes.slow_lane.is_some()
+            context.resumed = None;
+            context.slow_lane = self.lane.filter(|_| context.must_not_block);
+            context.slow_lane.is_some()
         });
         if put_off {
             return Err(Error::General("this key is too slow for a shard".into()));
@@ -63,7 +63,7 @@ impl Signer for Watched<Box<dyn Signer>> {
         let started = Instant::now();
         let signature = self.inner.sign(message);
         self.duration.record(started.elapsed());
-        signature.inspect_err(|error| context::with(|notes| notes.signing_error = Some(error.to_string())))
+        signature.inspect_err(|error| context::with(|context| context.signing_error = Some(error.to_string())))
     }
 
     fn scheme(&self) -> SignatureScheme {

@@ -1,4 +1,11 @@
-//! A stream that is plain, under TLS in user space, or under kernel TLS.
+//! A stream of plaintext over a socket. Each direction is plain, under TLS in user space, or under kernel TLS.
 
+mod failure;
 pub mod ktls;
-pub mod stream;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod tls;
+
+pub use failure::{End, Failure, Received};
+pub use stream::Stream;

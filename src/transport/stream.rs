@@ -1,234 +1,158 @@
-//! Plaintext over a socket, be that plain, under TLS in user space, or under kernel TLS.
+//! Plaintext over a socket, with or without TLS.
+//!
+//! A stream holds no buffer of its own. The caller waits for space, writes no more than that, and reads only what it
+//! can pass on. Data always comes before the end or the failure that followed it.
 
-use std::fmt;
 use std::fs::File;
 use std::task::{Context, Poll, ready};
 
-use metrics::Counter;
 use rustix::io::Errno;
 
-use super::ktls::socket::Kernel;
-use crate::config::Cipher;
-use crate::runtime::socket;
-use crate::runtime::socket::Socket;
-use crate::runtime::{buffers, pipe, ring};
+use super::failure::{End, Failure, Received};
+use super::ktls::{KernelOutput, OffloadTerms};
+use super::tls::{Input, Opened, Output, Tls, as_opened};
+use crate::runtime::ring::{self, Socket};
+use crate::runtime::{buffers, pipe};
 use crate::sys;
-use crate::sys::ktls;
 use crate::telemetry::outcome::Fallback;
+use crate::telemetry::shard::Direction;
 use crate::tls::TlsError;
-use crate::tls::session::{Output, Session};
+use crate::tls::handshake::Established;
+use crate::tls::record::CLOSE_NOTIFY;
 
 pub struct Stream {
     pub socket: Socket,
-    layer: Layer,
-    /// Plaintext that came with the handshake or the PROXY header.
-    early: Vec<u8>,
-    /// Reported once the data before it has been read.
+    tls: Option<Box<Tls>>,
+    /// Plaintext that has been taken from the socket and not yet read.
+    buffered: Vec<u8>,
+    /// How the input ended. It is reported once the data before it has been read.
     ending: Option<Result<End, Failure>>,
-    /// Nothing more is encrypted after a fatal error or close_notify.
-    is_sealed: bool,
-    seeks_boundary: bool,
-}
-
-enum Layer {
-    Plain,
-    User(Box<Session>),
-    Kernel(Box<Kernel>),
-    /// A hand-over failed halfway. Whatever is written now would leave in the clear.
-    Broken,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Received {
-    Data(usize),
-    Nothing,
-    End(End),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
-    /// close_notify, or a FIN where there is no TLS.
-    Clean,
-    /// A FIN between records, without close_notify. Many clients end like this.
-    Bare,
-}
-
-#[derive(Clone, Debug)]
-pub enum Failure {
-    Socket(Errno),
-    Tls(TlsError),
-    Truncated,
-    Kernel(Errno),
-    CannotRekey,
-}
-
-pub struct Handover {
-    pub cipher: &'static Cipher,
-    pub can_rekey: bool,
-    pub records_per_key: u64,
-    /// For keys that we receive with, and send with.
-    pub rekeys: [Counter; 2],
+    /// Nothing more is written after a fatal error or close_notify.
+    is_output_closed: bool,
 }
 
 impl Stream {
-    pub fn new(socket: Socket, session: Option<Box<Session>>, early: Vec<u8>) -> Self {
-        let ending = session.as_ref().is_some_and(|session| session.peer_closed()).then_some(Ok(End::Clean));
-        Self {
-            socket,
-            layer: session.map_or(Layer::Plain, Layer::User),
-            early,
-            ending,
-            is_sealed: false,
-            seeks_boundary: false,
-        }
+    /// `buffered` is what has already been read from the socket.
+    pub fn plain(socket: Socket, buffered: Vec<u8>) -> Self {
+        Self { socket, tls: None, buffered, ending: None, is_output_closed: false }
     }
 
-    pub fn session(&self) -> Option<&Session> {
-        if let Layer::User(session) = &self.layer { Some(session) } else { None }
-    }
-
-    pub fn is_offloaded(&self) -> bool {
-        matches!(self.layer, Layer::Kernel(_))
+    pub fn with_tls(socket: Socket, established: Established) -> Self {
+        let (tls, received) = Tls::new(established);
+        let mut stream = Self::plain(socket, Vec::new());
+        let tls = stream.tls.insert(Box::new(tls));
+        let ending = buffers::with_plaintext(|buffer| {
+            let (count, ending) = tls.open(&received, buffer);
+            buffers::append(&mut stream.buffered, &buffer[..count]);
+            ending
+        });
+        stream.note_ending(ending);
+        stream
     }
 
     pub fn poll_readable(&self, context: &Context<'_>) -> Poll<()> {
-        if self.early.is_empty() && self.ending.is_none() {
+        if self.buffered.is_empty() && self.ending.is_none() {
             self.socket.poll_readable(context)
         } else {
             Poll::Ready(())
         }
     }
 
-    /// Takes at most `limit` bytes from the socket. `buffer` is the shard's plaintext scratch, which has room
-    /// beyond any limit for a record that began earlier.
+    /// Takes at most `limit` bytes from the socket. The data can be a record longer, if that began in an earlier read,
+    /// and the shard's plaintext buffer has room for that.
     pub fn read(&mut self, buffer: &mut [u8], limit: usize) -> Result<Received, Failure> {
-        if !self.early.is_empty() {
-            let count = self.early.len().min(limit);
-            buffer[..count].copy_from_slice(&self.early[..count]);
-            buffers::consume(&mut self.early, count);
+        if !self.buffered.is_empty() {
+            let count = self.buffered.len().min(limit);
+            buffer[..count].copy_from_slice(&self.buffered[..count]);
+            buffers::consume(&mut self.buffered, count);
             return Ok(Received::Data(count));
         }
-        if let Some(ending) = &self.ending {
-            return ending.clone().map(Received::End);
+        if self.ending.is_none() {
+            let (count, ending): Opened = match &mut self.tls {
+                None => as_opened(Received::from_read(self.socket.read(&mut buffer[..limit]), End::Clean)),
+                Some(tls) => tls.read(&self.socket, buffer, limit),
+            };
+            self.note_ending(ending);
+            if count > 0 {
+                return Ok(Received::Data(count));
+            }
         }
-        let received = match &mut self.layer {
-            Layer::Plain => received(self.socket.read(&mut buffer[..limit]), End::Clean),
-            Layer::User(_) => self.decrypt(buffer, limit),
-            Layer::Kernel(kernel) => kernel.read(&self.socket, &mut buffer[..limit]),
-            Layer::Broken => Err(Failure::Kernel(Errno::BADFD)),
-        };
-        match &received {
-            Ok(Received::End(end)) => self.ending = Some(Ok(*end)),
-            Err(failure) => self.fail(failure.clone()),
-            Ok(_) => {}
-        }
-        received
+        self.ending.clone().map_or(Ok(Received::Nothing), |ending| ending.map(Received::End))
     }
 
-    fn decrypt(&mut self, buffer: &mut [u8], limit: usize) -> Result<Received, Failure> {
-        let Layer::User(session) = &mut self.layer else { return Ok(Received::Nothing) };
-        // In a bulk upload the boundary that a hand-over needs does not come by luck.
-        let limit = session.rest_of_record().filter(|_| self.seeks_boundary).map_or(limit, |rest| rest.min(limit));
-        let (start, mut count, mut reply) = (session.unfinished().len(), 0, Vec::new());
-        let absorbed = buffers::with_wire(|wire| {
-            let length = match received(self.socket.read(&mut wire[start..start + limit]), End::Bare)? {
-                Received::Data(length) => length,
-                Received::End(_) if start > 0 => return Err(Failure::Truncated),
-                other => return Ok(other),
-            };
-            wire[..start].copy_from_slice(session.unfinished());
-            let mut plaintext = |data: &[u8]| {
-                buffer[count..count + data.len()].copy_from_slice(data);
-                count += data.len();
-            };
-            session.read_records(
-                &mut wire[..start + length],
-                &mut Output { plaintext: &mut plaintext, reply: &mut reply },
-            )?;
-            Ok(if session.peer_closed() { Received::End(End::Clean) } else { Received::Nothing })
-        });
-        if !self.is_sealed {
-            self.socket.write(&reply);
+    fn note_ending(&mut self, ending: Option<Result<End, Failure>>) {
+        match ending {
+            Some(Err(failure)) => self.fail(failure),
+            ending => self.ending = ending,
         }
-        match absorbed {
-            _ if count == 0 => return absorbed,
-            Ok(Received::End(end)) => self.ending = Some(Ok(end)),
-            Err(failure) => self.fail(failure),
-            Ok(_) => {}
-        }
-        Ok(Received::Data(count))
     }
 
     fn fail(&mut self, failure: Failure) {
+        const FATAL: u8 = 2;
+        if let (Failure::Tls(TlsError::Violation(alert)), Some(tls), false) =
+            (&failure, &mut self.tls, self.is_output_closed)
+        {
+            let _ = tls.send_alert(&self.socket, [FATAL, u8::from(*alert)]);
+        }
         self.ending = Some(Err(failure));
-        self.is_sealed = true;
+        self.is_output_closed = true;
     }
 
-    /// Reads on until the handshake with a backend has ended.
-    pub fn poll_handshake(&mut self, context: &Context<'_>) -> Poll<Result<(), Failure>> {
-        while self.session().is_some_and(Session::is_handshaking) {
-            ready!(self.socket.poll_readable(context));
-            buffers::with_plaintext(|buffer| {
-                match self.read(buffer, buffers::SMALL_BATCH)? {
-                    Received::Data(count) => buffers::append(&mut self.early, &buffer[..count]),
-                    Received::Nothing => {}
-                    Received::End(_) => return Err(Failure::Truncated),
-                }
-                Ok(())
-            })?;
+    fn check_output(&self) -> Result<(), Failure> {
+        match (&self.ending, self.is_output_closed) {
+            (_, false) => Ok(()),
+            (Some(Err(failure)), true) => Err(failure.clone()),
+            (_, true) => Err(Errno::PIPE.into()),
         }
-        Poll::Ready(Ok(()))
     }
 
-    /// How many bytes [`Self::write`] should be given next.
+    /// Waits until the socket has room, and returns how many bytes [`Self::write`] should be given next.
     pub fn poll_space(&mut self, context: &Context<'_>, bulk: bool) -> Poll<Result<usize, Failure>> {
-        if self.is_sealed {
-            return Poll::Ready(Err(self.ending.clone().and_then(Result::err).unwrap_or(Errno::PIPE.into())));
-        }
-        if let Layer::Kernel(kernel) = &mut self.layer {
-            ready!(kernel.poll_fresh_key(context, &self.socket))?;
+        self.check_output()?;
+        if let Some(Tls { output: Output::Kernel(kernel), owes_key_update, .. }) = self.tls.as_deref_mut()
+            && let Err(failure) = ready!(kernel.poll_fresh_key(context, &self.socket, owes_key_update))
+        {
+            self.fail(failure.clone());
+            return Poll::Ready(Err(failure));
         }
         self.socket.poll_space(context, bulk).map_err(Failure::Socket)
     }
 
+    /// Takes all of `plaintext`, which must fit the shard's plaintext buffer.
     pub fn write(&mut self, plaintext: &[u8]) -> Result<(), Failure> {
-        match &mut self.layer {
-            Layer::Plain => self.socket.write(plaintext),
-            Layer::User(session) => {
-                let sealed = seal(session, Some(plaintext), &self.socket).map_err(Failure::Tls);
-                sealed.inspect_err(|failure| self.fail(failure.clone()))?;
-            }
-            Layer::Kernel(kernel) => {
-                kernel.count_sent(plaintext.len(), 0);
-                self.socket.write(plaintext);
-            }
-            Layer::Broken => return Err(Failure::Kernel(Errno::BADFD)),
+        self.check_output()?;
+        match &mut self.tls {
+            None => self.socket.write(plaintext),
+            Some(tls) => tls.write(&self.socket, plaintext).inspect_err(|failure| self.fail(failure.clone()))?,
         }
         Ok(self.socket.output_state()?)
     }
 
-    /// Returns the bytes moved. With none, [`Self::read`] is the way on.
+    /// Moves bytes without copying them, where that is possible. With none moved, [`Self::read`] is the way on.
     pub fn splice_to(&mut self, sink: &mut Self, limit: usize) -> usize {
-        // Pieces of a page or less fill the pipe's slots, and the kernel ends a record after 17 of them.
-        const SHORT_RECORDS: u64 = 4;
-        if !self.early.is_empty() || self.ending.is_some() {
+        if self.tls.is_some() || !self.buffered.is_empty() || self.ending.is_some() || !sink.takes_plaintext() {
             return 0;
         }
-        match (&mut self.layer, &mut sink.layer) {
-            // A kernel TLS socket is never the source. Before April 2026 Linux silently drops whatever part of a record
-            // does not fit the pipe, and a record from a NIC can have any number of fragments.
-            (Layer::Plain, Layer::Kernel(kernel)) => {
-                let moved = pipe::relay(&self.socket, &sink.socket, limit);
-                kernel.count_sent(moved, if moved > 0 { SHORT_RECORDS } else { 0 });
-                moved
-            }
-            _ => 0,
+        let moved = pipe::relay(&self.socket, &sink.socket, limit);
+        if let Some(kernel) = sink.kernel_output() {
+            kernel.count_sent(moved);
         }
+        moved
     }
 
-    /// Plain TCP would queue the file's own pages, which an overwrite could still change after our last check.
-    pub fn can_send_files(&self) -> bool {
-        self.is_offloaded()
+    /// Whether what is written to the socket itself is plaintext.
+    pub fn takes_plaintext(&self) -> bool {
+        !self.is_output_closed && self.tls.as_ref().is_none_or(|tls| matches!(tls.output, Output::Kernel(_)))
+    }
+
+    fn kernel_output(&mut self) -> Option<&mut KernelOutput> {
+        if let Output::Kernel(kernel) = &mut self.tls.as_mut()?.output { Some(kernel) } else { None }
+    }
+
+    /// Whether the kernel encrypts what we send. Only then may files be sent: plain TCP would queue a file's own
+    /// pages, which an overwrite could still change after our last check.
+    pub fn is_output_offloaded(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| matches!(tls.output, Output::Kernel(_)))
     }
 
     /// Gives zero if the file ends at `offset`. What was written before shares a record with the file's first bytes.
@@ -239,17 +163,18 @@ impl Stream {
         mut offset: u64,
         count: usize,
     ) -> Poll<Result<usize, Failure>> {
-        assert!(self.can_send_files(), "the file would leave in the clear");
+        assert!(self.is_output_offloaded(), "the file would leave in the clear");
+        self.check_output()?;
         ready!(self.socket.poll_flush(context, true))?;
-        let (result, sent) = self.socket.with(|slot| {
-            let result = rustix::fs::sendfile(&slot.descriptor, file, Some(&mut offset), count);
-            (result, socket::wrote(slot, result, count))
+        let mut is_at_end = false;
+        let sent = self.socket.write_with(count, |socket| {
+            rustix::fs::sendfile(socket, file, Some(&mut offset), count).inspect(|&sent| is_at_end = sent == 0)
         });
         self.socket.output_state()?;
-        if let Layer::Kernel(kernel) = &mut self.layer {
-            kernel.count_sent(sent, 1);
+        if let Some(kernel) = self.kernel_output() {
+            kernel.count_sent(sent);
         }
-        if result.is_err() { self.socket.wait_for_room(context) } else { Poll::Ready(Ok(sent)) }
+        if sent > 0 || is_at_end { Poll::Ready(Ok(sent)) } else { self.socket.wait_until_writable(context) }
     }
 
     /// Ends our direction. `is_last` says that the socket is closed next, which saves the shutdown.
@@ -257,10 +182,11 @@ impl Stream {
         if let Some(Err(failure)) = &self.ending {
             return Poll::Ready(Err(failure.clone()));
         }
-        let was_sealed = std::mem::replace(&mut self.is_sealed, true);
-        match &mut self.layer {
-            Layer::User(session) if end == End::Clean && !was_sealed => seal(session, None, &self.socket)?,
-            Layer::Kernel(kernel) => ready!(kernel.poll_finish(context, &self.socket, end))?,
+        let was_closed = std::mem::replace(&mut self.is_output_closed, true);
+        match self.tls.as_deref_mut() {
+            Some(Tls { output: Output::Kernel(kernel), .. }) => ready!(kernel.poll_finish(context, &self.socket, end))?,
+            Some(Tls { output: Output::Broken, .. }) => return Poll::Ready(Err(super::tls::BROKEN)),
+            Some(tls) if end == End::Clean && !was_closed => tls.send_alert(&self.socket, CLOSE_NOTIFY)?,
             _ => {}
         }
         // The last bytes, close_notify and the FIN leave as one segment.
@@ -278,23 +204,22 @@ impl Stream {
 
     /// Whether the peer is known to have all that was flushed. Under kernel TLS one look cannot tell.
     pub fn is_delivered(&self) -> bool {
-        !self.is_offloaded()
+        !self.is_output_offloaded()
             && !self.socket.with_descriptor(sys::socket::send_buffer).is_ok_and(|buffer| buffer.unacknowledged)
     }
 
-    /// Reads and drops input, a little in each turn. Ready when there is no more.
+    /// Reads and drops input, a little in each turn, and is ready when there is no more. Nothing may be read afterwards.
     pub fn poll_discard(&mut self, context: &Context<'_>) -> Poll<()> {
         ready!(self.socket.poll_readable(context));
-        let has_ended = buffers::with_plaintext(|buffer| match self.layer {
-            Layer::Kernel(_) => {
-                !matches!(self.read(buffer, buffers::MAX_BATCH), Ok(Received::Data(_) | Received::Nothing))
-            }
-            _ => !matches!(self.socket.read(&mut buffer[..buffers::MAX_BATCH]), Ok(1..) | Err(Errno::AGAIN)),
+        let is_offloaded = self.tls.as_ref().is_some_and(|tls| matches!(tls.input, Input::Kernel(_)));
+        let has_ended = buffers::with_plaintext(|buffer| match is_offloaded {
+            true => !matches!(self.read(buffer, buffers::MAX_BATCH), Ok(Received::Data(_) | Received::Nothing)),
+            false => !matches!(self.socket.read(&mut buffer[..buffers::MAX_BATCH]), Ok(1..) | Err(Errno::AGAIN)),
         });
         if has_ended { Poll::Ready(()) } else { self.read_again(context) }
     }
 
-    /// For after a read: has the task woken when there is more, but not before the others have had their turn.
+    /// Call this after a read. It has the task woken when there is more, once the other tasks have had their turn.
     pub fn read_again<T>(&self, context: &Context<'_>) -> Poll<T> {
         if self.poll_readable(context).is_ready() {
             ring::defer(context.waker().clone());
@@ -302,82 +227,17 @@ impl Stream {
         Poll::Pending
     }
 
-    /// Hands the keys to the kernel, if the stream is between records and nothing is in flight. Otherwise it steers
-    /// reads towards such a moment and gives `Ok(false)`: try again after the next read or write.
-    pub fn try_hand_over(&mut self, terms: impl FnOnce() -> Handover) -> Result<bool, Fallback> {
-        let Layer::User(session) = &mut self.layer else { return Ok(false) };
-        if self.ending.is_some() || self.is_sealed {
-            return Err(Fallback::PeerClosed);
-        }
-        if self.socket.has_held_output() {
-            return Ok(false);
-        }
-        self.seeks_boundary = true;
-        // Flushing comes first, or a client that asks for key updates and never reads would pile our answers up.
-        if !self.socket.stop_receiving() || !session.unfinished().is_empty() || !self.socket.flush_now(false) {
-            return Ok(false);
-        }
-        let mut reply = Vec::new();
-        session.release_key_update(&mut reply);
-        self.socket.write(&reply);
-        if !self.socket.flush_now(false) {
-            return Ok(false);
-        }
-        self.seeks_boundary = false;
-        // There is no way back from taking the keys out, so whatever can be refused comes first.
-        self.socket.with_descriptor(ktls::attach).map_err(|error| match error {
-            Errno::NOTCONN => Fallback::PeerClosed,
-            _ => Fallback::Attach,
-        })?;
-        if let Layer::User(session) = std::mem::replace(&mut self.layer, Layer::Broken) {
-            match session
-                .into_kernel()
-                .map_err(Failure::Tls)
-                .and_then(|keys| Kernel::start(&self.socket, keys, terms()))
-            {
-                Ok(kernel) => self.layer = Layer::Kernel(Box::new(kernel)),
-                Err(failure) => self.fail(failure),
-            }
-        }
-        self.is_offloaded().then_some(true).ok_or(Fallback::Attach)
-    }
-}
-
-fn received(result: Result<usize, Errno>, end: End) -> Result<Received, Failure> {
-    match result {
-        Ok(0) => Ok(Received::End(end)),
-        Ok(count) => Ok(Received::Data(count)),
-        Err(Errno::AGAIN) => Ok(Received::Nothing),
-        Err(error) => Err(Failure::Socket(error)),
-    }
-}
-
-fn seal(session: &mut Session, plaintext: Option<&[u8]>, socket: &Socket) -> Result<(), TlsError> {
-    buffers::with_wire(|wire| session.seal(plaintext, wire).map(|length| socket.write(&wire[..length])))
-}
-
-impl From<Errno> for Failure {
-    fn from(error: Errno) -> Self {
-        Self::Socket(error)
-    }
-}
-
-impl From<TlsError> for Failure {
-    fn from(error: TlsError) -> Self {
-        Self::Tls(error)
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Socket(error) | Self::Kernel(error) => error.fmt(f),
-            Self::Tls(error) => error.fmt(f),
-            Self::Truncated => f.write_str("it ended in the middle of a record or handshake"),
-            Self::CannotRekey => f.write_str(
-                "the client changed its key, which kernel TLS can follow only from Linux 6.14; \
-                 use ktls = \"auto\" without ktls_without_rekey",
-            ),
+    /// Gives one direction's key to the kernel. `Ok(false)` means not yet: try again after the next read or write.
+    pub fn try_offload(
+        &mut self,
+        direction: Direction,
+        terms: impl FnOnce() -> OffloadTerms,
+    ) -> Result<bool, Fallback> {
+        let has_ended = self.is_output_closed || (direction == Direction::In && self.ending.is_some());
+        let Some(tls) = self.tls.as_mut().filter(|_| !has_ended) else { return Err(Fallback::PeerClosed) };
+        match direction {
+            Direction::In => tls.offload_input(&self.socket, terms),
+            Direction::Out => tls.offload_output(&self.socket, terms),
         }
     }
 }

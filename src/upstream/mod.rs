@@ -1,9 +1,10 @@
 //! Backends: their addresses, their health, and the choice among them.
 //!
-//! Shards only call [`pool::Pool::pick`] and report how a connection went, which never blocks. Health checks and DNS
+//! Shards pick a backend, [`connect`] to it and report how that went, and never block. Health checks and DNS
 //! run on the threads of [`monitor::Monitor`].
 
 mod checker;
+pub mod connect;
 mod dns;
 pub mod endpoint;
 pub mod health;

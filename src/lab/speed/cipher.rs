@@ -3,7 +3,7 @@
 
 use anyhow::anyhow;
 
-use crate::tls::wide_gcm;
+use crate::tls::record;
 
 pub type Sealer = Box<dyn Fn(&mut [u8]) -> anyhow::Result<()> + Sync>;
 
@@ -22,7 +22,7 @@ macro_rules! sealer {
 }
 
 pub fn all() -> anyhow::Result<[(&'static str, Sealer); 3]> {
-    let (aes_128, aes_256) = if wide_gcm::is_faster() {
+    let (aes_128, aes_256) = if record::uses_ring() {
         (sealer!(ring, AES_128_GCM), sealer!(ring, AES_256_GCM))
     } else {
         (sealer!(aws_lc_rs, AES_128_GCM), sealer!(aws_lc_rs, AES_256_GCM))

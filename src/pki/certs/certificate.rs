@@ -12,6 +12,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
 use zeroize::Zeroizing;
 
+use super::compressed::CompressedForms;
 use crate::pki::certs::key::Key;
 use crate::pki::key_kind::{KeyKind, Signing};
 use crate::pki::x509::CertInfo;
@@ -30,6 +31,7 @@ pub struct Certificate {
     pub responder: Option<String>,
     /// OCSP needs it. It need not be part of the chain.
     pub issuer: Option<CertificateDer<'static>>,
+    pub compressed: CompressedForms,
     plain: Arc<CertifiedKey>,
     stapled: ArcSwapOption<Stapled>,
 }
@@ -71,6 +73,7 @@ impl Certificate {
             signing: key.signing,
             responder: leaf.responder.clone(),
             issuer: issuer.map(|issuer| issuer.der.clone()),
+            compressed: CompressedForms::default(),
             plain: Arc::new(CertifiedKey::new(chain.iter().map(|link| link.der.clone()).collect(), key.signer)),
             stapled: ArcSwapOption::empty(),
         }

@@ -7,6 +7,7 @@ mod assemble;
 mod certificate;
 mod chooser;
 mod claims;
+mod compressed;
 mod key;
 mod layout;
 mod material;

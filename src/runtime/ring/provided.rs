@@ -1,4 +1,5 @@
 //! The buffers that the kernel picks from when data arrives, so that a waiting receive holds none.
+#![allow(unsafe_code)]
 
 use std::io;
 use std::sync::atomic::{AtomicU16, Ordering};

@@ -1,5 +1,6 @@
-//! All that the ring knows about one descriptor.
+//! All that the ring knows about one descriptor. Only this folder may touch a slot.
 
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::task::{Context, Waker};
@@ -9,6 +10,7 @@ use rustix::io::Errno;
 use socket2::SockAddr;
 
 use super::provided::Loan;
+use crate::runtime::{buffers, deadline};
 
 /// At most one of each is in flight for a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +20,7 @@ pub enum Op {
     /// An edge-triggered poll for input, where the reader makes its own system calls.
     Watch,
     Send,
-    /// A wait for room to write. It alone goes through epoll: see [`super::room`].
+    /// A wait for room to write. It alone goes through epoll: see [`super::writable`].
     Writable,
     /// Stands in for that wait when the kernel, short of memory, calls a socket writable and then takes nothing.
     Pause,
@@ -45,7 +47,7 @@ impl Op {
 pub struct Slot {
     pub descriptor: Arc<OwnedFd>,
     in_flight: u8,
-    pub(super) abandoned: bool,
+    pub abandoned: bool,
     waker: Option<Waker>,
     pub wants_input: bool,
     pub wants_output: bool,
@@ -59,8 +61,8 @@ pub struct Slot {
     /// Written, and not yet given to the kernel.
     pub staged: Vec<u8>,
     /// The kernel reads this while a send is in flight, so only the ring touches it.
-    pub(super) sending: Vec<u8>,
-    pub(super) send_queued: bool,
+    pub sending: Vec<u8>,
+    pub send_queued: bool,
     /// Output that waits for the next write, or until `held_until`.
     pub held: Box<[u8]>,
     pub held_until: Option<Instant>,
@@ -75,7 +77,21 @@ pub struct Slot {
     /// The first error that means an unclean end. The kernel reports it once, to whichever call comes first, and
     /// after that the socket reads as if it had been closed cleanly.
     pub error: Option<Errno>,
-    pub(super) connecting_to: Option<Box<SockAddr>>,
+    pub connecting_to: Option<Box<SockAddr>>,
+    /// A listener's new connections. The box keeps every other slot small.
+    #[expect(clippy::box_collection)]
+    pub accepted: Option<Box<VecDeque<Result<OwnedFd, Errno>>>>,
+    /// When the kernel last took bytes. A Unix socket has no other record of it.
+    pub last_write: Instant,
+    #[cfg(test)]
+    pub faults: VecDeque<Fault>,
+}
+
+/// What a test makes the next send do.
+#[cfg(test)]
+pub enum Fault {
+    ShortWrite(usize),
+    Error(Errno),
 }
 
 #[derive(Default)]
@@ -88,7 +104,7 @@ pub enum Input {
 }
 
 impl Slot {
-    pub(super) fn new(descriptor: Arc<OwnedFd>) -> Self {
+    pub fn new(descriptor: Arc<OwnedFd>) -> Self {
         Self {
             descriptor,
             in_flight: 0,
@@ -111,6 +127,10 @@ impl Slot {
             batch: 64 << 10,
             error: None,
             connecting_to: None,
+            accepted: None,
+            last_write: deadline::now(),
+            #[cfg(test)]
+            faults: VecDeque::new(),
         }
     }
 
@@ -118,13 +138,29 @@ impl Slot {
         self.in_flight & (1 << op as u8) != 0
     }
 
-    pub(super) fn set_doing(&mut self, op: Op, doing: bool) {
+    pub fn set_doing(&mut self, op: Op, doing: bool) {
         self.in_flight = self.in_flight & !(1 << op as u8) | (u8::from(doing) << op as u8);
+    }
+
+    /// The most that the next send may offer the kernel. Tests inject short writes and errors here.
+    pub fn send_limit(&mut self) -> Result<usize, Errno> {
+        #[cfg(test)]
+        match self.faults.pop_front() {
+            Some(Fault::ShortWrite(limit)) => return Ok(limit),
+            Some(Fault::Error(error)) => return Err(error),
+            None => {}
+        }
+        Ok(usize::MAX)
+    }
+
+    pub fn note_progress(&mut self) {
+        self.fruitless_polls = 0;
+        self.last_write = deadline::now();
     }
 
     pub fn stage_held(&mut self) {
         self.held_until = None;
-        crate::runtime::buffers::append(&mut self.staged, &std::mem::take(&mut self.held));
+        buffers::append(&mut self.staged, &std::mem::take(&mut self.held));
     }
 
     pub fn is_at_rest(&self) -> bool {
@@ -135,7 +171,7 @@ impl Slot {
         self.staged.is_empty() && !self.is_doing(Op::Send)
     }
 
-    pub fn awaits_room(&self) -> bool {
+    pub fn awaits_writable(&self) -> bool {
         self.is_doing(Op::Writable) || self.is_doing(Op::Pause)
     }
 
@@ -154,15 +190,19 @@ impl Slot {
         }
     }
 
-    pub(super) fn wake_reader(&mut self) {
-        if std::mem::take(&mut self.wants_input) {
-            self.waker.iter().for_each(Waker::wake_by_ref);
+    pub fn wake_reader(&mut self) {
+        if std::mem::take(&mut self.wants_input)
+            && let Some(waker) = &self.waker
+        {
+            waker.wake_by_ref();
         }
     }
 
-    pub(super) fn wake_writer(&mut self) {
-        if std::mem::take(&mut self.wants_output) {
-            self.waker.iter().for_each(Waker::wake_by_ref);
+    pub fn wake_writer(&mut self) {
+        if std::mem::take(&mut self.wants_output)
+            && let Some(waker) = &self.waker
+        {
+            waker.wake_by_ref();
         }
     }
 

@@ -12,9 +12,6 @@ use std::time::{Duration, Instant};
 use rustix::fs::Advice;
 use rustix::io::{Errno, ReadWriteFlags};
 
-use super::held::Held;
-use super::lookup::Content;
-use super::version::{Change, FileVersion};
 use crate::http::Status;
 use crate::runtime::buffers;
 use crate::runtime::buffers::MAX_BATCH;
@@ -23,11 +20,13 @@ use crate::runtime::deadline::Interrupt;
 use crate::runtime::ring;
 use crate::service::connection::Connection;
 use crate::service::connection::client_failed;
+use crate::service::file_store::Content;
+use crate::service::file_store::OpenFile;
+use crate::service::file_store::{Change, FileVersion};
 use crate::service::frontend::Site;
-use crate::service::offload;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::{Direction, TransferMethod};
-use crate::transport::stream::{Failure, Stream};
+use crate::transport::{Failure, Stream};
 
 const READ_AHEAD: u64 = 8 * MAX_BATCH as u64;
 /// After this, what a worker has read may have been evicted again.
@@ -48,7 +47,7 @@ enum Source {
 }
 
 struct Download {
-    held: Rc<Held>,
+    held: Rc<OpenFile>,
     version: FileVersion,
     path: Arc<std::path::Path>,
     /// How far a worker has brought the file into memory, and when.
@@ -67,7 +66,7 @@ pub async fn await_room(connection: &Connection, client: &mut Stream) -> Result<
 }
 
 pub async fn send(
-    connection: &mut Connection,
+    connection: &Connection,
     client: &mut Stream,
     mut head: Vec<u8>,
     body: Option<Body>,
@@ -77,7 +76,7 @@ pub async fn send(
         return write_head(connection, client, &mut head);
     };
     while !left.is_empty() {
-        offload::attempt(connection, client, left.end - left.start);
+        connection.offload_if_due(client, Direction::Out, left.end - left.start);
         let space = unless_idle(connection, client, |context, client| client.poll_space(context, true)).await?;
         // With the head the batch is still a whole number of records.
         let count = (left.end - left.start).min(space.saturating_sub(head.len()).max(1) as u64) as usize;
@@ -94,10 +93,10 @@ pub async fn send(
     Ok(())
 }
 
-fn write_head(connection: &mut Connection, client: &mut Stream, head: &mut Vec<u8>) -> Result<(), Outcome> {
+fn write_head(connection: &Connection, client: &mut Stream, head: &mut Vec<u8>) -> Result<(), Outcome> {
     if !head.is_empty() {
         client.write(head).map_err(client_failed)?;
-        connection.moved(Direction::Out, TransferMethod::UserSpace, head.len());
+        connection.count(Direction::Out, TransferMethod::UserSpace, head.len());
         buffers::release(head);
     }
     Ok(())
@@ -134,7 +133,7 @@ impl Body {
             }
             Content::Memory(bytes) => Source::Memory(bytes.clone()),
             Content::Disk { file, version, path } => {
-                let held = connection.shard.held_files.hold(connection, site, file, version.inode);
+                let held = connection.shard.open_files.hold(site, file, version.inode, &connection.settings.limits);
                 if held.is_none()
                     && let Some(more) = connection.shard.throttle(Reason::Descriptors)
                 {
@@ -157,7 +156,7 @@ impl Download {
     /// Sends up to `count` bytes of `left`, or none if the disk had to be waited for.
     async fn send(
         &mut self,
-        connection: &mut Connection,
+        connection: &Connection,
         client: &mut Stream,
         head: &mut Vec<u8>,
         left: &Range<u64>,
@@ -167,7 +166,7 @@ impl Download {
         let (file, offset) = (&self.held.file, left.start);
         // The last byte is always copied, so that the file can be checked between reading and sending it.
         let before_last = count.min((left.end - left.start - 1) as usize);
-        let sent = if !client.can_send_files() || before_last == 0 {
+        let sent = if !client.is_output_offloaded() || before_last == 0 {
             self.copy(connection, client, head, left, count)?
         } else if self.is_in_memory(offset, before_last)? {
             write_head(connection, client, head)?;
@@ -175,7 +174,7 @@ impl Download {
                 client.poll_send_file(context, file, offset, before_last)
             })
             .await?;
-            connection.moved(Direction::Out, TransferMethod::Sendfile, sent);
+            connection.count(Direction::Out, TransferMethod::Sendfile, sent);
             Some(sent)
         } else {
             None
@@ -207,7 +206,7 @@ impl Download {
     /// Gives `None` if the disk would have to be waited for, or the version has to be checked again.
     fn copy(
         &self,
-        connection: &mut Connection,
+        connection: &Connection,
         client: &mut Stream,
         head: &mut Vec<u8>,
         left: &Range<u64>,
@@ -222,7 +221,7 @@ impl Download {
             if let Some(length @ 1..) = read {
                 buffer[..head.len()].copy_from_slice(head);
                 client.write(&buffer[..head.len() + length]).map_err(client_failed)?;
-                connection.moved(Direction::Out, TransferMethod::UserSpace, head.len() + length);
+                connection.count(Direction::Out, TransferMethod::UserSpace, head.len() + length);
                 buffers::release(head);
             }
             Ok(read)

@@ -1,31 +1,22 @@
 //! Serves files over HTTP/1.x, one request after another.
 
 mod body;
-mod cache;
-pub mod confine;
-mod held;
-pub mod lookup;
 pub mod reply;
-pub mod secrets;
 #[cfg(test)]
 mod tests;
-pub mod version;
 
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
-pub use cache::Cache;
-pub use held::HeldFiles;
 use serde_json::Value;
 
 use self::body::Body;
-use self::lookup::Found;
+use super::close;
 use super::connection::Connection;
 use super::connection::client_failed;
 use super::frontend::Site;
-use super::{close, offload};
 use crate::http::Status;
 use crate::http::path::Target;
 use crate::http::request;
@@ -35,15 +26,16 @@ use crate::runtime::buffers::SMALL_BATCH;
 use crate::runtime::deadline;
 use crate::runtime::deadline::Interrupt;
 use crate::runtime::ring;
+use crate::service::file_store::Found;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::{Direction, TransferMethod};
-use crate::transport::stream::{Received, Stream};
+use crate::transport::{Received, Stream};
 
 /// When draining, a request that is already on its way is still answered: the first one, and a later one.
 const DRAIN_GRACE: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(1)];
 
-pub async fn serve(connection: &mut Connection, client: &mut Stream, site: &Arc<Site>) -> Result<(), Outcome> {
-    connection.stage = Stage::Files;
+pub async fn serve(connection: &Connection, client: &mut Stream, site: &Arc<Site>) -> Result<(), Outcome> {
+    connection.stage.set(Stage::Files);
     match converse(connection, client, site).await {
         Ok(reason) => {
             close::gracefully(connection, client).await;
@@ -60,7 +52,7 @@ pub async fn serve(connection: &mut Connection, client: &mut Stream, site: &Arc<
 }
 
 /// `Ok` if every reply that was begun is whole.
-async fn converse(connection: &mut Connection, client: &mut Stream, site: &Arc<Site>) -> Result<Reason, Outcome> {
+async fn converse(connection: &Connection, client: &mut Stream, site: &Arc<Site>) -> Result<Reason, Outcome> {
     let mut pending = Vec::new();
     connection.deadline.set(connection.settings.timeouts.idle);
     loop {
@@ -73,6 +65,7 @@ async fn converse(connection: &mut Connection, client: &mut Stream, site: &Arc<S
                 buffers::consume(&mut pending, length);
                 answer.send(connection, client).await?;
                 if keep_alive {
+                    connection.deadline.set(connection.settings.timeouts.idle);
                     continue;
                 }
                 return Ok(Reason::Completed);
@@ -92,7 +85,7 @@ async fn converse(connection: &mut Connection, client: &mut Stream, site: &Arc<S
 
 /// Appends to `pending`, or says why no more will come.
 async fn receive(
-    connection: &mut Connection,
+    connection: &Connection,
     client: &mut Stream,
     pending: &mut Vec<u8>,
 ) -> Result<Option<Reason>, Outcome> {
@@ -104,7 +97,7 @@ async fn receive(
     }
     poll_fn(|context| {
         if is_idle && connection.shard.is_draining.get() && !std::mem::replace(&mut has_grace, true) {
-            connection.deadline.set(DRAIN_GRACE[usize::from(connection.bytes[0] > 0)]);
+            connection.deadline.set(DRAIN_GRACE[usize::from(connection.bytes(Direction::In) > 0)]);
         }
         match connection.deadline.poll(context) {
             Poll::Ready(Interrupt::Stopped) => return Poll::Ready(Err(Reason::Shutdown.into())),
@@ -112,7 +105,7 @@ async fn receive(
             Poll::Ready(_) => {
                 return Poll::Ready(Ok(Some(if is_idle { Reason::Idle } else { Reason::RequestTimeout })));
             }
-            Poll::Pending => offload::attempt(connection, client, 0),
+            Poll::Pending => connection.offload_if_due(client, Direction::In, 0),
         }
         ready!(client.poll_readable(context));
         buffers::with_plaintext(|buffer| match client.read(buffer, SMALL_BATCH).map_err(client_failed)? {
@@ -120,10 +113,9 @@ async fn receive(
                 buffers::append(pending, &buffer[..count]);
                 // Only a request's first bytes put the deadline off, or a slow one could go on for ever.
                 if is_idle {
-                    connection.moved(Direction::In, TransferMethod::UserSpace, count)
-                } else {
-                    connection.count(Direction::In, TransferMethod::UserSpace, count)
+                    connection.deadline.set(connection.settings.timeouts.idle);
                 }
+                connection.count(Direction::In, TransferMethod::UserSpace, count);
                 Poll::Ready(Ok(None))
             }
             Received::Nothing => client.read_again(context),
@@ -139,7 +131,7 @@ async fn prepare(connection: &Connection, site: &Arc<Site>, request: &Request<'_
         Ok(target) => target,
         Err(status) => return Ok(Answer::refusal(connection, request, status)),
     };
-    let entry = Cache::entry(&connection.shard, site, target.relative(), &connection.settings.limits);
+    let entry = connection.shard.files.entry(site, target.relative(), &connection.settings.limits);
     connection.deadline.set(connection.settings.timeouts.idle);
     let found = connection.deadline.race(entry.found()).await.map_err(body::disk_interrupted)?;
     let mut head = buffers::spare();
@@ -181,12 +173,12 @@ impl Answer {
         Self::new(connection, request, status, head, None)
     }
 
-    async fn send(self, connection: &mut Connection, client: &mut Stream) -> Result<(), Outcome> {
+    async fn send(self, connection: &Connection, client: &mut Stream) -> Result<(), Outcome> {
         connection.shard.metrics.response(self.status.code);
-        let before = connection.bytes[Direction::Out as usize];
+        let before = connection.bytes(Direction::Out);
         let sent = body::send(connection, client, self.head, self.body).await;
         if let Some((since, method, target)) = self.asked.map(|asked| *asked) {
-            let bytes = connection.bytes[Direction::Out as usize] - before;
+            let bytes = connection.bytes(Direction::Out) - before;
             let fields = [
                 ("method", method),
                 ("path", target),

@@ -5,10 +5,10 @@ use std::io::Write as _;
 use std::ops::Range;
 use std::time::SystemTime;
 
-use super::lookup::{Found, Variant};
 use crate::http::Status;
 use crate::http::path::Target;
 use crate::http::request::Request;
+use crate::service::file_store::{Found, Variant};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Reply {

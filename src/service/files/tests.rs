@@ -1,10 +1,10 @@
 use std::os::unix::fs::symlink;
 
-use super::lookup::{Found, lookup};
 use super::reply;
 use crate::config::Files;
 use crate::http::path::Target;
 use crate::http::{Status, request};
+use crate::service::file_store::{Found, lookup};
 
 struct Site {
     _folder: tempfile::TempDir,

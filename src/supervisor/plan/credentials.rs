@@ -300,3 +300,9 @@ impl<'a> Loader<'a> {
         Ok(parsed)
     }
 }
+
+impl BackendCredentials {
+    pub fn signing_lane(&self) -> Option<u64> {
+        signer::lane(self.identity.as_ref()?.signing)
+    }
+}

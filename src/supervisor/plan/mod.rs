@@ -24,7 +24,7 @@ use crate::config;
 use crate::config::{Backends, CertSource, ClientAuth, Config, Listener, Sessions, SharedList, Tls};
 use crate::pki::certs::{Certificate, Chooser};
 use crate::service::coalescing::Coalescing;
-use crate::service::files::secrets::Secrets;
+use crate::service::file_store::Secrets;
 use crate::service::frontend::{Service, ServiceTls, Site, Target, Upstream};
 use crate::service::routes::Routes;
 use crate::sys::disk::{Disk, Kind};
@@ -302,6 +302,11 @@ impl PlanBuilder<'_> {
             send_proxy: backends.send_proxy,
             proxy_fields: backends.proxy_fields.clone(),
             tls: group.tls.clone(),
+            signing_lane: self
+                .targets
+                .groups
+                .get(backends)
+                .and_then(|(_, credentials)| credentials.as_ref()?.signing_lane()),
         })
     }
 }

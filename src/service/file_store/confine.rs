@@ -61,8 +61,10 @@ impl<'a> Root<'a> {
         let target = root.join(name).canonicalize().map_err(|_| Errno::NOENT)?;
         let inside = target.strip_prefix(root).map_err(|_| Errno::NOENT)?;
         // Kubernetes links every file of a volume through a folder whose name starts with two dots.
+        let is_in_folder = inside.iter().count() > 1;
         let mut parts = inside.iter().map(OsStrExt::as_bytes).enumerate();
-        let is_dotfile = parts.any(|(depth, part)| is_hidden(part) && !(depth == 0 && part.starts_with(b"..")));
+        let is_dotfile =
+            parts.any(|(depth, part)| is_hidden(part) && !(depth == 0 && part.starts_with(b"..") && is_in_folder));
         if is_dotfile { Err(Errno::NOENT) } else { Ok(inside.to_owned()) }
     }
 

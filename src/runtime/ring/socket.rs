@@ -13,13 +13,13 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, sockopt};
 use socket2::SockAddr;
 
-use super::buffers;
-use super::buffers::{MAX_BATCH, SMALL_BATCH};
-use super::ring;
-use super::ring::{Op, Ring, Slot};
+use super::slot::{Op, Slot};
+use super::uring::{self, Ring};
+use crate::runtime::buffers::{self, MAX_BATCH, SMALL_BATCH};
+use crate::runtime::deadline;
 use crate::sys;
 
-/// A small batch as a record, with room to spare.
+/// A write of up to this size goes through the ring. It holds a small batch as records.
 const MAX_STAGED: usize = SMALL_BATCH + 512;
 const MIN_BATCH: usize = 2048;
 
@@ -37,11 +37,11 @@ impl Socket {
     }
 
     pub fn new(descriptor: OwnedFd) -> Self {
-        Self { key: ring::with(|ring| ring.adopt(Arc::new(descriptor))) }
+        Self { key: uring::with(|ring| ring.adopt(Arc::new(descriptor))) }
     }
 
     pub async fn connect(&self, address: &SockAddr) -> Result<(), Errno> {
-        ring::with(|ring| ring.connect(self.key, address));
+        uring::with(|ring| ring.connect(self.key, address));
         poll_fn(|context| {
             self.with(|slot| match slot.is_doing(Op::Connect) {
                 true => wait_for_output(slot, context),
@@ -51,8 +51,8 @@ impl Socket {
         .await
     }
 
-    pub fn with<T>(&self, work: impl FnOnce(&mut Slot) -> T) -> T {
-        ring::with(|ring| work(&mut ring.slots[self.key]))
+    fn with<T>(&self, work: impl FnOnce(&mut Slot) -> T) -> T {
+        uring::with(|ring| work(&mut ring.slots[self.key]))
     }
 
     pub fn with_descriptor<T>(&self, work: impl FnOnce(BorrowedFd<'_>) -> T) -> T {
@@ -61,7 +61,7 @@ impl Socket {
 
     /// Ready when a read may find bytes, or the end.
     pub fn poll_readable(&self, context: &Context<'_>) -> Poll<()> {
-        ring::with(|ring| {
+        uring::with(|ring| {
             let slot = &mut ring.slots[self.key];
             if slot.has_input() || slot.input_ended || slot.may_read_directly() {
                 return Poll::Ready(());
@@ -76,7 +76,7 @@ impl Socket {
 
     /// Gives zero at a clean end, and `AGAIN` when there is nothing yet. Bytes come before any error.
     pub fn read(&self, buffer: &mut [u8]) -> Result<usize, Errno> {
-        ring::with(|ring| {
+        uring::with(|ring| {
             let mut count = ring.take_input(self.key, buffer);
             let slot = &mut ring.slots[self.key];
             let room = buffer.len() - count;
@@ -104,10 +104,68 @@ impl Socket {
         })
     }
 
+    /// Waits for the next bytes, appends them, and returns how many there were. Zero means the end.
+    pub async fn receive(&self, received: &mut Vec<u8>) -> Result<usize, Errno> {
+        loop {
+            poll_fn(|context| self.poll_readable(context)).await;
+            let read = buffers::with_wire(|wire| {
+                self.read(&mut wire[..SMALL_BATCH]).inspect(|&count| buffers::append(received, &wire[..count]))
+            });
+            if read != Err(Errno::AGAIN) {
+                return read;
+            }
+        }
+    }
+
+    /// Lets the caller read with a system call of its own, once [`Self::stop_receiving`] has returned `true`.
+    ///
+    /// It returns `None` after the end of the input. An error that `read` returns is not recorded.
+    pub fn read_with<T>(&self, read: impl FnOnce(BorrowedFd<'_>) -> Result<T, Errno>) -> Option<Result<T, Errno>> {
+        self.with(|slot| {
+            (!slot.input_ended).then(|| {
+                let result = read(slot.descriptor.as_fd());
+                slot.readable = !matches!(result, Err(Errno::AGAIN));
+                result
+            })
+        })
+    }
+
+    pub fn fail_input(&self, error: Errno) {
+        self.with(|slot| slot.input_failed(error));
+    }
+
+    /// The error that ended the connection, whichever call it was reported to.
+    pub fn error(&self) -> Option<Errno> {
+        self.with(|slot| slot.error)
+    }
+
+    /// Lets the caller write `offered` bytes with a system call of its own, once all else is flushed. Returns how many
+    /// the kernel took. A failure shows in [`Self::output_state`].
+    pub fn write_with(&self, offered: usize, write: impl FnOnce(BorrowedFd<'_>) -> Result<usize, Errno>) -> usize {
+        self.with(|slot| {
+            let result = write(slot.descriptor.as_fd());
+            wrote(slot, result, offered)
+        })
+    }
+
+    /// Asks the kernel how the peer has ended, without reading what it has sent.
+    pub fn peer_state(&self) -> PollFlags {
+        self.with(|slot| {
+            let mut socket = [PollFd::new(&slot.descriptor, PollFlags::RDHUP)];
+            let _ = poll(&mut socket, Some(&Timespec::default()));
+            socket[0].revents()
+        })
+    }
+
+    #[cfg(test)]
+    pub fn inject(&self, faults: impl IntoIterator<Item = super::slot::Fault>) {
+        self.with(|slot| slot.faults.extend(faults));
+    }
+
     /// From here on the ring only reports input and takes none, as kernel TLS and splice need. Returns whether
     /// every byte that it did take has been read.
     pub fn stop_receiving(&self) -> bool {
-        ring::with(|ring| {
+        uring::with(|ring| {
             if !std::mem::replace(&mut ring.slots[self.key].watched, true) {
                 ring.slots[self.key].readable = true;
                 ring.cancel(self.key, Op::Receive);
@@ -119,10 +177,10 @@ impl Socket {
     /// How much to write next. For `bulk` that is what the kernel will take, so that a stalled peer leaves nothing
     /// with us; asking costs a system call, which small messages do without.
     pub fn poll_space(&self, context: &Context<'_>, bulk: bool) -> Poll<Result<usize, Errno>> {
-        ring::with(|ring| {
+        uring::with(|ring| {
             let slot = &mut ring.slots[self.key];
             output_state(slot)?;
-            if slot.awaits_room() || slot.is_doing(Op::Send) || slot.staged.len() >= SMALL_BATCH {
+            if slot.awaits_writable() || slot.is_doing(Op::Send) || slot.staged.len() >= SMALL_BATCH {
                 return wait_for_output(slot, context);
             }
             if !bulk {
@@ -132,7 +190,7 @@ impl Socket {
             let free = buffer.size.saturating_sub(buffer.used);
             // The kernel's own rule for calling a socket writable.
             if free < buffer.used / 2 {
-                return self.poll_room(ring, context);
+                return self.poll_writable(ring, context);
             }
             // The other half is for the kernel's overhead, which is large when the peer's window is small.
             let batch = (free / 2).saturating_sub(slot.staged.len()).min(slot.batch as usize);
@@ -140,13 +198,13 @@ impl Socket {
         })
     }
 
-    /// For after a system call of the caller's own has met `AGAIN`.
-    pub fn wait_for_room<T>(&self, context: &Context<'_>) -> Poll<T> {
-        ring::with(|ring| self.poll_room(ring, context))
+    /// Wakes the task once the socket is writable. Call this after [`Self::write_with`] has taken nothing.
+    pub fn wait_until_writable<T>(&self, context: &Context<'_>) -> Poll<T> {
+        uring::with(|ring| self.poll_writable(ring, context))
     }
 
-    fn poll_room<T>(&self, ring: &mut Ring, context: &Context<'_>) -> Poll<T> {
-        ring.await_room(self.key);
+    fn poll_writable<T>(&self, ring: &mut Ring, context: &Context<'_>) -> Poll<T> {
+        ring.await_writable(self.key);
         wait_for_output(&mut ring.slots[self.key], context)
     }
 
@@ -155,7 +213,7 @@ impl Socket {
         if bytes.is_empty() {
             return;
         }
-        ring::with(|ring| {
+        uring::with(|ring| {
             let slot = &mut ring.slots[self.key];
             slot.stage_held();
             let sent = if bytes.len() > MAX_STAGED { send_directly(slot, bytes, SendFlags::empty()) } else { 0 };
@@ -170,11 +228,16 @@ impl Socket {
     ///
     /// This is for session tickets: a client that closes with unread input sends a reset, and loses its unsent tail.
     pub fn write_with_next(&self, bytes: &[u8], timeout: bool) {
-        ring::with(|ring| ring.hold(self.key, bytes, timeout));
+        uring::with(|ring| ring.hold(self.key, bytes, timeout));
     }
 
     pub fn has_held_output(&self) -> bool {
         self.with(|slot| !slot.held.is_empty())
+    }
+
+    /// Makes what [`Self::write_with_next`] holds back part of the next flush.
+    pub fn release_held_output(&self) {
+        self.with(Slot::stage_held);
     }
 
     /// Does not wait for the turn's batch, and returns whether the kernel now has everything. With `more` it may
@@ -192,7 +255,7 @@ impl Socket {
         if self.flush_now(more) {
             return Poll::Ready(self.output_state());
         }
-        ring::with(|ring| {
+        uring::with(|ring| {
             ring.send_soon(self.key);
             wait_for_output(&mut ring.slots[self.key], context)
         })
@@ -223,9 +286,15 @@ impl Socket {
         });
     }
 
-    /// A slow reader can keep the kernel sending for long after our last write.
-    pub fn since_data_sent(&self) -> Option<Duration> {
-        Some(self.with_descriptor(sys::socket::tcp_activity).ok()?.since_data_sent)
+    /// How long ago the peer last took bytes.
+    ///
+    /// A slow reader goes on taking them long after our last write. A peer that has vanished is sent data and
+    /// acknowledges none, and a stalled one acknowledges probes and is sent no data.
+    pub fn since_peer_took_data(&self) -> Duration {
+        self.with(|slot| match sys::socket::tcp_activity(slot.descriptor.as_fd()) {
+            Ok(tcp) => tcp.since_data_sent.max(tcp.since_ack_received),
+            Err(_) => deadline::now().saturating_duration_since(slot.last_write),
+        })
     }
 }
 
@@ -234,7 +303,7 @@ impl Drop for Socket {
         if std::thread::panicking() {
             self.reset();
         }
-        ring::with(|ring| ring.abandon(self.key));
+        uring::with(|ring| ring.abandon(self.key));
     }
 }
 
@@ -250,12 +319,16 @@ fn wait_for_output<T>(slot: &mut Slot, context: &Context<'_>) -> Poll<T> {
 
 /// Sends what is staged and then `bytes`, and returns how many of the latter have gone.
 fn send_directly(slot: &mut Slot, bytes: &[u8], flags: SendFlags) -> usize {
-    if slot.output_failed || slot.awaits_room() || slot.is_doing(Op::Send) {
+    if slot.output_failed || slot.awaits_writable() || slot.is_doing(Op::Send) {
         return 0;
     }
-    let (parts, staged) = ([IoSlice::new(&slot.staged), IoSlice::new(bytes)], slot.staged.len());
-    let flags = flags | SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    let sent = rustix::net::sendmsg(&slot.descriptor, &parts, &mut SendAncillaryBuffer::default(), flags);
+    let staged = slot.staged.len();
+    let sent = slot.send_limit().and_then(|limit| {
+        let first = &slot.staged[..staged.min(limit)];
+        let parts = [IoSlice::new(first), IoSlice::new(&bytes[..bytes.len().min(limit - first.len())])];
+        let flags = flags | SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        rustix::net::sendmsg(&slot.descriptor, &parts, &mut SendAncillaryBuffer::default(), flags)
+    });
     let sent = wrote(slot, sent, staged + bytes.len());
     if !slot.output_failed {
         buffers::consume(&mut slot.staged, sent.min(staged));
@@ -271,7 +344,7 @@ fn has_lost_its_error(slot: &Slot) -> bool {
 }
 
 /// Takes note of a direct write of `offered` bytes, and returns how many have gone.
-pub fn wrote(slot: &mut Slot, result: Result<usize, Errno>, offered: usize) -> usize {
+fn wrote(slot: &mut Slot, result: Result<usize, Errno>, offered: usize) -> usize {
     let sent = result.unwrap_or_else(|error| {
         if !matches!(error, Errno::AGAIN | Errno::INTR) {
             slot.fail_output(error);
@@ -279,7 +352,7 @@ pub fn wrote(slot: &mut Slot, result: Result<usize, Errno>, offered: usize) -> u
         0
     });
     if sent > 0 {
-        slot.fruitless_polls = 0;
+        slot.note_progress();
     }
     if (1..offered).contains(&sent) && has_lost_its_error(slot) {
         slot.fail_output(Errno::CONNRESET);

@@ -1,0 +1,18 @@
+//! Finds files below a root, and keeps each shard's recent lookups and open files. It knows nothing of connections.
+
+mod cache;
+mod confine;
+mod lookup;
+mod open_files;
+mod secrets;
+mod site;
+mod version;
+
+pub use cache::LookupCache;
+#[cfg(test)]
+pub use lookup::lookup;
+pub use lookup::{Content, Found, Variant};
+pub use open_files::{OpenFile, OpenFiles};
+pub use secrets::Secrets;
+pub use site::Site;
+pub use version::{Change, FileVersion};

@@ -1,0 +1,74 @@
+//! The files that downloads keep open.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use ahash::AHashMap;
+
+use super::site::Site;
+use crate::runtime::workers::Workers;
+use crate::service::admission::{Admission, FilePermit};
+use crate::service::settings::Limits;
+
+/// One shard's open files, by device and inode. All downloads of a file share one descriptor, however long they last.
+pub struct OpenFiles {
+    disk: Arc<Workers>,
+    admission: Arc<Admission>,
+    files: RefCell<AHashMap<(u64, u64), Weak<OpenFile>>>,
+}
+
+pub struct OpenFile {
+    pub file: Arc<File>,
+    pub read_lane: u64,
+    /// Fields drop in order. `Closer` must hold the last `Arc<File>`, so that close(2) runs on a worker.
+    _closer: Closer,
+    _permit: FilePermit,
+}
+
+/// The last close of a replaced file frees all its blocks, which can take most of a second. So a worker does it.
+pub struct Closer {
+    workers: Arc<Workers>,
+    lane: u64,
+    file: Option<Arc<File>>,
+}
+
+impl OpenFiles {
+    pub fn new(disk: Arc<Workers>, admission: Arc<Admission>) -> Self {
+        Self { disk, admission, files: RefCell::default() }
+    }
+
+    /// Returns `None` if the descriptor cannot be spared.
+    pub fn hold(&self, site: &Site, file: &Arc<File>, inode: (u64, u64), limits: &Limits) -> Option<Rc<OpenFile>> {
+        let mut files = self.files.borrow_mut();
+        if let Some(open) = files.get(&inode).and_then(Weak::upgrade) {
+            return Some(open);
+        }
+        let permit = self.admission.file_permit(limits)?;
+        if files.len() == files.capacity() {
+            files.retain(|_, open| open.strong_count() > 0);
+            let live = files.len();
+            files.reserve(live);
+        }
+        let closer = Closer::new(&self.disk, site, file);
+        let open =
+            Rc::new(OpenFile { file: file.clone(), read_lane: site.lanes.reads, _closer: closer, _permit: permit });
+        files.insert(inode, Rc::downgrade(&open));
+        Some(open)
+    }
+}
+
+impl Closer {
+    pub fn new(workers: &Arc<Workers>, site: &Site, file: &Arc<File>) -> Self {
+        Self { workers: workers.clone(), lane: site.lanes.lookups, file: Some(file.clone()) }
+    }
+}
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        if let Some(file) = self.file.take().and_then(Arc::into_inner) {
+            self.workers.put_first(self.lane, move || drop(file));
+        }
+    }
+}

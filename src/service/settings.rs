@@ -1,0 +1,29 @@
+//! The part of the configuration that a connection keeps for as long as it lasts.
+
+use std::net::SocketAddr;
+
+use crate::config::{AccessFormat, Ktls, Timeouts};
+
+/// One listener's settings. A reload makes new ones, and open connections keep the old.
+pub struct Settings {
+    pub listener: SocketAddr,
+    pub timeouts: Timeouts,
+    pub ktls: Ktls,
+    pub limits: Limits,
+    pub access_log: Option<AccessFormat>,
+}
+
+/// The limits in force, with their defaults worked out.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub connections: usize,
+    /// The descriptors for connections and for the files that they download.
+    pub descriptors: usize,
+    pub connections_per_client: usize,
+    /// By default a client on this machine has no limit of its own, since it is often a balancer.
+    pub limits_loopback: bool,
+    pub handshakes_per_shard: usize,
+    pub cached_files_per_shard: usize,
+    /// The file lookups that may be under way at once.
+    pub lookups_per_shard: usize,
+}

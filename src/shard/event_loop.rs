@@ -1,0 +1,69 @@
+//! A shard's loop. Each turn handles commands, timers and new connections, runs the tasks, and enters the ring.
+
+use std::convert::Infallible;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use super::accept::Acceptor;
+use super::handle::{Command, Load};
+use super::memory::MemoryRelease;
+use crate::conn::HandshakeLimiter;
+use crate::runtime::inbox::Inbox;
+use crate::runtime::{deadline, executor, ring};
+use crate::service::context::ShardContext;
+
+/// This blocks in our own ring whenever no task can run, so glommio never parks.
+pub async fn run(
+    shard: Rc<ShardContext>,
+    load: Arc<Load>,
+    inbox: Inbox,
+    commands: Receiver<Command>,
+) -> io::Result<Infallible> {
+    let limiter = Rc::new(HandshakeLimiter::new(shard.metrics.handshakes_in_progress.clone()));
+    let mut acceptor = Acceptor::new(shard.clone(), limiter.clone(), load);
+    let mut memory = MemoryRelease::default();
+    let mut receipts = Vec::new();
+    let mut busy = Duration::ZERO;
+    loop {
+        let began = deadline::read_clock();
+        shard.files.evict_expired();
+        limiter.begin_turn(busy);
+        if inbox.deliver() {
+            for command in commands.try_iter() {
+                match command {
+                    Command::Listen(specs, receipt) => {
+                        acceptor.replace(specs);
+                        receipts.push(receipt);
+                    }
+                    Command::Siblings(siblings) => acceptor.set_siblings(siblings),
+                    Command::Adopt(connection) => acceptor.spawn(connection),
+                    Command::Drain => {
+                        shard.is_draining.set(true);
+                        deadline::wake_all();
+                    }
+                    Command::Abort => deadline::stop_all(),
+                }
+            }
+        }
+        deadline::fire_due();
+        let resume_accepting = acceptor.accept_pending();
+        if !receipts.is_empty() && !acceptor.is_closing_any() {
+            receipts.clear();
+        }
+        let has_runnable_tasks = executor::run_woken_tasks().await;
+
+        let now = deadline::read_clock();
+        busy = now - began;
+        let wake_times = [
+            deadline::next(),
+            shard.files.evict_expired(),
+            resume_accepting,
+            memory.tick(shard.open_connections(), now),
+            (has_runnable_tasks || limiter.has_waiters()).then_some(now),
+        ];
+        ring::turn(wake_times.into_iter().flatten().min())?;
+    }
+}

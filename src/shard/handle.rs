@@ -1,0 +1,69 @@
+//! What other threads may ask of a shard.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::mpsc::Sender;
+
+use rustix::process::Pid;
+
+use crate::runtime::inbox::Notifier;
+use crate::service::admission::ConnectionPermit;
+use crate::service::frontend::Frontend;
+
+pub enum Command {
+    /// Accept from just these. The sender is dropped once every other socket has been closed.
+    Listen(Vec<ListenerSpec>, Sender<()>),
+    /// These are the other shards, which new connections may be passed to.
+    Siblings(Vec<Shard>),
+    /// Serve a connection that a busier shard has accepted.
+    Adopt(NewConnection),
+    /// Close idle HTTP connections, and the others after their present reply.
+    Drain,
+    /// Reset every connection.
+    Abort,
+}
+
+/// A listening socket, and what its connections get.
+pub struct ListenerSpec {
+    pub socket: Arc<OwnedFd>,
+    /// Whether other shards accept from it too.
+    pub is_shared: bool,
+    pub frontend: Arc<Frontend>,
+}
+
+/// A connection that has been accepted, and has no task yet.
+pub struct NewConnection {
+    pub socket: OwnedFd,
+    pub frontend: Arc<Frontend>,
+    /// This is `None` if the connection limit is reached.
+    pub permit: Option<ConnectionPermit>,
+}
+
+/// A handle to a running shard.
+#[derive(Clone)]
+pub struct Shard {
+    pub thread: Pid,
+    pub(super) commands: Sender<Command>,
+    pub(super) notifier: Arc<Notifier>,
+    pub(super) load: Arc<Load>,
+}
+
+/// A shard's open connections, and those on their way to it. It has a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Load(pub AtomicU32);
+
+impl Shard {
+    pub fn tell(&self, command: Command) {
+        let _ = self.commands.send(command);
+        self.notifier.notify();
+    }
+}
+
+/// Tells each shard of the others.
+pub fn introduce(shards: &[Shard]) {
+    for (index, shard) in shards.iter().enumerate() {
+        shard.tell(Command::Siblings([&shards[index + 1..], &shards[..index]].concat()));
+    }
+}

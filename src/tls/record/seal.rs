@@ -1,0 +1,100 @@
+//! Encrypts records.
+
+use serde::{Deserialize, Serialize};
+
+use super::aead::{AeadKey, TAG_LENGTH};
+use super::control::KEY_UPDATE;
+use super::header::content_type::{ALERT, APPLICATION_DATA, HANDSHAKE};
+use super::header::{HEADER_LENGTH, header, tls12_additional_data};
+use super::key::{MAX_BLOCKS_PER_KEY, MAX_PLAINTEXT, TrafficKey};
+use crate::tls::error::TlsError;
+
+/// A record of this much fits one packet, with IPv6, TCP timestamps and a tunnel's overhead.
+const FIRST_RECORD: usize = 1360;
+
+/// The sending direction. It is not `Clone`, because two copies would use the same nonces.
+#[derive(Serialize, Deserialize)]
+pub struct Sealer {
+    key: TrafficKey,
+    /// This is made from `key` when it is first needed.
+    #[serde(skip)]
+    aead: Option<AeadKey>,
+    /// The plaintext sent so far, which decides the size of records.
+    sent: u32,
+}
+
+impl Sealer {
+    pub fn new(key: TrafficKey) -> Self {
+        Self { key, aead: None, sent: 0 }
+    }
+
+    pub fn into_key(self) -> TrafficKey {
+        self.key
+    }
+
+    /// Seals `data` into `wire`, and returns the length. `wire` needs a 32nd more room than `data`, and 64 bytes.
+    ///
+    /// A KeyUpdate goes first if `must_update` says that the peer has asked for one (RFC 8446, section 4.6.3), or if the
+    /// key is near its limit. In TLS 1.2 that limit is an error, and nothing is sealed.
+    pub fn seal_data(&mut self, mut data: &[u8], must_update: bool, wire: &mut [u8]) -> Result<usize, TlsError> {
+        let mut length = 0;
+        if must_update || self.key.would_exceed(MAX_BLOCKS_PER_KEY, data.len()) {
+            length = self.update_key(wire)?;
+        }
+        while !data.is_empty() {
+            // A peer can use no byte of a record until all of it has come, so records grow with the congestion window.
+            let size = (self.sent as usize / 8).clamp(FIRST_RECORD, MAX_PLAINTEXT);
+            let (content, rest) = data.split_at(size.min(data.len()));
+            length += self.seal(APPLICATION_DATA, content, &mut wire[length..])?;
+            self.sent = self.sent.saturating_add(content.len() as u32);
+            data = rest;
+        }
+        Ok(length)
+    }
+
+    pub fn seal_alert(&mut self, alert: [u8; 2], wire: &mut [u8]) -> Result<usize, TlsError> {
+        self.seal(ALERT, &alert, wire)
+    }
+
+    /// The message leaves under the old key, and every later record under the new one.
+    fn update_key(&mut self, wire: &mut [u8]) -> Result<usize, TlsError> {
+        if !self.key.is_tls13() {
+            return Err(TlsError::KeyExhausted);
+        }
+        let length = self.seal(HANDSHAKE, &KEY_UPDATE, wire)?;
+        self.aead = None;
+        self.key.update()?;
+        Ok(length)
+    }
+
+    fn seal(&mut self, kind: u8, content: &[u8], wire: &mut [u8]) -> Result<usize, TlsError> {
+        let (sequence, nonce) = self.key.next_record()?;
+        self.key.count_sent(content.len(), 1);
+        let explicit = self.key.explicit_nonce_length();
+        // RFC 8446, section 5.2: the true type follows the content, and the header says application data.
+        let (outer_kind, suffix) = if self.key.is_tls13() { (APPLICATION_DATA, &[kind][..]) } else { (kind, &[][..]) };
+        let length = explicit + content.len() + suffix.len() + TAG_LENGTH;
+        let record = wire.get_mut(..HEADER_LENGTH + length).ok_or(TlsError::Internal)?;
+        let (start, output) = record.split_at_mut(HEADER_LENGTH + explicit);
+        start[..HEADER_LENGTH].copy_from_slice(&header(outer_kind, length));
+        start[HEADER_LENGTH..].copy_from_slice(&nonce[nonce.len() - explicit..]);
+        let tls12_data = tls12_additional_data(sequence, kind, content.len());
+        let additional_data = if self.key.is_tls13() { &*start } else { &tls12_data };
+        self.key
+            .aead_key(&mut self.aead)?
+            .seal(nonce, additional_data, content, suffix, output)
+            .ok_or(TlsError::Internal)?;
+        Ok(HEADER_LENGTH + length)
+    }
+
+    #[cfg(test)]
+    pub(super) fn key_mut(&mut self) -> &mut TrafficKey {
+        &mut self.key
+    }
+
+    /// Seals any record, for a fuzz target to play the peer with.
+    #[cfg(any(test, feature = "internals"))]
+    pub fn seal_any(&mut self, kind: u8, content: &[u8], wire: &mut [u8]) -> Result<usize, TlsError> {
+        self.seal(kind, content, wire)
+    }
+}
