@@ -14,7 +14,7 @@ use anyhow::{Result, bail};
 
 use self::grammar::split_address;
 use self::service::Options;
-use super::{Notes, Setting, address};
+use super::{Notes, address};
 use crate::config::*;
 use crate::sys::disk::Disk;
 
