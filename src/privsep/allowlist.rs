@@ -112,6 +112,7 @@ impl Allowlist {
 mod tests {
     use super::*;
     use crate::config::native;
+    use crate::privsep::protocol::WirePath;
 
     #[test]
     fn only_what_the_configuration_names_is_allowed() {
@@ -140,7 +141,7 @@ mod tests {
         let binding = crate::privsep::bind::Binding { reuse_port: true, ..Default::default() };
         let binds = |port| allowlist.allows(&Request::Bind(([0; 4], port).into(), binding));
         assert!(binds(443) && !binds(22));
-        let stats = |path: &str| allowlist.allows(&Request::Stat(vec!["/etc/site.crt".into(), path.into()]));
+        let stats = |path: &str| allowlist.allows(&Request::Stat(["/etc/site.crt", path].map(WirePath::new).into()));
         assert!(["/srv", "/var/log/r", "/etc", "/etc/certs.d/new.pem"].into_iter().all(stats));
         assert!(!["/etc/other.key", "/srv/x", "/etc/certs.d/..", "/var/log"].into_iter().any(stats));
         assert!(!allowlist.allows(&Request::List("/etc".into())));

@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::helper;
 use super::ops::PrivilegedOps;
-use super::protocol::{RemoteError, Request, Response};
+use super::protocol::{RemoteError, Request, Response, WirePath};
 use crate::config::watch::Pipes;
 use crate::config::{Config, Source};
 use crate::sys::daemon::Daemon;
@@ -114,7 +114,7 @@ impl Disk for PrivilegedClient {
     fn stamps(&self, paths: &[&Path]) -> io::Result<Vec<io::Result<Stamp>>> {
         let mut all = Vec::with_capacity(paths.len());
         for batch in paths.chunks(MAX_PATHS_PER_STAT) {
-            let request = Request::Stat(batch.iter().map(Into::into).collect());
+            let request = Request::Stat(batch.iter().map(WirePath::new).collect());
             let (Response::Stamps(stamps), _) = self.call(request)? else { return Err(unexpected()) };
             all.extend(stamps.into_iter().map(|stamp| Ok(stamp?)));
         }

@@ -55,7 +55,7 @@ impl PrivilegedOps {
                 let paths = LocalDisk.list(folder.as_ref())?;
                 return Ok((Response::Paths(paths.into_iter().map(Into::into).collect()), None));
             }
-            Request::Stat(paths) => return Ok((Response::Stamps(paths.iter().map(|path| stat(path)).collect()), None)),
+            Request::Stat(paths) => return Ok((Response::Stamps(paths.iter().map(stat).collect()), None)),
             Request::Open(path) => descriptor = Some(open(path.as_ref())?.into()),
             Request::OpenLog(path) => descriptor = Some(open_log(path.as_ref())?.into()),
             Request::Bind(address, binding) => descriptor = Some(bind::listen(address, binding)?.into()),
@@ -115,7 +115,7 @@ impl PrivilegedOps {
     }
 }
 
-pub fn stat(path: &OsStr) -> Result<Stamp, RemoteError> {
+pub fn stat(path: impl AsRef<Path>) -> Result<Stamp, RemoteError> {
     Ok(LocalDisk.stamp(path.as_ref())?)
 }
 

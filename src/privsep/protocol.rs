@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io;
 use std::net::SocketAddr;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +18,7 @@ pub enum Request {
     Open(OsString),
     List(OsString),
     /// Describes many files in one round trip. Each path succeeds or fails on its own.
-    Stat(Vec<OsString>),
+    Stat(Vec<WirePath>),
     OpenLog(OsString),
     Bind(SocketAddr, Binding),
     /// Names the serving process in the pidfile, and to the service manager.
@@ -28,6 +29,29 @@ pub enum Request {
     StartSuccessor,
     SignalSuccessor(i32),
     KillSuccessor,
+}
+
+/// A path in a large batch. serde writes an `OsString` as an array of numbers, which is far slower than text.
+#[derive(Serialize, Deserialize)]
+pub enum WirePath {
+    Text(String),
+    Bytes(OsString),
+}
+
+impl WirePath {
+    pub fn new(path: impl AsRef<Path>) -> Self {
+        let path = path.as_ref();
+        path.to_str().map_or_else(|| Self::Bytes(path.into()), |text| Self::Text(text.into()))
+    }
+}
+
+impl AsRef<Path> for WirePath {
+    fn as_ref(&self) -> &Path {
+        match self {
+            Self::Text(text) => text.as_ref(),
+            Self::Bytes(bytes) => bytes.as_ref(),
+        }
+    }
 }
 
 /// A change of state that the service manager is told of.

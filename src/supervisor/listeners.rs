@@ -1,5 +1,6 @@
 //! Holds the listening sockets. They outlive reloads and upgrades, because closing one resets the clients in its queue.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
@@ -78,8 +79,9 @@ impl Ports {
             ports.admin = Some(port);
             unused.reverse();
         }
+        let own_ports: HashSet<u16> = self.all().map(|port| port.address.port()).collect();
         for listener in &config.listeners {
-            let is_ours = self.all().any(|port| port.address.port() == listener.address.port());
+            let is_ours = own_ports.contains(&listener.address.port());
             let binding = Binding {
                 ipv6_only: config.is_ipv6_only(listener),
                 reuse_port: true,

@@ -1,5 +1,6 @@
 //! Holds the configuration in force, and replaces it in two steps: prepare, which may fail, and commit, which cannot.
 
+use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -241,8 +242,9 @@ fn restore_fixed_settings(old: &Config, new: &mut Config) -> Vec<&'static str> {
         )*};
     }
     keep!(shards, pidfile, user, group, chroot, daemon);
+    let by_address: HashMap<_, _> = old.listeners.iter().map(|listener| (listener.address, listener)).collect();
     let changes_family = |listener: &Listener| {
-        let earlier = old.listeners.iter().find(|earlier| earlier.address == listener.address);
+        let earlier = by_address.get(&listener.address);
         listener.address.is_ipv6()
             && earlier.is_some_and(|earlier| old.is_ipv6_only(earlier) != new.is_ipv6_only(listener))
     };
