@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::config::Aead;
 use crate::config::Version;
 use crate::runtime::ring;
+use crate::sys::ethtool::{self, Feature};
 use crate::tls::record;
 use crate::transport::ktls::KtlsSupport;
 
@@ -40,6 +41,7 @@ pub fn examine() -> Vec<Finding> {
         Err(error) => Finding { status: Verdict::Fail, ..finding("io_uring", false, kernel, &io_uring_hint(&error)) },
     }];
     findings.extend(kernel_tls());
+    findings.push(nic_offload(&interfaces()));
     findings.extend(limits());
     findings.extend(sysctls());
     findings.push(finding("cpus", true, std::thread::available_parallelism().map_or(1, usize::from), ""));
@@ -94,6 +96,36 @@ fn kernel_tls() -> Vec<Finding> {
     findings
 }
 
+fn interfaces() -> Vec<(String, Vec<Feature>)> {
+    let entries = std::fs::read_dir("/sys/class/net").into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names.into_iter().filter_map(|name| ethtool::features(&name).ok().map(|features| (name, features))).collect()
+}
+
+/// Most NICs cannot encrypt, so only an offload that is there and switched off gets a warning.
+fn nic_offload(interfaces: &[(String, Vec<Feature>)]) -> Finding {
+    let mut found = Vec::new();
+    let mut fixes = Vec::new();
+    for (interface, features) in interfaces {
+        let is_tls = |feature: &&Feature| ["tls-hw-tx-offload", "tls-hw-rx-offload"].contains(&&*feature.name);
+        for Feature { name, is_changeable, is_active } in features.iter().filter(is_tls) {
+            if *is_active {
+                found.push(format!("{interface} {name} on"));
+            } else if *is_changeable {
+                found.push(format!("{interface} {name} off"));
+                fixes.push(format!("ethtool -K {interface} {name} on"));
+            }
+        }
+    }
+    let found = match (interfaces, &found[..]) {
+        ([], _) => "unknown, since no interface can be examined".into(),
+        (_, []) => "no interface has it".into(),
+        _ => found.join(", "),
+    };
+    finding("nic_tls_offload", fixes.is_empty(), found, &fixes.join("; "))
+}
+
 fn limits() -> [Finding; 2] {
     let limit = |check, resource, least: u64, fix| {
         let hard = getrlimit(resource).maximum;
@@ -139,4 +171,22 @@ fn sysctl(name: &str) -> Option<Vec<u64>> {
         .map(|word| word.parse().ok())
         .collect::<Option<Vec<u64>>>()
         .filter(|value| !value.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_offload_that_is_switched_off_needs_a_fix() {
+        let examine = |is_changeable, is_active| {
+            nic_offload(&[(
+                "eth0".into(),
+                vec![Feature { name: "tls-hw-tx-offload".into(), is_changeable, is_active }],
+            )])
+        };
+        assert_eq!(examine(true, false).fix.unwrap(), "ethtool -K eth0 tls-hw-tx-offload on");
+        assert_eq!(examine(true, true).found, "eth0 tls-hw-tx-offload on");
+        assert!(examine(true, true).fix.is_none() && examine(false, false).fix.is_none());
+    }
 }

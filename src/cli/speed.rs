@@ -1,4 +1,4 @@
-//! `ringbolt speed` measures keys and ciphers on this machine. It reads no configuration.
+//! `ringbolt speed` measures keys, ciphers and kernel TLS on this machine. It reads no configuration.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

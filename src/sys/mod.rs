@@ -6,6 +6,7 @@ pub mod channel;
 pub mod clock;
 pub mod daemon;
 pub mod disk;
+pub mod ethtool;
 pub mod ktls;
 pub mod memory;
 pub mod process;

@@ -1,7 +1,8 @@
-//! Measures the speed of keys and ciphers on this machine, without a network. It assumes an otherwise idle machine.
+//! Measures the speed of keys, ciphers and kernel TLS on this machine. It assumes an otherwise idle machine.
 
 mod cipher;
 mod handshake;
+mod offload;
 mod timing;
 
 use std::fmt;
@@ -35,6 +36,7 @@ pub struct Report {
     threads: usize,
     keys: Vec<KeyRow>,
     ciphers: Vec<CipherRow>,
+    kernel_tls: offload::Comparison,
 }
 
 #[derive(Serialize)]
@@ -94,7 +96,8 @@ impl Plan {
             }
         }
         let ciphers = cipher::all()?.into_iter().map(|(name, seal)| self.cipher_row(name, &seal));
-        Ok(Report { threads: self.threads, keys, ciphers: ciphers.collect::<anyhow::Result<_>>()? })
+        let ciphers = ciphers.collect::<anyhow::Result<_>>()?;
+        Ok(Report { threads: self.threads, keys, ciphers, kernel_tls: offload::compare(self.duration) })
     }
 
     fn key_row(self, key: &Key, source: KeyOrigin) -> anyhow::Result<KeyRow> {
@@ -192,6 +195,7 @@ impl fmt::Display for Report {
             writeln!(f, "{:<20}{:>12.0}", row.cipher, row.bytes_per_second / 1e6)?;
         }
         writeln!(f, "\nThreads: {}. Handshakes: the server's side of full TLS 1.3 with X25519.", self.threads)?;
-        write!(f, "Ciphers: encrypting records of {} KiB.", RECORD_BYTES >> 10)
+        writeln!(f, "Ciphers: encrypting records of {} KiB.", RECORD_BYTES >> 10)?;
+        write!(f, "\n{}", self.kernel_tls)
     }
 }

@@ -1,20 +1,20 @@
 //! Runs an experiment: measures every cell of its matrix several times, on servers that it starts on loopback. It
 //! assumes an otherwise idle host.
 
-mod backend;
+pub(super) mod backend;
 mod cpus;
 mod experiment;
-mod fixtures;
-mod host;
+pub(super) mod fixtures;
+pub(super) mod host;
 mod job;
 mod journal;
 mod merge;
 mod metric;
-mod process;
+pub(super) mod process;
 mod results;
 mod sample;
 mod servers;
-mod settings;
+pub(super) mod settings;
 mod trial;
 
 use std::collections::BTreeMap;
