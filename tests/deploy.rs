@@ -122,6 +122,7 @@ fn the_package_holds_the_program_and_its_files() {
     for (path, text) in [
         ("DEBIAN/control", "libc6 (>= "),
         ("DEBIAN/conffiles", "/etc/ringbolt/ringbolt.toml\n"),
+        ("DEBIAN/postinst", "ringbolt upgrade"),
         ("DEBIAN/postinst", "kill -USR2"),
         ("etc/ringbolt/ringbolt.toml", EXAMPLE),
         ("usr/lib/modules-load.d/ringbolt.conf", "tls\n"),

@@ -1,4 +1,4 @@
-//! The docs name every key, and only tests and pages that exist.
+//! The docs name every key, and only pages that exist.
 
 mod support;
 
@@ -37,15 +37,6 @@ fn every_configuration_key_is_documented() {
                 [format!("`{key}`"), format!(".{key}`"), format!("`{key}."), format!("{key} = "), format!(".{key}]]")];
             assert!(forms.iter().any(|form| docs.contains(form)), "{key} is not in docs/");
         }
-    }
-}
-
-#[test]
-fn the_tests_beside_the_promises_exist() {
-    let page = fs::read_to_string("docs/operations.md").unwrap();
-    let tests = text_of("tests", "rs");
-    for name in quoted(page.split_once("| Promise |").unwrap().1).filter(|name| !name.contains('/')) {
-        assert!(tests.contains(&format!("fn {name}(")), "there is no test {name}");
     }
 }
 

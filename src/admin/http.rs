@@ -26,6 +26,11 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// Each request holds a clone, so the count of references tells how many are under way.
 static REQUESTS_IN_FLIGHT: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
 
+/// The process waits briefly for the result to be dropped before it exits.
+pub(super) fn request_in_flight() -> Arc<()> {
+    REQUESTS_IN_FLIGHT.clone()
+}
+
 /// Waits briefly before the process exits, so that a probe accepted just before an upgrade still gets its answer.
 pub fn let_requests_finish() {
     let deadline = Instant::now() + Duration::from_millis(500);

@@ -1,5 +1,7 @@
-//! Reports the state of a running server and of its host to operators. Nothing here runs on a shard.
+//! Reports the state of a running server and of its host to operators. Only the listing of connections runs on a shard.
 
+pub mod control;
 pub mod doctor;
 pub mod http;
 pub mod scrape;
+pub mod snapshot;

@@ -1,25 +1,28 @@
 //! Gathers the metrics that are computed for each scrape. It reads shared state, and never waits for a shard.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use arc_swap::ArcSwap;
-use rustix::process::{Pid, Resource, getrlimit};
+use arc_swap::{ArcSwap, ArcSwapOption};
+use rustix::process::{Resource, getrlimit};
 
-use crate::config::{Config, Route, Target};
+use super::snapshot::{BackendState, BackendStatus, CertificateStatus, LastReload, Layout, Snapshot};
+use crate::config::{Config, Target};
 use crate::pki::certs::Certificate;
 use crate::pki::trust::CrlStatus;
+use crate::shard::Shard;
 use crate::sys::clock::unix_seconds;
 use crate::sys::process;
 use crate::telemetry::catalog::*;
 use crate::telemetry::registry::Scrape;
 use crate::tls::resumption::SessionStore;
 use crate::upstream::pool::Pool;
-use crate::upstream::registry::Group;
+use crate::upstream::registry::{BackendRegistry, Group};
 
 /// Only this many expiry times are reported, which is enough for alerts and bounds the number of series.
 const MAX_EXPIRY_SERIES: usize = 50;
@@ -27,8 +30,10 @@ const MAX_EXPIRY_SERIES: usize = 50;
 pub struct Status {
     pub is_ready: AtomicBool,
     pub in_force: ArcSwap<InForce>,
+    pub last_reload: ArcSwapOption<LastReload>,
     store: Arc<SessionStore>,
-    shards: Vec<Pid>,
+    registry: Arc<BackendRegistry>,
+    pub(super) shards: Vec<Shard>,
     started: SystemTime,
     /// `/proc/self/stat` is held open, because a chroot hides it.
     stat: Option<File>,
@@ -40,6 +45,7 @@ pub struct InForce {
     /// The CRLs are sorted by expiry, soonest first.
     pub crls: Vec<CrlStatus>,
     pub pools: Vec<RoutePool>,
+    pub layout: Layout,
 }
 
 /// A pool, with the value of its `route` label.
@@ -57,7 +63,7 @@ impl RoutePool {
         for listener in &config.listeners {
             let own = &listener.service.target;
             let routes = listener.routes.iter().filter(|route| route.service.target != *own);
-            let routes = routes.map(|route| (route_name(route), &route.service.target));
+            let routes = routes.map(|route| (route.label(), &route.service.target));
             for (name, target) in std::iter::once((listener.address.to_string(), own)).chain(routes) {
                 let Target::Backends(settings) = target else { continue };
                 let Some(&pool) = by_settings.get(settings) else { continue };
@@ -70,15 +76,39 @@ impl RoutePool {
     }
 }
 
-fn route_name(route: &Route) -> String {
-    let certificate = || route.service.certs.first().map(|source| source.cert.display().to_string());
-    route.names.first().or(route.protocols.first()).cloned().or_else(certificate).unwrap_or_default()
-}
-
 impl Status {
-    pub fn new(store: Arc<SessionStore>, shards: Vec<Pid>) -> Self {
+    pub fn new(store: Arc<SessionStore>, registry: Arc<BackendRegistry>, shards: Vec<Shard>) -> Self {
         let stat = File::open("/proc/self/stat").ok();
-        Self { is_ready: true.into(), in_force: ArcSwap::default(), store, shards, started: SystemTime::now(), stat }
+        Self {
+            is_ready: true.into(),
+            in_force: ArcSwap::default(),
+            last_reload: ArcSwapOption::empty(),
+            store,
+            registry,
+            shards,
+            started: SystemTime::now(),
+            stat,
+        }
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let in_force = self.in_force.load_full();
+        Snapshot {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            uptime_seconds: self.started.elapsed().unwrap_or_default().as_secs(),
+            ready: self.is_ready.load(Relaxed),
+            shards: self.shards.len(),
+            connections_open: self.shards.iter().map(|shard| u64::from(shard.open_connections())).sum(),
+            layout: in_force.layout.clone(),
+            backends: self.backends(&in_force),
+            certificates: CertificateStatus::list(&in_force.certificates),
+            last_reload: self.last_reload.load().as_deref().cloned(),
+        }
+    }
+
+    fn backends(&self, in_force: &InForce) -> Vec<BackendStatus> {
+        BackendStatus::list(in_force.pools.iter().map(|RoutePool { route, pool }| (&**route, &**pool)), &self.registry)
     }
 
     pub fn render(&self) -> String {
@@ -90,13 +120,13 @@ impl Status {
             &[],
             unix_seconds(SystemTime::now()).saturating_sub(self.store.keys.load().since) as f64,
         );
-        for (index, (thread, cache)) in self.shards.iter().zip(self.store.caches.usage()).enumerate() {
+        for (index, (Shard { thread, .. }, cache)) in self.shards.iter().zip(self.store.caches.usage()).enumerate() {
             let shard = [("shard", &*index.to_string())];
             scrape.add(SHARD_BUSY, &shard, process::thread_cpu_time(*thread).unwrap_or_default().as_secs_f64());
             scrape.add(CACHE_ENTRIES, &shard, cache.entries as f64);
             scrape.add(CACHE_EVICTIONS, &shard, cache.evictions as f64);
         }
-        add_backends(&scrape, &in_force.pools);
+        add_backends(&scrape, &self.backends(&in_force));
         scrape.add(CERTIFICATES, &[], in_force.certificates.len() as f64);
         add_soonest(&scrape, CERTIFICATE_EXPIRY, &in_force.certificates, |certificate| Some(certificate.not_after));
         add_soonest(&scrape, STAPLE_EXPIRY, &in_force.certificates, Certificate::staple_expiry);
@@ -132,24 +162,15 @@ impl Status {
     }
 }
 
-fn add_backends(scrape: &Scrape, pools: &[RoutePool]) {
-    let mut counted = HashSet::new();
-    for RoutePool { route, pool } in pools {
-        let members = pool.members();
-        // An address can be in a pool twice, under two names. It is up only if it is up under both.
-        let mut health = HashMap::new();
-        for member in members.iter() {
-            let endpoint = &member.endpoint;
-            *health.entry(endpoint.label.as_str()).or_insert(true) &= member.is_up();
-            if counted.insert(Arc::as_ptr(endpoint)) {
-                let backend = ("backend", endpoint.label.as_str());
-                scrape.add(BACKEND_OPEN, &[backend], endpoint.open().into());
-                scrape.add(BACKEND_CONNECTS, &[backend, ("result", "ok")], endpoint.connects_ok() as f64);
-                scrape.add(BACKEND_CONNECTS, &[backend, ("result", "failed")], endpoint.connects_failed() as f64);
-            }
-        }
-        for (backend, is_up) in health {
-            scrape.add(BACKEND_UP, &[("backend", backend), ("route", route)], u8::from(is_up).into());
+fn add_backends(scrape: &Scrape, backends: &[BackendStatus]) {
+    for status in backends {
+        let backend = ("backend", status.address.as_str());
+        scrape.add(BACKEND_OPEN, &[backend], status.connections_open.into());
+        scrape.add(BACKEND_DRAINED, &[backend], u8::from(status.state == BackendState::Drained).into());
+        scrape.add(BACKEND_CONNECTS, &[backend, ("result", "ok")], status.connects_ok as f64);
+        scrape.add(BACKEND_CONNECTS, &[backend, ("result", "failed")], status.connects_failed as f64);
+        for (route, &is_up) in &status.routes {
+            scrape.add(BACKEND_UP, &[backend, ("route", route)], u8::from(is_up).into());
         }
     }
 }

@@ -3,6 +3,7 @@
 
 mod bench;
 mod check;
+mod control;
 mod convert;
 mod dialect;
 mod doctor;
@@ -36,6 +37,16 @@ enum Command {
     Serve(serve::Args),
     /// Load all that serve would, bind nothing, and list the certificates
     Check(serve::Args),
+    /// Show a running server's listeners, backends, certificates and last reload
+    Status(control::StatusArgs),
+    /// List a running server's open connections
+    Connections(control::ConnectionsArgs),
+    /// Make a running server read its configuration again, and wait for the result
+    Reload(control::Server),
+    /// Replace a running server with the program now at its path, and wait for the result
+    Upgrade(control::Server),
+    /// Stop or resume new work for a backend of a running server
+    Backend(control::BackendArgs),
     /// Say what this host can do, and how to fix each lack
     Doctor(doctor::Args),
     /// Create or rotate a fleet's ticket key file
@@ -44,7 +55,7 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Run a tuning experiment, and write its results and report
     Tune(tune::Args),
-    /// Measure signatures, handshakes and ciphers on one core
+    /// Measure signatures, handshakes and ciphers on one core, and whether kernel TLS pays
     Speed(speed::Args),
     /// Run with hitch's flags and files
     #[command(disable_help_flag = true)]
@@ -84,6 +95,11 @@ pub fn run() -> ExitCode {
     let done = match command {
         Command::Serve(args) => serve::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Status(args) => control::status(&args),
+        Command::Connections(args) => control::connections(args),
+        Command::Reload(server) => control::reload(&server),
+        Command::Upgrade(server) => control::upgrade(&server),
+        Command::Backend(args) => control::backend(args),
         Command::Doctor(args) => doctor::run(&args),
         Command::TicketKey(args) => ticket_key::run(&args),
         Command::Bench(args) => bench::run(*args),

@@ -130,6 +130,14 @@ pub struct Service {
     pub target: Target,
 }
 
+impl Route {
+    /// Names the route in messages and metrics, by the first of what chooses it.
+    pub fn label(&self) -> String {
+        let certificate = || self.service.certs.first().map(|source| source.cert.display().to_string());
+        self.names.first().or(self.protocols.first()).cloned().or_else(certificate).unwrap_or_default()
+    }
+}
+
 impl Service {
     pub fn new(certs: Vec<CertSource>, target: Target) -> Self {
         Self { certs: certs.into(), alpn: Vec::new(), client_auth: None, target }

@@ -21,6 +21,7 @@ pub struct Config {
     pub daemon: bool,
     pub ktls: Ktls,
     pub admin: Option<SocketAddr>,
+    pub control_socket: Option<PathBuf>,
     pub timeouts: Timeouts,
     pub limits: Limits,
     pub sessions: Sessions,

@@ -53,6 +53,7 @@ async fn open(
     let (mut peer, received) = proxy_header::read(connection, &socket, &frontend).await?;
     let (mut client, service) = handshake::run(connection, socket, received, &frontend, &limiter, &mut peer).await?;
     drop(permit);
+    connection.route.get_or_init(|| service.label.clone());
     let purpose = match &service.target {
         Target::Backends(upstream) => Purpose::Relay(relay::connect(connection, &mut client, upstream, &peer).await?),
         Target::Files(site) => Purpose::Files(site.clone()),

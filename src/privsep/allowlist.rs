@@ -25,6 +25,7 @@ pub struct Allowlist {
     /// Roots, and the folders of readable files. These may be described, but not opened or listed.
     stat_only: HashSet<PathBuf>,
     addresses: HashSet<SocketAddr>,
+    control_sockets: HashSet<PathBuf>,
 }
 
 impl Allowlist {
@@ -44,6 +45,7 @@ impl Allowlist {
 
     fn add(&mut self, config: &Config) {
         self.addresses.extend(config.admin);
+        self.control_sockets.extend(config.control_socket.clone());
         self.addresses.extend(config.listeners.iter().map(|listener| listener.address));
         for named in config.named_paths() {
             match named {
@@ -71,6 +73,7 @@ impl Allowlist {
             Request::Open(path) | Request::List(path) => self.allows_read(path.as_ref()),
             Request::Stat(paths) => paths.iter().all(|path| self.allows_stat(path.as_ref())),
             Request::OpenLog(path) => self.logs.contains(Path::new(path)),
+            Request::BindControl(path) | Request::RemoveControl(path) => self.control_sockets.contains(Path::new(path)),
             // Port zero stands for whichever the first socket of the group was given.
             Request::Bind(address, _) => {
                 self.addresses.contains(address)
@@ -144,6 +147,8 @@ mod tests {
         let stats = |path: &str| allowlist.allows(&Request::Stat(["/etc/site.crt", path].map(WirePath::new).into()));
         assert!(["/srv", "/var/log/r", "/etc", "/etc/certs.d/new.pem"].into_iter().all(stats));
         assert!(!["/etc/other.key", "/srv/x", "/etc/certs.d/..", "/var/log"].into_iter().any(stats));
+        assert!(!allowlist.allows(&Request::BindControl("/run/other.sock".into())));
+        assert!(!allowlist.allows(&Request::RemoveControl("/run/other.sock".into())));
         assert!(!allowlist.allows(&Request::List("/etc".into())));
         assert!(!allowlist.allows(&Request::SignalSuccessor(libc::SIGSTOP)));
     }

@@ -6,6 +6,7 @@
 mod allowlist;
 mod bind;
 mod client;
+mod control_socket;
 pub mod greeting;
 mod helper;
 pub mod identity;

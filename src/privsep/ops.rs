@@ -16,7 +16,7 @@ use rustix::process::Signal;
 use sd_notify::NotifyState;
 
 use super::protocol::{Notice, RemoteError, Request, Response};
-use super::{bind, greeting, notify};
+use super::{bind, control_socket, greeting, notify};
 use crate::config::Config;
 use crate::config::watch::{Pipes, folder_of};
 use crate::sys::disk::{Disk, LocalDisk, Stamp};
@@ -59,6 +59,8 @@ impl PrivilegedOps {
             Request::Open(path) => descriptor = Some(open(path.as_ref())?.into()),
             Request::OpenLog(path) => descriptor = Some(open_log(path.as_ref())?.into()),
             Request::Bind(address, binding) => descriptor = Some(bind::listen(address, binding)?.into()),
+            Request::BindControl(path) => descriptor = Some(control_socket::listen(path.as_ref())?.into()),
+            Request::RemoveControl(path) => control_socket::remove(path.as_ref())?,
             Request::WritePidfile => {
                 self.pidfile.as_deref().map_or(Ok(()), |path| write_pidfile(path, self.server))?;
                 notify::send(&[NotifyState::MainPid(self.server), NotifyState::Ready]);

@@ -21,6 +21,9 @@ pub enum Request {
     Stat(Vec<WirePath>),
     OpenLog(OsString),
     Bind(SocketAddr, Binding),
+    BindControl(OsString),
+    /// Removes the file of a control socket, unless a process listens on it.
+    RemoveControl(OsString),
     /// Names the serving process in the pidfile, and to the service manager.
     WritePidfile,
     Notify(Notice),

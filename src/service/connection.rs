@@ -36,6 +36,8 @@ pub struct Connection {
     pub permit: RefCell<Option<ConnectionPermit>>,
     /// The server name from the ClientHello.
     pub name: OnceCell<Box<str>>,
+    /// The label of the route that the handshake has chosen.
+    pub route: OnceCell<Arc<str>>,
     pub negotiated: Cell<Option<Negotiated>>,
     pub backend: RefCell<Option<Lease>>,
     /// These two are indexed by [`Direction`].
@@ -69,6 +71,7 @@ impl Connection {
             client: client.into(),
             permit: permit.into(),
             name: OnceCell::new(),
+            route: OnceCell::new(),
             negotiated: None.into(),
             backend: None.into(),
             bytes: Default::default(),

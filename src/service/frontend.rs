@@ -24,6 +24,8 @@ pub struct Frontend {
 }
 
 pub struct Service {
+    /// The name of the route in logs and metrics.
+    pub label: Arc<str>,
     /// `None` on a listener that takes plain TCP.
     pub tls: Option<ServiceTls>,
     pub target: Target,

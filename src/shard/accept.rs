@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
 
+use super::connections::OpenConnections;
 use super::handle::{Command, ListenerSpec, Load, NewConnection, Shard};
 use crate::conn::{self, HandshakeLimiter};
 use crate::runtime::ring::{ListenSocket, Socket};
@@ -36,13 +37,23 @@ pub struct Acceptor {
     listeners: Vec<Listener>,
     paused_until: Option<Instant>,
     load: Arc<Load>,
+    pub open: Rc<OpenConnections>,
     siblings: Vec<Shard>,
     next_sibling: usize,
 }
 
 impl Acceptor {
     pub fn new(shard: Rc<ShardContext>, limiter: Rc<HandshakeLimiter>, load: Arc<Load>) -> Self {
-        Self { shard, limiter, listeners: Vec::new(), paused_until: None, load, siblings: Vec::new(), next_sibling: 0 }
+        Self {
+            shard,
+            limiter,
+            listeners: Vec::new(),
+            paused_until: None,
+            load,
+            open: Rc::default(),
+            siblings: Vec::new(),
+            next_sibling: 0,
+        }
     }
 
     pub fn set_siblings(&mut self, siblings: Vec<Shard>) {
@@ -143,10 +154,13 @@ impl Acceptor {
             load.0.fetch_sub(1, Relaxed);
             return;
         };
-        let connection = Connection::new(self.shard.clone(), frontend.settings.clone(), client, permit);
+        let connection = Rc::new(Connection::new(self.shard.clone(), frontend.settings.clone(), client, permit));
+        let open = self.open.clone();
+        let slot = open.insert(connection.clone());
         let limiter = self.limiter.clone();
         executor::spawn(async move || {
             conn::run(&connection, Socket::accepted(socket), frontend, limiter).await;
+            open.remove(slot);
             load.0.fetch_sub(1, Relaxed);
         });
     }

@@ -45,6 +45,7 @@ pub async fn run(
                         deadline::wake_all();
                     }
                     Command::Abort => deadline::stop_all(),
+                    Command::Inspect(inspect) => inspect(&acceptor.open),
                 }
             }
         }
@@ -61,7 +62,7 @@ pub async fn run(
             deadline::next(),
             shard.files.evict_expired(),
             resume_accepting,
-            memory.tick(shard.open_connections(), now),
+            memory.tick(shard.open_connections(), &acceptor.open, now),
             (has_runnable_tasks || limiter.has_waiters()).then_some(now),
         ];
         ring::turn(wake_times.into_iter().flatten().min())?;

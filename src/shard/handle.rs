@@ -3,10 +3,12 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Sender;
 
 use rustix::process::Pid;
 
+use super::connections::OpenConnections;
 use crate::runtime::inbox::Notifier;
 use crate::service::admission::ConnectionPermit;
 use crate::service::frontend::Frontend;
@@ -22,6 +24,8 @@ pub enum Command {
     Drain,
     /// Reset every connection.
     Abort,
+    /// Run this between the turns of the tasks. It must be quick.
+    Inspect(Box<dyn FnOnce(&OpenConnections) + Send>),
 }
 
 /// A listening socket, and what its connections get.
@@ -55,6 +59,10 @@ pub struct Shard {
 pub struct Load(pub AtomicU32);
 
 impl Shard {
+    pub fn open_connections(&self) -> u32 {
+        self.load.0.load(Relaxed)
+    }
+
     pub fn tell(&self, command: Command) {
         let _ = self.commands.send(command);
         self.notifier.notify();

@@ -4,6 +4,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::connections::OpenConnections;
 use crate::runtime::{buffers, ring};
 use crate::sys;
 
@@ -20,8 +21,9 @@ pub struct MemoryRelease {
 
 impl MemoryRelease {
     /// Returns when it must be called again at the latest.
-    pub fn tick(&mut self, open: u32, now: Instant) -> Option<Instant> {
+    pub fn tick(&mut self, open: u32, registry: &OpenConnections, now: Instant) -> Option<Instant> {
         if self.is_due(open, now) {
+            registry.shrink();
             ring::shrink();
             buffers::drop_spares();
             sys::memory::release_unused();

@@ -3,10 +3,12 @@
 //! Other threads reach a shard only through a [`Shard`], by sending it a [`Command`].
 
 mod accept;
+mod connections;
 mod event_loop;
 mod handle;
 mod memory;
 mod thread;
 
+pub use connections::OpenConnections;
 pub use handle::{Command, ListenerSpec, Shard, introduce};
 pub use thread::start;

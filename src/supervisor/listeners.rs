@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use socket2::SockRef;
 
+use super::control::ControlSocket;
 use crate::config::Config;
 use crate::privsep;
 use crate::privsep::{Binding, PrivilegedClient, Request};
@@ -30,6 +31,7 @@ pub struct Ports {
     /// These are in the order of the configuration.
     pub listeners: Vec<Port>,
     pub admin: Option<Port>,
+    pub control: Option<ControlSocket>,
     /// These were inherited, and no listener uses them.
     pub spare: Vec<Port>,
 }
@@ -90,6 +92,9 @@ impl Ports {
             };
             ports.listeners.push(claim(&mut unused, listener.address).bind_missing(shards, binding, privileged)?);
         }
+        // This comes last, so that a refused configuration leaves no file behind.
+        let open = |path| ControlSocket::open(path, self.control.as_ref(), privileged);
+        ports.control = config.control_socket.as_deref().map(open).transpose()?;
         ports.spare = unused.into_iter().filter(|port| port.is_activated).collect();
         Ok(ports)
     }

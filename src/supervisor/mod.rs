@@ -3,6 +3,7 @@
 //! Whatever waits for a disk, DNS or another process happens on the control thread, and the shards are sent the
 //! immutable result.
 
+mod control;
 mod ktls_policy;
 mod limits;
 mod listeners;

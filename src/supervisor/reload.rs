@@ -14,6 +14,7 @@ use super::reload_status::ReloadStatus;
 use super::{ktls_policy, limits};
 use crate::admin::http::Admin;
 use crate::admin::scrape::{InForce, RoutePool, Status};
+use crate::admin::snapshot::Layout;
 use crate::config::watch::{Pipes, Recorder, Watch};
 use crate::config::{Config, Listener, Loaded, Source};
 use crate::pki::ocsp::Stapler;
@@ -79,10 +80,11 @@ impl RunningConfig {
         self.logs = logs;
         self.logs.install();
         for warning in &warnings {
-            log::warn!("{warning}");
+            self.reload_status.warn(warning);
         }
         if !fixed.is_empty() {
-            log::warn!("a reload cannot change {}: upgrade (USR2) or restart for that", fixed.join(", "));
+            self.reload_status
+                .warn(&format!("a reload cannot change {}: upgrade (USR2) or restart for that", fixed.join(", ")));
         }
         if config.ktls != self.config.ktls {
             log::info!("{policy}");
@@ -126,7 +128,7 @@ impl RunningConfig {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let (limits, too_many) = limits::derive(&config, self.shards.len(), descriptors);
         for warning in plan.warnings.iter().chain(&plan.review.faults).chain(&plan.review.warnings).chain(&too_many) {
-            log::warn!("{warning}");
+            self.reload_status.warn(warning);
         }
         self.trust_deadline = plan.review.trust_deadline;
         CONNECTIONS_LIMIT.gauge(&[]).set(limits.connections as f64);
@@ -146,6 +148,11 @@ impl RunningConfig {
             certificates: plan.certificates,
             crls: plan.review.crls,
             pools: RoutePool::list(&config, &plan.groups),
+            layout: Layout::new(
+                &config,
+                ports.listeners.iter().map(|port| port.bound().unwrap_or(port.address)),
+                &self.shared.kernel,
+            ),
         }));
 
         ports.tune(&config);

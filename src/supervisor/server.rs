@@ -1,7 +1,8 @@
-//! Runs the control thread's loop, which turns signals into a reload, an upgrade or a drain. It never touches a
-//! connection: the shards are sent commands.
+//! Runs the control thread's loop, which turns signals and orders into a reload, an upgrade or a drain. It never
+//! touches a connection: the shards are sent commands.
 
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -9,9 +10,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 
+use super::control::{self, Control};
 use super::listeners::Ports;
 use super::reload::RunningConfig;
 use super::upgrade::InheritedState;
+use crate::admin::control::protocol::{Done, Reply, Retry};
+use crate::admin::control::server::{Handler, Order};
 use crate::config::Source;
 use crate::privsep::{Notice, Request};
 use crate::shard::Command;
@@ -28,6 +32,8 @@ pub enum Event {
     /// An upgrade has ended. A success carries the successor's process id.
     Upgraded(Result<u32>),
     ShardDied(usize),
+    /// An order from the control socket, whose client waits for the reply.
+    Order(Order, Sender<Reply>),
 }
 
 /// Where the process is between serving and exiting.
@@ -48,9 +54,14 @@ pub struct Supervisor {
     phase: Phase,
     is_stopping: bool,
     is_upgrading: bool,
-    has_successor: bool,
+    successor: Option<u32>,
     /// Signals that come in a burst, or during an upgrade, become one reload after it.
     has_pending_reload: bool,
+    control: Control,
+    awaiting_reload: Vec<Sender<Reply>>,
+    awaiting_upgrade: Option<Sender<Reply>>,
+    /// Orders wait here during an upgrade, because the new process would not know of their effect.
+    deferred: Vec<(Order, Sender<Reply>)>,
 }
 
 impl Supervisor {
@@ -64,15 +75,28 @@ impl Supervisor {
             phase: Phase::Serving,
             is_stopping: false,
             is_upgrading: false,
-            has_successor: false,
+            successor: None,
             has_pending_reload: false,
+            control: Control::default(),
+            awaiting_reload: Vec::new(),
+            awaiting_upgrade: None,
+            deferred: Vec::new(),
         }
     }
 
     pub fn run(mut self, source: &dyn Source) -> Result<()> {
+        self.serve_control();
         let served = self.serve(source);
         self.abort();
         self.running.admin = None;
+        self.running.ports.control = None;
+        self.control.close(&self.running.privileged);
+        // A client whose order came too late is answered, or sent on to the successor.
+        while let Ok(event) = self.inbox.try_recv() {
+            if let Event::Order(_, client) = event {
+                let _ = client.send(self.refusal());
+            }
+        }
         crate::admin::http::let_requests_finish();
         let _ = self.running.privileged.perform(Request::RemovePidfile);
         served
@@ -90,13 +114,14 @@ impl Supervisor {
             events.into_iter().try_for_each(|event| self.handle(event))?;
             let is_idle = self.phase == Phase::Serving && !self.is_upgrading;
             if is_idle && std::mem::take(&mut self.has_pending_reload) {
-                self.running.reload(source);
+                self.reload(source);
             }
             let now = Instant::now();
             if now >= next_tick {
                 self.running.tick();
                 if is_idle {
                     self.running.reload_changed_files();
+                    self.publish_last_reload();
                 }
                 next_tick = Instant::now() + TICK;
             }
@@ -120,12 +145,76 @@ impl Supervisor {
             Event::Reload => self.has_pending_reload = true,
             Event::Upgrade if self.is_upgrading => log::warn!("an upgrade is under way already"),
             Event::Upgrade => self.start_upgrade().or_else(|error| self.handle(Event::Upgraded(Err(error))))?,
-            Event::Upgraded(result) => self.end_upgrade(result),
+            Event::Upgraded(result) => {
+                self.end_upgrade(result);
+                for (order, client) in std::mem::take(&mut self.deferred) {
+                    self.obey(order, client)?;
+                }
+            }
+            Event::Order(order, client) => self.obey(order, client)?,
             Event::Stop if self.is_stopping => self.drain(Some(Duration::ZERO)),
             Event::Stop => self.stop(),
             Event::ShardDied(index) => bail!("shard {index} has died; please report the message above"),
         }
         Ok(())
+    }
+
+    fn obey(&mut self, order: Order, client: Sender<Reply>) -> Result<()> {
+        match order {
+            _ if self.phase != Phase::Serving => drop(client.send(self.refusal())),
+            Order::Upgrade if self.is_upgrading => {
+                let _ = client.send(Reply::Error("an upgrade is under way already".into()));
+            }
+            order if self.is_upgrading => self.deferred.push((order, client)),
+            Order::Reload => {
+                self.has_pending_reload = true;
+                self.awaiting_reload.push(client);
+            }
+            Order::Upgrade => {
+                self.awaiting_upgrade = Some(client);
+                self.handle(Event::Upgrade)?;
+            }
+            Order::SetDrained { backend, is_drained } => {
+                let RunningConfig { planner, config, .. } = &self.running;
+                let _ = client.send(Reply::of(control::set_drained(&planner.registry, config, &backend, is_drained)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the reply of a process that no longer takes orders.
+    fn refusal(&self) -> Reply {
+        match self.successor {
+            Some(pid) => Reply::Retry(Retry { pid }),
+            None => Reply::Error(format!("process {} is stopping", std::process::id())),
+        }
+    }
+
+    fn serve_control(&mut self) {
+        let events = self.events.clone();
+        let submit = move |order, client| drop(events.send(Event::Order(order, client)));
+        let RunningConfig { ports, privileged, status, .. } = &self.running;
+        self.control.serve(ports.control.as_ref(), privileged, Handler::new(status.clone(), submit));
+    }
+
+    fn reload(&mut self, source: &dyn Source) {
+        // Earlier warnings are not about this reload.
+        self.running.reload_status.take_warnings();
+        self.running.reload(source);
+        self.publish_last_reload();
+        self.serve_control();
+        let warnings = self.running.reload_status.take_warnings();
+        let reply = match self.running.reload_status.error() {
+            Some(error) => Reply::Error(format!("cannot reload, so nothing has changed: {error}")),
+            None => Reply::of(Ok(Done { message: "reloaded the configuration".into(), warnings })),
+        };
+        for client in self.awaiting_reload.drain(..) {
+            let _ = client.send(reply.clone());
+        }
+    }
+
+    fn publish_last_reload(&self) {
+        self.running.status.last_reload.store(self.running.reload_status.last().map(Arc::new));
     }
 
     fn start_upgrade(&mut self) -> Result<()> {
@@ -139,6 +228,7 @@ impl Supervisor {
             ticket_keys: rotator.export_keys(),
             pipes: pipes.clone(),
             certificate_files: certificates.iter().map(|served| served.origin.display().to_string()).collect(),
+            drained_backends: self.running.planner.registry.drained(),
         };
         let events = self.events.clone();
         std::thread::Builder::new()
@@ -151,17 +241,20 @@ impl Supervisor {
     fn end_upgrade(&mut self, result: Result<u32>) {
         self.is_upgrading = false;
         let privileged = &self.running.privileged;
-        match result {
+        let reply = match result {
             Ok(pid) => {
                 log::info!("process {pid} has taken over");
                 if self.has_pending_reload {
                     let _ = privileged.perform(Request::SignalSuccessor(SIGHUP));
                 }
-                self.has_successor = true;
+                self.successor = Some(pid);
                 self.running.admin = None;
+                self.running.ports.control = None;
+                self.control.close(privileged);
                 if !self.is_stopping {
                     self.drain(self.running.config.timeouts.upgrade_drain);
                 }
+                Reply::done(format!("process {pid} has taken over"))
             }
             Err(error) => {
                 let _ = privileged.perform(Request::KillSuccessor);
@@ -171,7 +264,11 @@ impl Supervisor {
                 }
                 log::error!("the upgrade failed, so this process carries on: {error:#}");
                 UPGRADE_FAILURES.counter(&[]).increment(1);
+                Reply::Error(format!("the upgrade failed, so process {} carries on: {error:#}", std::process::id()))
             }
+        };
+        if let Some(client) = self.awaiting_upgrade.take() {
+            let _ = client.send(reply);
         }
     }
 
@@ -180,7 +277,7 @@ impl Supervisor {
         self.running.status.is_ready.store(false, Ordering::Relaxed);
         let privileged = &self.running.privileged;
         let timeouts = self.running.config.timeouts;
-        if self.has_successor {
+        if self.successor.is_some() {
             return self.drain(Some(timeouts.drain));
         }
         if self.is_upgrading {
@@ -192,6 +289,9 @@ impl Supervisor {
 
     fn drain(&mut self, timeout: Option<Duration>) {
         self.running.monitor.stop();
+        for client in std::mem::take(&mut self.awaiting_reload) {
+            let _ = client.send(self.refusal());
+        }
         if !matches!(self.phase, Phase::Draining(_)) {
             self.running.ports = Ports::default();
             self.running.listen(&[]);

@@ -87,11 +87,12 @@ fn start_with(
     let (events, inbox) = mpsc::channel();
     let count = config.shards.map_or_else(|| std::thread::available_parallelism().map(usize::from), Ok)?;
     let mut planner = Planner::new(count);
+    planner.registry.inherit_drained(inherited.drained_backends);
     let plan = planner.plan(&config, &disk, LoadMode::Load)?;
     plan.must_still_serve(&inherited.certificate_files, &config)?;
     let shared = shared(&config, count)?;
     let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
-    let status = Arc::new(Status::new(planner.store.clone(), shards.iter().map(|shard| shard.thread).collect()));
+    let status = Arc::new(Status::new(planner.store.clone(), planner.registry.clone(), shards.clone()));
     super::server::forward_signals(events.clone())?;
     let ports = inherited.ports.for_config(&config, count, &privileged)?;
     drop(inherited.ports);

@@ -4,6 +4,8 @@
 //! and the new one answers once it serves. Fields may be added to a version, since unknown ones are ignored; every
 //! later release must go on reading version 1.
 
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -13,6 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::control::ControlSocket;
 use super::listeners::{Port, Ports};
 use crate::config::watch::Pipes;
 use crate::privsep::greeting::{CHANNEL_VARIABLE, Greeting};
@@ -32,6 +35,11 @@ pub struct Offer {
     ticket_keys: Vec<RandomKey>,
     pipes: Pipes,
     certificate_files: Vec<String>,
+    /// Its descriptor follows those of the ports, where a release that does not know it closes it unused.
+    #[serde(default)]
+    control_socket: Option<OsString>,
+    #[serde(default)]
+    drained_backends: BTreeSet<String>,
 }
 
 /// One listening address in an [`Offer`].
@@ -57,6 +65,7 @@ pub struct InheritedState {
     pub ticket_keys: Vec<RandomKey>,
     pub pipes: Pipes,
     pub certificate_files: Vec<String>,
+    pub drained_backends: BTreeSet<String>,
 }
 
 impl InheritedState {
@@ -73,14 +82,14 @@ impl InheritedState {
             ticket_keys: self.ticket_keys,
             pipes: self.pipes,
             certificate_files: self.certificate_files,
+            control_socket: self.ports.control.as_ref().map(|socket| socket.path.clone().into()),
+            drained_backends: self.drained_backends,
         };
         successor.set_read_timeout(Some(START_TIMEOUT))?;
         successor.set_write_timeout(Some(START_TIMEOUT))?;
-        let sent = channel::send(
-            successor,
-            &offer,
-            &self.ports.all().flat_map(|port| &port.sockets).map(AsFd::as_fd).collect::<Vec<_>>(),
-        );
+        let listeners = self.ports.all().flat_map(|port| &port.sockets).map(AsFd::as_fd);
+        let control = self.ports.control.as_ref().map(|socket| socket.listener.as_fd());
+        let sent = channel::send(successor, &offer, &listeners.chain(control).collect::<Vec<_>>());
         drop(self.ports);
         match sent.and_then(|()| channel::receive(successor)) {
             Ok((StartReport::Serving { pid }, _)) => Ok(pid),
@@ -107,11 +116,16 @@ impl Offer {
             ensure!(count > 0 && sockets.len() == count, "the sockets of {address} did not arrive");
             ports.spare.push(Port { address, sockets, is_activated: activated });
         }
+        if let Some(path) = self.control_socket {
+            let listener = descriptors.next().context("the control socket did not arrive")?;
+            ports.control = Some(ControlSocket { path: path.into(), listener: Arc::new(listener.into()) });
+        }
         Ok(InheritedState {
             ports,
             ticket_keys: self.ticket_keys,
             pipes: self.pipes,
             certificate_files: self.certificate_files,
+            drained_backends: self.drained_backends,
         })
     }
 }

@@ -44,6 +44,7 @@ catalog! {
     KTLS_REKEYS "ringbolt_ktls_rekeys_total" "Traffic keys changed in the kernel.",
 
     BACKEND_UP "ringbolt_backend_up" "1 if the backend is taken to be healthy.",
+    BACKEND_DRAINED "ringbolt_backend_drained" "1 if an operator has drained the backend.",
     BACKEND_OPEN "ringbolt_backend_connections_open" "Connections that are open to the backend now.",
     BACKEND_CONNECTS "ringbolt_backend_connects_total" "Attempts to connect to the backend.",
     BACKEND_CONNECT_DURATION "ringbolt_backend_connect_duration_seconds" "Time to reach a backend, retries included.",

@@ -94,7 +94,8 @@ impl Connector {
     pub async fn connect(&self, dial: &Dial<'_>, mut first: Option<Pick>) -> Result<(Stream, Lease), Outcome> {
         let started = Instant::now();
         let mut tried = Vec::new();
-        let mut outcome = Outcome::because(Reason::BackendUnreachable, "its host name has no address yet");
+        let mut outcome =
+            Outcome::because(Reason::BackendUnreachable, "each is drained, or its host name has no address yet");
         while may_try_again(dial, tried.len())
             && let Some(pick) = first.take().or_else(|| dial.upstream.pool.pick(dial.client, &tried, deadline::now()))
         {

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use socket2::SockAddr;
 
@@ -25,6 +25,7 @@ pub struct Endpoint {
     pub label: String,
     /// A failed connect ejects the address for every route.
     pub(super) ejection: Ejection,
+    pub(super) is_drained: AtomicBool,
     open: AtomicU32,
     pub(super) connects_ok: AtomicU64,
     pub(super) connects_failed: AtomicU64,
@@ -41,10 +42,16 @@ impl Endpoint {
             address,
             label,
             ejection: Ejection::default(),
+            is_drained: false.into(),
             open: 0.into(),
             connects_ok: 0.into(),
             connects_failed: 0.into(),
         })
+    }
+
+    /// Returns whether an operator has stopped new work for it.
+    pub fn is_drained(&self) -> bool {
+        self.is_drained.load(Relaxed)
     }
 
     /// Returns how many leases are held.

@@ -6,10 +6,11 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::Hash;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use rustls::ClientConfig;
 use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
@@ -67,6 +68,10 @@ struct RegistryState {
     endpoints: HashMap<Address, Weak<Endpoint>>,
     tls_ejections: HashMap<ConnectionKey, Weak<Ejection>>,
     checks: HashMap<CheckKey, Weak<CheckStatus>>,
+    /// The backends as the operator named them. They stay here even if the configuration drops them.
+    drained: BTreeSet<String>,
+    /// The labels of the endpoints that `drained` stands for.
+    drained_addresses: BTreeSet<String>,
 }
 
 /// Everything that decides whether a connection to a backend can be set up.
@@ -103,7 +108,57 @@ impl BackendRegistry {
 
     /// Returns whether the answer differs from the last.
     pub(super) fn store_answer(&self, name: HostPort, addresses: Vec<SocketAddr>) -> bool {
-        self.lock().answers.insert(name, addresses.clone()) != Some(addresses)
+        let mut state = self.lock();
+        let is_drained = state.drained.contains(&format!("{}:{}", name.0, name.1));
+        let has_changed = state.answers.insert(name, addresses.clone()) != Some(addresses);
+        if has_changed && is_drained {
+            state.apply_drains();
+        }
+        has_changed
+    }
+
+    /// Stops or resumes new work for an endpoint's label or a `host:port`, and returns its open connections.
+    pub fn set_drained(&self, backend: &str, is_drained: bool) -> Result<u32> {
+        let mut state = self.lock();
+        let labels = state.labels_of(backend);
+        let endpoints = state.endpoints.values().filter_map(Weak::upgrade);
+        let endpoints: Vec<_> = endpoints.filter(|endpoint| labels.contains(&endpoint.label)).collect();
+        ensure!(
+            !endpoints.is_empty() || state.drained.contains(backend),
+            "there is no backend {backend}; `ringbolt status` lists them"
+        );
+        if is_drained {
+            state.drained.insert(backend.into());
+        } else {
+            let covers = |other: &&String| *other != backend && state.labels_of(other).contains(backend);
+            if let Some(name) = state.drained.iter().find(covers) {
+                bail!("{backend} is an address of the drained backend {name}; enable that");
+            }
+            state.drained.retain(|other| other != backend && !labels.contains(other));
+        }
+        state.apply_drains();
+        Ok(endpoints.iter().map(|endpoint| endpoint.open()).sum())
+    }
+
+    pub fn drained(&self) -> BTreeSet<String> {
+        self.lock().drained.clone()
+    }
+
+    /// Works like [`Self::drained`], but gives the addresses of a host name that has any.
+    pub fn drained_addresses(&self) -> BTreeSet<String> {
+        self.lock().drained_addresses.clone()
+    }
+
+    /// Takes over what [`Self::drained`] gave in the process before an upgrade.
+    pub fn inherit_drained(&self, drained: BTreeSet<String>) {
+        let mut state = self.lock();
+        state.drained = drained;
+        state.apply_drains();
+    }
+
+    /// Returns every endpoint that a pool or a connection still refers to.
+    pub fn endpoints(&self) -> Vec<Arc<Endpoint>> {
+        self.lock().endpoints.values().filter_map(Weak::upgrade).collect()
     }
 
     pub(super) fn has_answer(&self, name: &HostPort) -> bool {
@@ -162,6 +217,7 @@ impl BackendRegistry {
         let names: HashSet<_> = groups.iter().flat_map(|group| group.names()).collect();
         self.lock().answers.retain(|name, _| names.contains(name));
         self.forget_unused();
+        self.lock().apply_drains();
     }
 
     pub(super) fn forget_unused(&self) {
@@ -177,6 +233,22 @@ impl BackendRegistry {
 }
 
 impl RegistryState {
+    /// Returns the addresses of a `host:port` that has been looked up, or else the backend itself.
+    fn labels_of(&self, backend: &str) -> BTreeSet<String> {
+        let name = backend.rsplit_once(':').and_then(|(host, port)| Some((host.to_owned(), port.parse().ok()?)));
+        match name.and_then(|name| self.answers.get(&name)) {
+            Some(addresses) => addresses.iter().map(SocketAddr::to_string).collect(),
+            None => [backend.to_owned()].into(),
+        }
+    }
+
+    fn apply_drains(&mut self) {
+        self.drained_addresses = self.drained.iter().flat_map(|backend| self.labels_of(backend)).collect();
+        for endpoint in self.endpoints.values().filter_map(Weak::upgrade) {
+            endpoint.is_drained.store(self.drained_addresses.contains(&endpoint.label), Relaxed);
+        }
+    }
+
     /// A Unix socket's path is given as the serving process sees it.
     fn addresses(&self, address: &BackendAddress, chroot: Option<&Path>) -> Vec<Address> {
         match address {
@@ -195,6 +267,7 @@ impl RegistryState {
             return Ok(endpoint);
         }
         let endpoint = Arc::new(Endpoint::new(address)?);
+        endpoint.is_drained.store(self.drained_addresses.contains(&endpoint.label), Relaxed);
         self.endpoints.insert(address.clone(), Arc::downgrade(&endpoint));
         Ok(endpoint)
     }

@@ -24,6 +24,15 @@ pub fn load(path: &Path, disk: &dyn Disk) -> anyhow::Result<Config> {
     parse(&text::decode(&bytes), path)
 }
 
+/// Reads only `admin.socket`, so that a mistake elsewhere in the file does not keep an operator from the server.
+pub fn control_socket(path: &Path, disk: &dyn Disk) -> anyhow::Result<Option<PathBuf>> {
+    let bytes = disk.read(path).with_context(|| format!("cannot read the configuration {}", path.display()))?;
+    let text = text::decode(&bytes);
+    let file: toml::Table = toml::from_str(&text).map_err(|error| hints::explain(&error, &text).locate(&text, path))?;
+    let socket = file.get("admin").and_then(|admin| admin.get("socket")?.as_str());
+    Ok(socket.map(|socket| path.with_file_name("").join(socket)))
+}
+
 /// Reads `text` as if it were the file at `path`.
 pub fn parse(text: &str, path: &Path) -> anyhow::Result<Config> {
     let file = toml::from_str(text).map_err(|error| hints::explain(&error, text));
@@ -50,6 +59,7 @@ fn config(file: schema::File, folder: &Path) -> Result<Config, ConfigError> {
             records_per_key: file.ktls_records_per_key.map_or(ktls.records_per_key, |count| count.0 as u64),
         },
         admin: file.admin.listen.map(|address| address.0.0),
+        control_socket: path(file.admin.socket),
         timeouts: Timeouts {
             handshake: file.timeouts.handshake.map_or(timeouts.handshake, |period| period.0),
             connect: file.timeouts.connect.map_or(timeouts.connect, |period| period.0),

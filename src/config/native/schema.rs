@@ -46,6 +46,7 @@ pub struct File {
 #[serde(deny_unknown_fields)]
 pub struct Admin {
     pub listen: Option<Parsed<ListenAddress>>,
+    pub socket: Option<PathBuf>,
 }
 
 /// The `[timeouts]` table.

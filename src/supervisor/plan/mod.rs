@@ -182,7 +182,13 @@ struct PlanBuilder<'a> {
 impl PlanBuilder<'_> {
     fn listener(&mut self, listener: &Listener) -> Result<(Routes, Coalescing, Vec<Service>)> {
         self.server_tls.clear();
-        let services = listener.services().map(|service| self.service(listener, service)).collect::<Result<_>>()?;
+        let labels =
+            std::iter::once(listener.address.to_string()).chain(listener.routes.iter().map(config::Route::label));
+        let services = listener
+            .services()
+            .zip(labels)
+            .map(|(service, label)| self.service(listener, service, label.into()))
+            .collect::<Result<_>>()?;
         let mut routes = Routes::default();
         for route in &listener.routes {
             if route.names.is_empty() && route.protocols.is_empty() {
@@ -214,7 +220,7 @@ impl PlanBuilder<'_> {
         Ok(Coalescing::new(routes, destinations.collect(), lists.iter().flat_map(|list| list.iter())))
     }
 
-    fn service(&mut self, listener: &Listener, service: &config::Service) -> Result<Service> {
+    fn service(&mut self, listener: &Listener, service: &config::Service, label: Arc<str>) -> Result<Service> {
         let target = match &service.target {
             config::Target::Backends(backends) => Target::Backends(self.upstream(backends)?),
             config::Target::Files(files) => {
@@ -224,7 +230,7 @@ impl PlanBuilder<'_> {
             config::Target::Welcome => self.site(None),
             config::Target::Refuse => Target::Refuse,
         };
-        let Some(tls) = &listener.tls else { return Ok(Service { tls: None, target }) };
+        let Some(tls) = &listener.tls else { return Ok(Service { label, tls: None, target }) };
         // A client that offers only HTTP/1.0, as `curl -0` does, would otherwise be refused.
         let http = ["http/1.1".to_owned(), "http/1.0".to_owned()];
         let key = ServerTlsKey {
@@ -233,7 +239,11 @@ impl PlanBuilder<'_> {
             client_auth: service.client_auth.clone(),
         };
         let ServerTls { config, certificates, slow_lane } = self.server_tls(listener, tls, key)?;
-        Ok(Service { tls: Some(ServiceTls { config, certificates, groups: tls.groups.clone(), slow_lane }), target })
+        Ok(Service {
+            label,
+            tls: Some(ServiceTls { config, certificates, groups: tls.groups.clone(), slow_lane }),
+            target,
+        })
     }
 
     fn server_tls(&mut self, listener: &Listener, tls: &Tls, key: ServerTlsKey) -> Result<ServerTls> {

@@ -137,13 +137,14 @@ impl Pool {
         self.members.load_full()
     }
 
-    /// Chooses a member that is not in `tried`, or returns `None` if there is none.
+    /// Chooses a member that is neither drained nor in `tried`, or returns `None` if there is none.
     ///
     /// Healthy backends come first, then healthy backups, then those marked down, because a mark can be out of date.
     pub fn pick(&self, client: IpAddr, tried: &[Arc<Endpoint>], now: Instant) -> Option<Pick> {
         let rank = |member: &Member| {
             let is_tried = tried.iter().any(|endpoint| Arc::ptr_eq(endpoint, &member.endpoint));
-            (!is_tried).then(|| Rank { is_down: !member.is_usable(now), is_backup: member.backup })
+            (!is_tried && !member.endpoint.is_drained())
+                .then(|| Rank { is_down: !member.is_usable(now), is_backup: member.backup })
         };
         let members = self.members.load();
         let member = match (&members[..], self.balance) {

@@ -21,7 +21,10 @@ pub fn write(config: &Config) -> Result<String> {
     let default = Config::default();
     let file = File {
         top: top(config)?.without(&top(&default)?),
-        admin: Admin { listen: config.admin.map(|address| address.to_string()) },
+        admin: Admin {
+            listen: config.admin.map(|address| address.to_string()),
+            socket: optional_path(&config.control_socket)?,
+        },
         timeouts: timeouts(config).without(&timeouts(&default)),
         limits: limits(config).without(&limits(&default)),
         sessions: sessions(config)?.without(&sessions(&default)?),
@@ -79,7 +82,7 @@ fn top(config: &Config) -> Result<Top> {
     })
 }
 
-table!(Admin { listen: String });
+table!(Admin { listen: String, socket: String });
 
 table!(Timeouts {
     handshake: String,

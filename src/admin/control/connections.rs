@@ -1,0 +1,137 @@
+//! Lists open connections. A shard is asked for a batch at a time, so that it goes on serving, and only the oldest
+//! matches are kept.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::service::connection::Connection;
+use crate::shard::{Command, OpenConnections, Shard};
+use crate::telemetry::shard::Direction;
+
+pub const DEFAULT_LIMIT: usize = 100;
+const MAX_LIMIT: usize = 10_000;
+const BATCH: usize = 1024;
+const SHARD_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A connection must pass every filter that is set.
+#[derive(Serialize, Deserialize)]
+pub struct Query {
+    /// An address, or a network such as `10.0.0.0/8`.
+    pub client: Option<String>,
+    pub name: Option<String>,
+    pub route: Option<String>,
+    pub backend: Option<String>,
+    pub min_age_seconds: Option<f64>,
+    pub limit: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Listing {
+    /// This includes the connections that the limit has left out.
+    pub matched: usize,
+    /// The oldest comes first.
+    pub connections: Vec<Row>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Row {
+    pub client: SocketAddr,
+    pub listener: SocketAddr,
+    pub name: Option<String>,
+    pub route: Option<String>,
+    pub backend: Option<String>,
+    pub stage: String,
+    pub age_seconds: f64,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+    pub kernel_tls: bool,
+}
+
+struct Search {
+    query: Query,
+    network: Option<IpNet>,
+    /// All ages are taken at this time, so that batches can be compared.
+    now: Instant,
+}
+
+pub fn list(shards: &[Shard], query: Query) -> Result<Listing> {
+    let limit = query.limit.unwrap_or(DEFAULT_LIMIT);
+    ensure!(limit <= MAX_LIMIT, "at most {MAX_LIMIT} connections can be listed: lower the limit, and use a filter");
+    let network = query.client.as_deref().map(parse_network).transpose()?;
+    let search = Arc::new(Search { query, network, now: Instant::now() });
+    let mut listing = Listing { matched: 0, connections: Vec::new() };
+    for (index, shard) in shards.iter().enumerate() {
+        let mut next = Some(0);
+        while let Some(start) = next {
+            let youngest = listing.connections.last().filter(|_| listing.connections.len() == limit);
+            let cutoff = youngest.map(|row| row.age_seconds);
+            let (sender, batches) = mpsc::channel();
+            let search = search.clone();
+            shard.tell(Command::Inspect(Box::new(move |open| drop(sender.send(search.batch(open, start, cutoff))))));
+            let (batch, has_more) =
+                batches.recv_timeout(SHARD_TIMEOUT).with_context(|| format!("shard {index} does not answer"))?;
+            next = has_more.then_some(start + BATCH);
+            listing.matched += batch.matched;
+            listing.connections.extend(batch.connections);
+            listing.connections.sort_by(|a, b| b.age_seconds.total_cmp(&a.age_seconds));
+            listing.connections.truncate(limit);
+        }
+    }
+    Ok(listing)
+}
+
+fn parse_network(text: &str) -> Result<IpNet> {
+    let network = text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from));
+    network.with_context(|| format!("the client {text:?} is neither an IP address nor a network such as 10.0.0.0/8"))
+}
+
+impl Search {
+    /// Runs on the shard. Matches that are no older than `cutoff` are only counted. Also returns whether more follow.
+    fn batch(&self, open: &OpenConnections, start: usize, cutoff: Option<f64>) -> (Listing, bool) {
+        let mut batch = Listing { matched: 0, connections: Vec::new() };
+        let has_more = open.visit(start..start + BATCH, |connection| {
+            if self.matches(connection) {
+                batch.matched += 1;
+                if cutoff.is_none_or(|cutoff| self.age(connection) > cutoff) {
+                    batch.connections.push(self.row(connection));
+                }
+            }
+        });
+        (batch, has_more)
+    }
+
+    fn age(&self, connection: &Connection) -> f64 {
+        self.now.saturating_duration_since(connection.started).as_secs_f64()
+    }
+
+    fn matches(&self, connection: &Connection) -> bool {
+        let passes = |wanted: &Option<String>, found: Option<&str>| {
+            wanted.as_ref().is_none_or(|wanted| found.is_some_and(|found| found.eq_ignore_ascii_case(wanted)))
+        };
+        self.network.is_none_or(|network| network.contains(&connection.client.get().ip().to_canonical()))
+            && self.query.min_age_seconds.is_none_or(|least| self.age(connection) >= least)
+            && passes(&self.query.name, connection.name())
+            && passes(&self.query.route, connection.route.get().map(|route| &**route))
+            && passes(&self.query.backend, connection.backend.borrow().as_ref().map(|lease| &*lease.endpoint().label))
+    }
+
+    fn row(&self, connection: &Connection) -> Row {
+        Row {
+            client: connection.client.get(),
+            listener: connection.settings.listener,
+            name: connection.name().map(Into::into),
+            route: connection.route.get().map(ToString::to_string),
+            backend: connection.backend.borrow().as_ref().map(|lease| lease.endpoint().label.clone()),
+            stage: connection.stage.get().name().into(),
+            age_seconds: self.age(connection),
+            bytes_in: connection.bytes(Direction::In),
+            bytes_out: connection.bytes(Direction::Out),
+            kernel_tls: connection.is_offloaded(),
+        }
+    }
+}

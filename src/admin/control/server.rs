@@ -1,0 +1,133 @@
+//! Serves the control socket. Each request has a thread, so questions are answered while the control thread is busy.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixListener;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use socket2::{SockRef, Socket};
+
+use super::connections;
+use super::protocol::{self, Reply, Request};
+use crate::admin::http::request_in_flight;
+use crate::admin::scrape::Status;
+use crate::sys::timed::Timed;
+
+/// This many clients may be sending or receiving, and as many again may wait for the control thread.
+const MAX_CLIENTS: usize = 16;
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A change that only the control thread can make.
+pub enum Order {
+    Reload,
+    Upgrade,
+    SetDrained { backend: String, is_drained: bool },
+}
+
+/// Answers requests, and passes orders on together with the sender for their reply.
+pub struct Handler {
+    status: Arc<Status>,
+    submit: Box<dyn Fn(Order, Sender<Reply>) + Send + Sync>,
+    waiting: AtomicUsize,
+}
+
+/// Accepts clients until it is dropped.
+pub struct ControlServer {
+    running: Option<(PipeWriter, JoinHandle<()>)>,
+}
+
+impl ControlServer {
+    pub fn start(listener: Arc<UnixListener>, handler: Handler) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        let (stop, running) = io::pipe()?;
+        let handler = Arc::new(handler);
+        let thread = thread::Builder::new().name("control".into()).spawn(move || accept(&listener, &stop, &handler))?;
+        Ok(Self { running: Some((running, thread)) })
+    }
+}
+
+impl Drop for ControlServer {
+    /// Waits for the thread, so that after an upgrade every later client reaches the new process.
+    fn drop(&mut self) {
+        if let Some((running, thread)) = self.running.take() {
+            drop(running);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn accept(listener: &UnixListener, stop: &PipeReader, handler: &Arc<Handler>) {
+    let mut clients: VecDeque<Weak<Socket>> = VecDeque::new();
+    loop {
+        let mut events = [PollFd::new(listener, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
+        if poll(&mut events, None).is_ok() && !events[1].revents().is_empty() {
+            return;
+        }
+        let socket = match SockRef::from(listener).accept() {
+            Ok((socket, _)) => Arc::new(socket),
+            Err(error) => {
+                if error.kind() != ErrorKind::WouldBlock {
+                    thread::sleep(Duration::from_millis(100));
+                }
+                continue;
+            }
+        };
+        clients.retain(|client| client.strong_count() > 0);
+        if clients.len() == MAX_CLIENTS
+            && let Some(oldest) = clients.pop_front().and_then(|oldest| oldest.upgrade())
+        {
+            let _ = oldest.shutdown(Shutdown::Both);
+        }
+        clients.push_back(Arc::downgrade(&socket));
+        let handler = handler.clone();
+        let in_flight = request_in_flight();
+        let _ = thread::Builder::new().name("control-request".into()).spawn(move || {
+            let _in_flight = in_flight;
+            handler.serve(socket)
+        });
+    }
+}
+
+impl Handler {
+    pub fn new(status: Arc<Status>, submit: impl Fn(Order, Sender<Reply>) + Send + Sync + 'static) -> Self {
+        Self { status, submit: Box::new(submit), waiting: 0.into() }
+    }
+
+    /// The client may be closed to make room for another for as long as `evictable` is held.
+    fn serve(&self, evictable: Arc<Socket>) -> io::Result<()> {
+        let mut client = Timed { socket: evictable.try_clone()?, deadline: Instant::now() + TIMEOUT };
+        let reply = match protocol::read_request(&mut client) {
+            Err(error) => Reply::Error(format!("{error:#}")),
+            Ok(Request::Status) => Reply::of(Ok(self.status.snapshot())),
+            Ok(Request::Connections(query)) => Reply::of(connections::list(&self.status.shards, query)),
+            Ok(Request::Reload) => self.wait_for(Order::Reload, evictable),
+            Ok(Request::Upgrade) => self.wait_for(Order::Upgrade, evictable),
+            Ok(Request::Drain { backend }) => self.wait_for(Order::SetDrained { backend, is_drained: true }, evictable),
+            Ok(Request::Enable { backend }) => {
+                self.wait_for(Order::SetDrained { backend, is_drained: false }, evictable)
+            }
+        };
+        client.deadline = Instant::now() + TIMEOUT;
+        client.write_all(&protocol::encode(&reply)?)
+    }
+
+    fn wait_for(&self, order: Order, evictable: Arc<Socket>) -> Reply {
+        drop(evictable);
+        let reply = if self.waiting.fetch_add(1, Relaxed) < MAX_CLIENTS {
+            let (sender, replies) = mpsc::channel();
+            (self.submit)(order, sender);
+            replies.recv().unwrap_or_else(|_| Reply::Error("the server stopped first".into()))
+        } else {
+            Reply::Error(format!("{MAX_CLIENTS} commands are waiting already; try again when they have ended"))
+        };
+        self.waiting.fetch_sub(1, Relaxed);
+        reply
+    }
+}
