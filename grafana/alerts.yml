@@ -201,12 +201,23 @@ groups:
           description: "Renew {{ $labels.file }} now."
 
       - alert: RingboltCertificateNotRenewed
-        expr: (ringbolt_certificate_expiry_timestamp_seconds - time() < 14 * 86400) >= 2 * 86400
+        # A certificate by ACME may last only days, and has an alert of its own.
+        expr: >-
+          (ringbolt_certificate_expiry_timestamp_seconds - time() < 14 * 86400) >= 2 * 86400
+          unless on (job, instance, name) ringbolt_acme_failures
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "The certificate for {{ $labels.name }} on {{ $labels.instance }} has under 14 days left"
           description: "Find out why {{ $labels.file }} has not been renewed."
+
+      - alert: RingboltAcmeFailing
+        expr: ringbolt_acme_failures > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has failed for an hour to get a certificate for {{ $labels.name }}"
+          description: Its log gives the CA's reason, and what to check.
 
       - alert: RingboltStapleExpiring
         expr: ringbolt_ocsp_staple_expiry_timestamp_seconds - time() < 6 * 3600

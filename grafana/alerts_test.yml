@@ -566,3 +566,23 @@ tests:
             exp_annotations:
               summary: bad loses lines of its access log
               description: Its disk is full, or its reader is too slow.
+
+  - name: a renewal that keeps failing, beside a short-lived certificate that is fine
+    interval: 1m
+    input_series:
+      - series: ringbolt_acme_failures{job="ringbolt", instance="bad", name="a.test"}
+        values: 1+1x90
+      - series: ringbolt_acme_failures{job="ringbolt", instance="good", name="a.test"}
+        values: 1x10 0x80
+      - series: ringbolt_certificate_expiry_timestamp_seconds{job="ringbolt", instance="good", name="a.test"}
+        values: 500000x90
+    alert_rule_test:
+      - {alertname: RingboltAcmeFailing, eval_time: 50m, exp_alerts: []}
+      - {alertname: RingboltCertificateNotRenewed, eval_time: 70m, exp_alerts: []}
+      - alertname: RingboltAcmeFailing
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ringbolt, instance: bad, name: a.test}
+            exp_annotations:
+              summary: bad has failed for an hour to get a certificate for a.test
+              description: Its log gives the CA's reason, and what to check.

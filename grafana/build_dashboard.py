@@ -488,6 +488,22 @@ def certificates() -> list[Panel]:
             "time left",
             empty="No revocation lists",
         ),
+        listing(
+            "ACME failures",
+            "Attempts in a row that have failed to get each name's certificate. The log says why.",
+            "short",
+            f"max by (name) (ringbolt_acme_failures{{{PROCESS}}})",
+            "failures",
+            empty="No ACME names",
+            highest_first=True,
+        ),
+        graph(
+            "ACME attempts",
+            "Attempts to get or renew a certificate.",
+            "ops",
+            {"{{result}}": rate("ringbolt_acme_attempts_total", by="result", scope=PROCESS)},
+            width=24,
+        ),
     ]
 
 

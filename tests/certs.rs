@@ -167,3 +167,27 @@ fn the_name_and_the_clients_abilities_choose() {
     }
     server.wait_for_log("stale.pem: the certificate expired");
 }
+
+#[test]
+fn a_client_without_a_name_gets_the_certificate_for_its_address() {
+    let folder = support::Folder::new();
+    let for_address = folder.issue("address.pem", "127.0.0.1");
+    let server = folder.serve("", "certs = ['site.pem', 'address.pem']\nroot = '.'");
+    assert_eq!(support::Offer::new().name("127.0.0.1").connect(server.address()).unwrap().certificate(), for_address);
+    assert_ne!(server.connect().certificate(), for_address);
+}
+
+#[test]
+fn an_empty_folder_stops_a_start_only_if_nothing_else_can_be_served() {
+    let folder = support::Folder::new();
+    folder.write("live/README", "notes");
+    folder.configure("", "certs = ['live']\nroot = '.'");
+    assert!(!folder.command("check -c ringbolt.toml").output().unwrap().status.success());
+    let more =
+        "[[listener.route]]\ncerts = ['live']\n[[listener]]\naddress = '127.0.0.1:0'\ncerts = ['live']\nroot = '.'";
+    let server = folder.serve("", &format!("certs = ['live', 'site.pem']\nroot = '.'\n{more}"));
+    server.connect();
+    let first = server.folder.issue("live/a/fullchain.pem", "a.test");
+    let served = || support::Offer::new().connect(server.addresses[1]).map(|client| client.certificate());
+    server.wait_until("the new certificate is served", || served().is_ok_and(|served| served == first));
+}

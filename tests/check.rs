@@ -128,6 +128,9 @@ fn a_misspelling_gets_the_nearest_name() {
     let folder = Folder::new();
     for (file, words) in [
         ("[[listener]]\nbackend = []", ":2: unknown field `backend`: did you mean `backends`?"),
+        ("[[listener]]\nzzz = 1", "`zzz`: remove it, or look it up"),
+        ("[log]\nuser = 'a'", "move it above the first [table]"),
+        ("[[route]]", "write [[listener.route]]"),
         ("[[listeners]]", "did you mean `listener`?"),
         ("[[listener]]\nbalance = 'roundrobin'", "did you mean `round_robin`?"),
         ("\n[listener]\naddress = ':1'", ":2: write [[listener]]"),
@@ -137,4 +140,27 @@ fn a_misspelling_gets_the_nearest_name() {
         folder.write("ringbolt.toml", file);
         expect(&folder, 1, words);
     }
+}
+
+#[test]
+fn a_loop_is_found_beside_unrelated_routes_and_a_ca_may_be_spelled_twice() {
+    let folder = support::Folder::new();
+    let check = |listener: &str| {
+        folder.configure("", listener);
+        String::from_utf8(folder.command("check -c ringbolt.toml").output().unwrap().stderr).unwrap()
+    };
+    let half = |own: u16, other: u16, name: &str| {
+        format!(
+            "address = '127.0.0.1:{own}'\ncerts = ['site.pem']\nbackends = ['127.0.0.1:{other}']\n\
+             backend_tls = {{ verify = false, name = '{name}' }}\n\
+             [[listener.route]]\nnames = ['other.test']\nroot = '.'\n"
+        )
+    };
+    for (name, is_loop) in [("localhost", true), ("other.test", false)] {
+        let complaint = check(&format!("{}[[listener]]\n{}", half(8001, 8002, name), half(8002, 8001, name)));
+        assert_eq!(complaint.contains("its own backend"), is_loop, "{complaint}");
+    }
+    let twice =
+        "root = '.'\nclient_ca = 'site.pem'\n[[listener.route]]\nnames = ['localhost']\nclient_ca = './site.pem'";
+    assert_eq!(check(twice), "");
 }

@@ -16,17 +16,12 @@ fn refusals_are_explained_in_the_log() {
     let folder = OpensslFolder::new();
     folder.sh("authority partner; authority stranger; cat ca.crt partner.crt >cas.pem
         cp -r www open; issue friend ca c; issue guest partner c; issue foreign stranger c; issue gone ca c; revoke gone ca
-        UNTIL=yesterday issue stale ca c; issue server ca c extendedKeyUsage=serverAuth
-        openssl x509 -req -in friend.csr -CA ca.crt -CAkey ca.key -out old.pem; cat friend.key >>old.pem");
+        UNTIL=yesterday issue stale ca c; issue server ca c extendedKeyUsage=serverAuth");
     let required = "certs = ['site.pem']\nclient_ca = 'cas.pem'\nclient_crl = 'ca.crl'";
     let optional = format!("root = 'open'\n{required}\nclient_verify = 'optional'");
     let server = folder.serve("log.level = 'debug'", &[required, &optional]);
-    let mut refused =
-        vec![("foreign", "not issued by"), ("gone", "revoked"), ("stale", "expired at"), ("server", "clientAuth")];
-    // OpenSSL 3.2 and later write version 3 here.
-    if folder.sh("openssl x509 -in old.pem -text").contains("Version: 1") {
-        refused.push(("old", "version 1"));
-    }
+    let refused =
+        [("foreign", "not issued by"), ("gone", "revoked"), ("stale", "expired at"), ("server", "clientAuth")];
     for version in VERSIONS {
         server.fetch_from(0, version).expect_refusal();
         server.wait_for_log("no certificate");
@@ -100,4 +95,50 @@ fn resumable_sessions(server: &support::openssl::Server<'_>) -> Vec<String> {
         options
     };
     WAYS_TO_RESUME.into_iter().enumerate().map(begin).collect()
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn a_version_1_certificate_is_verified_like_any_other() {
+    let folder = OpensslFolder::new();
+    // OpenSSL 3.2 and later write version 3 here, which must give the same results.
+    folder.sh("plain() {
+            new_key $1; openssl req -new -key $1.key -subj /CN=$1 -out $1.csr
+            openssl x509 -req -in $1.csr -CA $2.crt -CAkey $2.key -days ${3:-1} -out $1.crt
+            cat $1.crt $1.key >$1.pem
+        }
+        authority middle ca; authority stranger; issue leaf ca c
+        issue narrow ca '' basicConstraints=critical,CA:TRUE 'nameConstraints=permitted;DNS:a.test'
+        plain old ca; plain deep middle; plain foreign stranger; plain gone ca; revoke gone ca; plain stale ca -1
+        plain below_leaf leaf; plain below_old old; plain limited narrow");
+    let server = folder.serve("log.access = 'access'", &[&format!("{GUARDED}\nclient_crl = 'ca.crl'")]);
+    for version in VERSIONS {
+        for good in ["old.pem", "deep.pem -cert_chain middle.crt"] {
+            server.fetch(&format!("{version} -cert {good}")).expect("site");
+        }
+        let chained = ["below_leaf.pem -cert_chain leaf.crt", "below_old.pem -cert_chain old.crt"];
+        for bad in ["deep.pem", "foreign.pem", "gone.pem", "stale.pem"].into_iter().chain(chained) {
+            server.fetch(&format!("{version} -cert {bad}")).expect_refusal();
+        }
+    }
+    if folder.sh("openssl x509 -in limited.crt -text").contains("Version: 1") {
+        server.fetch("-cert limited.pem -cert_chain narrow.crt").expect_refusal();
+    }
+    server.wait_until("the access log names the client", || folder.sh("cat access").contains(" client_name=deep "));
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn names_and_pins_hold_for_resumed_sessions_too() {
+    let folder = OpensslFolder::new();
+    folder.sh("issue alice ca a.test; issue bob ca b.test");
+    let named = format!("{GUARDED}\nclient_names = ['alice']");
+    let server = folder.serve("", &[GUARDED, &named, &format!("{OPEN}\nclient_pins = 'alice.crt'")]);
+    for way in WAYS_TO_RESUME {
+        server.fetch(&format!("{way} -cert bob.pem -sess_out s")).expect("site");
+        for listener in [1, 2] {
+            server.fetch_from(listener, &format!("{way} -cert alice.pem")).expect("site");
+            server.fetch_from(listener, &format!("{way} -cert bob.pem -sess_in s")).expect_refusal();
+        }
+    }
 }

@@ -315,14 +315,14 @@ fn stunnel_behaves_like_its_converted_file() {
 
 #[test]
 fn what_is_not_carried_over_gets_a_comment() {
-    const PINNED: &str = "cert = site.pem\n[open]\naccept = 1\nconnect = 2\n\
-                          [pinned]\naccept = 3\nconnect = 4\nverifyPeer = yes\n";
+    const SHARED_KEYS: &str = "cert = site.pem\n[open]\naccept = 1\nconnect = 2\n\
+                          [shared]\naccept = 3\nconnect = 4\nPSKsecrets = a\n";
     let folder = Folder::new();
     for (program, file, comment) in [
         ("hitch", "pem-file = \"site.pem\"\nssl-engine = \"rdrand\"", "# conf:2: ssl-engine: dropped"),
         ("hitch", "pem-file = \"site.pem\"", "# the file names no user"),
         ("stud", "pem-file = site.pem\nshared-cache-peer = 192.0.2.1,1", "# conf:2: shared-cache-peer: dropped"),
-        ("stunnel", PINNED, "so the service [pinned] is LEFT OUT"),
+        ("stunnel", SHARED_KEYS, "so the service [shared] is LEFT OUT"),
     ] {
         folder.write("conf", file);
         let output = folder.command(&format!("convert {program} conf")).output().unwrap();

@@ -1,11 +1,7 @@
 //! The docs name every key, and only pages that exist.
 
-mod support;
-
 use std::fs;
 use std::path::{Path, PathBuf};
-
-use support::Folder;
 
 fn files(folder: &Path, ending: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
@@ -17,26 +13,18 @@ fn text_of(folder: &str, ending: &str) -> String {
     files(Path::new(folder), ending).iter().map(|path| fs::read_to_string(path).unwrap()).collect()
 }
 
-fn quoted(text: &str) -> impl Iterator<Item = &str> {
-    text.split('`').skip(1).step_by(2)
-}
-
 #[test]
 fn every_configuration_key_is_documented() {
-    let folder = Folder::new();
     let docs = text_of("docs", "md");
-    let sections = ["", "admin.", "timeouts.", "limits.", "sessions.", "log.", "ocsp."];
-    let in_listener =
-        ["x = 1", "health_check.x = 1", "backend_tls.x = 1", "certs = [{ x = 1 }]", "backends = [{ x = 1 }]"];
-    let in_listener = in_listener.map(|line| format!("[[listener]]\n{line}"));
-    for mistake in sections.map(|section| format!("{section}x = 1")).into_iter().chain(in_listener) {
-        folder.write("wrong.toml", &mistake);
-        let complaint = String::from_utf8(folder.command("check -c wrong.toml").output().unwrap().stderr).unwrap();
-        for key in quoted(complaint.split_once("unknown field `x`, expected").expect(&complaint).1) {
-            let forms =
-                [format!("`{key}`"), format!(".{key}`"), format!("`{key}."), format!("{key} = "), format!(".{key}]]")];
-            assert!(forms.iter().any(|form| docs.contains(form)), "{key} is not in docs/");
-        }
+    let schema = fs::read_to_string("src/config/native/schema.rs").unwrap();
+    let fields = schema.lines().filter_map(|line| line.trim().trim_start_matches("pub ").split_once(": "));
+    let keys: Vec<&str> =
+        fields.map(|(key, _)| key).filter(|key| key.chars().all(|c| c.is_alphanumeric() || c == '_')).collect();
+    assert!(keys.contains(&"shards") && keys.contains(&"client_ca"), "{keys:?}");
+    for key in keys {
+        let forms =
+            [format!("`{key}`"), format!(".{key}`"), format!("`{key}."), format!("{key} = "), format!("{key}]")];
+        assert!(forms.iter().any(|form| docs.contains(form)), "{key} is not in docs/");
     }
 }
 

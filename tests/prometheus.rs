@@ -158,10 +158,13 @@ impl Site {
         let clients = format!("client_ca = {:?}\nclient_crl = {:?}", folder.path("ca.crt"), folder.path("ca.crl"));
         let listeners = [
             format!("{certs}\nroot = '{}'", folder.path("www").display()),
-            format!("{}\nbackends = ['{live}', '{dead}']", on(2)),
+            format!("{}\nbackends = ['{live}', '{dead}']\nacme = ['a.test']", on(2)),
             format!("{}\nbackends = ['{dead}']\n{clients}\nclient_verify = 'optional'", on(3)),
         ];
-        let server = Ringbolt::start(&format!("limits.connections = {CONNECTION_LIMIT}"), &listeners.join("\n"));
+        let acme =
+            format!("[acme]\naccept_terms = true\ndirectory = 'http://{dead}/'\nca = 'site.pem'\nstorage = 'acme'");
+        let server =
+            Ringbolt::start(&format!("limits.connections = {CONNECTION_LIMIT}\n{acme}"), &listeners.join("\n"));
         let mut site = Self { _load: Vec::new(), server, _dead_backend: dead_backend };
         site.exceed_the_connection_limit();
 

@@ -98,3 +98,44 @@ fn an_unsupported_signature_is_named() {
         server.wait_for_log(reason);
     }
 }
+
+#[test]
+#[ignore = "needs openssl"]
+fn a_backend_is_known_by_its_common_name_or_its_pin() {
+    let folder = support::openssl::OpensslFolder::new();
+    folder.sh("issue named ca '' keyUsage=digitalSignature; issue other ca other.test
+        openssl x509 -req -in named.csr -CA ca.crt -CAkey ca.key -out old.pem; cat named.key >>old.pem");
+    let backends = folder.serve("", &["certs = ['named.pem']", "certs = ['old.pem']", "certs = ['other.pem']"]);
+    let ca = format!("ca = {:?}", folder.path("ca.crt"));
+    let pins = format!("pins = {:?}", folder.path("old.pem"));
+    for (backend, settings, is_accepted) in [
+        (0, format!("{ca}, name = 'named'"), true),
+        (1, format!("{ca}, name = 'named'"), true),
+        (1, format!("{ca}, name = 'named', versions = ['1.2']"), true),
+        (1, format!("{ca}, name = 'wrong'"), false),
+        (1, "verify = false".into(), true),
+        (2, format!("{ca}, name = 'other'"), false),
+        (1, pins.clone(), true),
+        (0, pins, false),
+    ] {
+        let port = backends.ports[backend];
+        let front =
+            support::Ringbolt::start("", &format!("backends = ['127.0.0.1:{port}']\nbackend_tls = {{ {settings} }}"));
+        let reply = support::Offer::new().connect(front.address()).and_then(|mut client| {
+            std::io::Write::write_all(&mut client, b"GET / HTTP/1.0\r\n\r\n")?;
+            Ok(client.read_rest().0)
+        });
+        let is_served = reply.is_ok_and(|reply| reply.starts_with(b"HTTP/1."));
+        assert_eq!(is_served, is_accepted, "{backend} with {settings}:\n{}", front.log());
+    }
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn check_refuses_an_expired_intermediate_that_is_needed() {
+    let folder = support::openssl::OpensslFolder::new();
+    folder.sh("UNTIL=yesterday authority middle ca; issue below middle a.test
+        cat middle.crt >>below.pem; cat ca.crt middle.crt >cas.pem");
+    assert!(folder.refusal("certs = ['below.pem']").contains("the intermediate that issued it has expired"));
+    assert!(folder.refusal("certs = ['site.pem']\nclient_ca = 'cas.pem'").contains("is valid only"));
+}

@@ -13,6 +13,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::snapshot::{BackendState, BackendStatus, CertificateStatus, LastReload, Layout, Snapshot};
 use crate::config::{Config, Target};
+use crate::pki::acme::{Manager, NameStatus};
 use crate::pki::certs::Certificate;
 use crate::pki::trust::CrlStatus;
 use crate::shard::Shard;
@@ -44,6 +45,7 @@ pub struct InForce {
     pub certificates: Vec<Arc<Certificate>>,
     /// The CRLs are sorted by expiry, soonest first.
     pub crls: Vec<CrlStatus>,
+    pub acme: Option<Arc<Manager>>,
     pub pools: Vec<RoutePool>,
     pub layout: Layout,
 }
@@ -135,6 +137,9 @@ impl Status {
             let labels = [("file", &*file.to_string_lossy()), ("issuer", expiry.issuer.trim_matches('"'))];
             scrape.add(CRL_EXPIRY, &labels, unix_seconds(expiry.time) as f64);
         }
+        if let Some(acme) = &in_force.acme {
+            add_acme(&scrape, acme);
+        }
         self.add_process(&scrape);
         scrape.render()
     }
@@ -171,6 +176,17 @@ fn add_backends(scrape: &Scrape, backends: &[BackendStatus]) {
         scrape.add(BACKEND_CONNECTS, &[backend, ("result", "failed")], status.connects_failed as f64);
         for (route, &is_up) in &status.routes {
             scrape.add(BACKEND_UP, &[backend, ("route", route)], u8::from(is_up).into());
+        }
+    }
+}
+
+fn add_acme(scrape: &Scrape, acme: &Manager) {
+    scrape.add(ACME_ATTEMPTS, &[("result", "ok")], acme.attempts(true) as f64);
+    scrape.add(ACME_ATTEMPTS, &[("result", "failed")], acme.attempts(false) as f64);
+    for NameStatus { name, failures, renew_at } in acme.statuses() {
+        scrape.add(ACME_FAILURES, &[("name", &name)], failures.into());
+        if renew_at > 0 {
+            scrape.add(ACME_RENEWAL, &[("name", &name)], renew_at as f64);
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::sys::disk::Disk;
 #[derive(clap::Args)]
 pub struct Args {
     /// A TOML file; --shards, --ktls and --admin override it
-    #[arg(long, short, value_name = "FILE", conflicts_with_all = ["listen", "cert", "key", "passphrase_file", "backend", "root"])]
+    #[arg(long, short, value_name = "FILE", conflicts_with_all = ["listen", "cert", "key", "passphrase_file", "backend", "root", "acme"])]
     config: Option<PathBuf>,
     /// The address to listen on; may be repeated
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8443")]
@@ -27,6 +27,24 @@ pub struct Args {
     /// A file whose first line opens encrypted keys
     #[arg(long, value_name = "FILE", requires = "cert")]
     passphrase_file: Option<PathBuf>,
+    /// Get and renew a certificate for this host name by ACME; may be repeated
+    #[arg(long, value_name = "NAME", requires = "accept_terms")]
+    acme: Vec<AcmeName>,
+    /// Agree to the terms of service of the ACME CA
+    #[arg(long, requires = "acme")]
+    accept_terms: bool,
+    /// The contact of the ACME account
+    #[arg(long, value_name = "ADDRESS", requires = "acme")]
+    acme_email: Option<String>,
+    /// The ACME CA: a URL, or "staging" [default: Let's Encrypt]
+    #[arg(long, value_name = "URL", requires = "acme")]
+    acme_directory: Option<AcmeDirectory>,
+    /// Who is trusted for the ACME directory [default: the system's roots]
+    #[arg(long, value_name = "FILE", requires = "acme")]
+    acme_ca: Option<PathBuf>,
+    /// Where ACME keeps its keys [default: /var/lib/ringbolt/acme for root, else ~/.local/state/ringbolt/acme]
+    #[arg(long, value_name = "FOLDER", requires = "acme")]
+    acme_storage: Option<PathBuf>,
     /// Where plaintext goes: HOST:PORT or unix:PATH; may be repeated
     #[arg(long, value_name = "ADDRESS")]
     backend: Vec<BackendAddress>,
@@ -74,7 +92,11 @@ fn load_file(path: &Path, disk: &dyn Disk) -> Result<Config> {
 impl Args {
     /// With none of these, `serve` shows its own page under a certificate of its own.
     pub fn names_anything(&self) -> bool {
-        self.config.is_some() || !self.cert.is_empty() || !self.backend.is_empty() || self.root.is_some()
+        self.config.is_some()
+            || !self.cert.is_empty()
+            || !self.backend.is_empty()
+            || self.root.is_some()
+            || !self.acme.is_empty()
     }
 
     fn config_from_flags(&self) -> Result<Config> {
@@ -89,8 +111,24 @@ impl Args {
             None if self.backend.is_empty() => Target::Welcome,
             None => Target::Backends(Backends::new(self.backend.clone())),
         };
-        let service = Service::new(self.cert.iter().enumerate().map(cert).collect(), target);
+        let certs = self.cert.iter().enumerate().map(cert).chain(self.acme.iter().map(CertSource::acme)).collect();
+        let service = Service::new(certs, target);
         let listeners = self.listen.iter().map(|address| Listener::new(address.0, service.clone())).collect();
-        Ok(Config { listeners, ..Config::default() })
+        let acme = (!self.acme.is_empty()).then(|| self.acme_from_flags());
+        Ok(Config { listeners, acme, ..Config::default() })
+    }
+
+    fn acme_from_flags(&self) -> Acme {
+        let default = Acme::default();
+        let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+        let own = state.filter(|_| !rustix::process::geteuid().is_root()).map(|state| state.join("ringbolt/acme"));
+        Acme {
+            directory: self.acme_directory.clone().unwrap_or(default.directory),
+            email: self.acme_email.clone(),
+            ca: self.acme_ca.clone(),
+            storage: self.acme_storage.clone().or(own).unwrap_or(default.storage),
+            ..default
+        }
     }
 }

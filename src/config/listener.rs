@@ -8,6 +8,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::acme::AcmeName;
 use super::algorithms::{Cipher, Group, Version};
 use super::shared_list::SharedList;
 
@@ -153,11 +154,21 @@ pub struct CertSource {
     pub key: Option<KeySource>,
     pub passphrase_file: Option<PathBuf>,
     pub ocsp_file: Option<PathBuf>,
+    /// Then `cert` is no path, but the host name to order a certificate for.
+    pub is_acme: bool,
 }
 
 impl CertSource {
     pub fn new(cert: PathBuf) -> Self {
-        Self { cert, key: None, passphrase_file: None, ocsp_file: None }
+        Self { cert, key: None, passphrase_file: None, ocsp_file: None, is_acme: false }
+    }
+
+    pub fn acme(name: &AcmeName) -> Self {
+        Self { is_acme: true, ..Self::new(name.0.clone().into()) }
+    }
+
+    pub fn acme_name(&self) -> Option<&str> {
+        self.cert.to_str().filter(|_| self.is_acme)
     }
 }
 
@@ -199,8 +210,13 @@ impl fmt::Debug for KeySource {
 /// Which client certificates a service asks for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ClientAuth {
-    pub ca: PathBuf,
+    /// At least one of `ca` and `pins` is set.
+    pub ca: Option<PathBuf>,
     pub crl: Option<PathBuf>,
+    /// A file of the only certificates that are admitted.
+    pub pins: Option<PathBuf>,
+    /// If there are any, a client must have one of these names.
+    pub names: Vec<String>,
     /// Otherwise a client may show no certificate; one that it does show must still be good.
     pub required: bool,
 }
@@ -326,9 +342,11 @@ pub enum ProxyField {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct BackendTls {
     pub verify: bool,
-    /// The system's roots unless set.
+    /// The system's roots unless this or `pins` is set.
     pub ca: Option<PathBuf>,
     pub crl: Option<PathBuf>,
+    /// A file of the only certificates that are accepted.
+    pub pins: Option<PathBuf>,
     /// The name to send and verify; the backend's host name or address unless set.
     pub name: Option<String>,
     pub cert: Option<CertSource>,
@@ -340,6 +358,16 @@ pub struct BackendTls {
 impl Default for BackendTls {
     fn default() -> Self {
         let Tls { versions, ciphers, .. } = Tls::default();
-        Self { verify: true, ca: None, crl: None, name: None, cert: None, alpn: Vec::new(), versions, ciphers }
+        Self {
+            verify: true,
+            ca: None,
+            crl: None,
+            pins: None,
+            name: None,
+            cert: None,
+            alpn: Vec::new(),
+            versions,
+            ciphers,
+        }
     }
 }

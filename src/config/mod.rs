@@ -1,5 +1,6 @@
 //! Every kind of input becomes one typed [`Config`]. Nothing above this module knows which it was.
 
+mod acme;
 mod algorithms;
 pub mod dialect;
 mod listener;
@@ -11,6 +12,7 @@ mod shared_list;
 pub mod text;
 pub mod watch;
 
+pub use acme::{Acme, AcmeChallenge, AcmeDirectory, AcmeName, ExternalAccount};
 pub use algorithms::{Aead, Cipher, Group, Version, cipher_by_id};
 pub use listener::*;
 pub use process::*;

@@ -1,6 +1,6 @@
 //! Lists the files that a configuration names, and maps paths into its chroot. Nothing here touches the disk.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use super::listener::{CertSource, KeySource, Listener, Service, Target};
@@ -32,19 +32,23 @@ impl Config {
         paths.extend(self.log.file.as_deref().map(NamedPath::Log));
         paths.extend(self.log.access.as_deref().map(NamedPath::Log));
         paths.extend(self.sessions.ticket_key_file.as_deref().map(NamedPath::Secret));
+        if let Some(acme) = &self.acme {
+            paths.extend(acme.ca.as_deref().map(NamedPath::Public));
+            paths.extend(acme.external_account.iter().map(|account| NamedPath::Secret(&account.key_file)));
+        }
         let mut visited = HashSet::new();
         for service in self.services() {
             if visited.insert(service.certs.as_ptr()) {
-                paths.extend(service.certs.iter().flat_map(paths_of));
+                paths.extend(service.certs.iter().filter(|source| !source.is_acme).flat_map(paths_of));
             }
             if let Some(auth) = &service.client_auth {
-                paths.push(NamedPath::Public(&auth.ca));
+                paths.extend(auth.ca.iter().chain(&auth.pins).map(|path| NamedPath::Public(path)));
                 paths.extend(auth.crl.as_deref().map(NamedPath::Public));
             }
             match &service.target {
                 Target::Backends(backends) => {
                     let Some(tls) = &backends.tls else { continue };
-                    paths.extend(tls.ca.as_deref().map(NamedPath::Public));
+                    paths.extend(tls.ca.iter().chain(&tls.pins).map(|path| NamedPath::Public(path)));
                     paths.extend(tls.crl.as_deref().map(NamedPath::Public));
                     paths.extend(tls.cert.iter().flat_map(paths_of));
                 }
@@ -53,6 +57,18 @@ impl Config {
             }
         }
         paths
+    }
+
+    /// Says whether a listener can answer HTTP-01.
+    pub fn has_plain_redirect(&self) -> bool {
+        false
+    }
+
+    /// Returns every name that a certificate is ordered for.
+    pub fn acme_names(&self) -> BTreeSet<String> {
+        let mut visited = HashSet::new();
+        let lists = self.services().map(|service| &service.certs).filter(|list| visited.insert(list.as_ptr()));
+        lists.flat_map(|list| list.iter().filter_map(CertSource::acme_name)).map(String::from).collect()
     }
 
     /// Returns every certificate file and folder, including those for backends.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::acme::Acme;
 use super::listener::Listener;
 
 /// A whole configuration, with every default filled in.
@@ -27,6 +28,7 @@ pub struct Config {
     pub sessions: Sessions,
     pub log: Log,
     pub ocsp: Ocsp,
+    pub acme: Option<Acme>,
     pub listeners: Vec<Listener>,
 }
 

@@ -1,5 +1,6 @@
 //! The TLS handshake with a client.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,19 +10,20 @@ use super::hello;
 use super::limiter::HandshakeLimiter;
 use super::receive::{interrupted, receive};
 use crate::config::{Group, Version};
+use crate::pki::acme::TLS_ALPN_PROTOCOL;
 use crate::runtime::buffers;
 use crate::runtime::ring::{self, Socket};
 use crate::runtime::workers::Failed;
-use crate::service::close;
 use crate::service::connection::Connection;
 use crate::service::frontend::{Frontend, Service, Target};
 use crate::service::peer::PeerInfo;
+use crate::service::{challenges, close};
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::{Negotiated, TicketResult};
 use crate::tls::context::HandshakeContext;
 use crate::tls::handshake::{Established, Handshake};
 use crate::tls::hello::ClientHello;
-use crate::tls::{TlsError, groups};
+use crate::tls::{TlsError, client_auth, groups, server};
 use crate::transport::Stream;
 
 const UNRECOGNIZED_NAME_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
@@ -63,6 +65,20 @@ async fn negotiate<'a>(
     let reader = hello::read(connection, socket, &mut received).await?;
     let offer = reader.hello().map_err(|_| hello::malformed_hello(socket))?;
     let name = offer.name().map(|name| &**connection.name.get_or_init(|| name));
+    if let Some((pending, name)) = frontend.challenges.as_ref().zip(name)
+        && offer.protocols().eq([TLS_ALPN_PROTOCOL])
+        && pending.has(name)
+    {
+        let answer = challenges::tls_answer(connection, pending, name).await;
+        let Some(config) = answer.and_then(|answer| server::challenge_config(answer).ok()) else {
+            socket.write(&UNRECOGNIZED_NAME_ALERT);
+            return Err(Outcome::because(Reason::UnknownName, "no ACME challenge is pending for it"));
+        };
+        let runner = StepRunner { connection, limiter, config, groups: [None; 2], slow_lane: None, dialled: None };
+        run_steps(&runner, socket, received, &offer, peer).await?;
+        // The handshake is the whole answer, so this connection never reaches a service.
+        return Err(Reason::Completed.into());
+    }
     let (service, only_http1) = hello::choose_service(frontend, name, &offer);
     let tls = service.tls.as_ref().filter(|tls| name.is_none_or(|name| !tls.certificates.refuses(name)));
     let Some(tls) = tls.filter(|_| !matches!(service.target, Target::Refuse)) else {
@@ -79,16 +95,30 @@ async fn negotiate<'a>(
         config,
         groups: groups::choose(&tls.groups, &offer),
         slow_lane: tls.slow_lane,
+        dialled: (name.is_none() && tls.certificates.has_addresses())
+            .then(|| peer.destination(connection, socket).ip().to_canonical()),
     };
+    Ok((run_steps(&runner, socket, received, &offer, peer).await?, service))
+}
+
+/// `received` holds the hello.
+async fn run_steps(
+    runner: &StepRunner<'_>,
+    socket: &Socket,
+    mut received: Vec<u8>,
+    offer: &ClientHello<'_>,
+    peer: &mut PeerInfo,
+) -> Result<Established, Outcome> {
+    let connection = runner.connection;
     let mut step = runner.first_step(&received).await?;
     loop {
         buffers::release(&mut received);
         if let Err(error) = step.result {
             socket.write(&step.reply);
-            return Err(explain(&error, &step.handshake.context, &offer));
+            return Err(explain(&error, &step.handshake.context, offer));
         }
         if let Some(negotiated) = step.handshake.negotiated().filter(|_| !step.handshake.is_handshaking()) {
-            return Ok((finish(connection, socket, step, negotiated, peer)?, service));
+            return finish(connection, socket, step, negotiated, peer);
         }
         socket.write(&step.reply);
         if step.reply.is_empty() {
@@ -121,6 +151,11 @@ fn finish(
     connection.negotiated.set(Some(negotiated));
     peer.protocol = handshake.protocol().map(<[u8]>::to_vec);
     peer.certificate = handshake.peer_certificate().cloned();
+    if connection.settings.access_log.is_some()
+        && let Some(name) = peer.certificate.as_ref().and_then(client_auth::client_name)
+    {
+        connection.client_name.get_or_init(|| name);
+    }
 
     let metrics = &connection.shard.metrics;
     metrics.handshake(negotiated);
@@ -161,6 +196,7 @@ struct StepRunner<'a> {
     groups: [Option<Group>; 2],
     /// This is set if any of the service's keys is slow.
     slow_lane: Option<u64>,
+    dialled: Option<IpAddr>,
 }
 
 impl StepRunner<'_> {
@@ -188,6 +224,7 @@ impl StepRunner<'_> {
     fn begin(&self) -> Result<Box<Handshake>, Outcome> {
         let mut handshake = Handshake::server(self.config.clone()).map_err(|error| error.outcome())?;
         handshake.context.groups = self.groups;
+        handshake.context.dialled = self.dialled;
         Ok(handshake)
     }
 

@@ -46,7 +46,7 @@ pub fn choose_certificate(among: usize) -> impl FnMut() {
     let mut acceptor = rustls::server::Acceptor::default();
     acceptor.read_tls(&mut start(&client_config()).1.as_slice()).expect("there is room");
     let Ok(Some(accepted)) = acceptor.accept() else { panic!("our own hello") };
-    move || assert!(chooser.choose(&black_box(&accepted).client_hello(), now).is_some())
+    move || assert!(chooser.choose(&black_box(&accepted).client_hello(), None, now).is_some())
 }
 
 pub fn choose_route(among: usize) -> impl FnMut() {

@@ -1,5 +1,6 @@
 //! Loads, checks and refreshes certificates, keys, CRLs and OCSP staples. Loading blocks, so no shard does it.
 
+pub mod acme;
 pub mod certs;
 pub mod http_client;
 pub mod key_kind;

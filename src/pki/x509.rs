@@ -1,6 +1,7 @@
 //! Parses certificates, and checks the signatures of certificates, CRLs and OCSP responses. It does no I/O, and its
 //! input may come from a peer.
 
+use std::net::IpAddr;
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -12,13 +13,20 @@ use x509_cert::der::asn1::AnyRef;
 use x509_cert::der::{Decode, Reader, SliceReader};
 use x509_parser::asn1_rs::{Oid, Tag};
 use x509_parser::objects::{oid_registry, oid2sn};
-use x509_parser::oid_registry::{OID_PKCS1_RSASSAPSS, OID_PKIX_ACCESS_DESCRIPTOR_OCSP};
-use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, ParsedExtension, X509Certificate, X509Name};
+use x509_parser::oid_registry::{OID_PKCS1_RSASSAPSS, OID_PKIX_ACCESS_DESCRIPTOR_OCSP, OID_X509_EXT_NAME_CONSTRAINTS};
+use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, ParsedExtension, X509Certificate, X509Name, X509Version};
 
 use crate::pki::key_kind::KeyKind;
 
 pub static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> =
     LazyLock::new(|| rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms);
+
+/// What a peer's certificate must allow, if it lists purposes.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Client,
+    Server,
+}
 
 /// The fields of a certificate of any version. Nothing here says that it is to be trusted.
 #[derive(Clone, Debug)]
@@ -29,6 +37,11 @@ pub struct CertInfo {
     pub serial: Vec<u8>,
     pub common_name: Option<String>,
     pub dns_names: Vec<String>,
+    pub addresses: Vec<IpAddr>,
+    pub uris: Vec<String>,
+    /// It is of version 1, and so has no extensions.
+    pub is_version_1: bool,
+    pub has_name_constraints: bool,
     pub not_before: SystemTime,
     pub not_after: SystemTime,
     pub public_key: PublicKey,
@@ -36,7 +49,7 @@ pub struct CertInfo {
     pub signs_ocsp: bool,
     pub responder: Option<String>,
     key_id: Option<Vec<u8>>,
-    issuer_key_id: Option<Vec<u8>>,
+    pub issuer_key_id: Option<Vec<u8>>,
 }
 
 impl CertInfo {
@@ -50,6 +63,10 @@ impl CertInfo {
             serial: parsed.raw_serial().to_vec(),
             common_name: common_name(parsed.subject()),
             dns_names: Vec::new(),
+            addresses: Vec::new(),
+            uris: Vec::new(),
+            is_version_1: parsed.version() == X509Version::V1 && parsed.extensions().is_empty(),
+            has_name_constraints: parsed.extensions().iter().any(|it| it.oid == OID_X509_EXT_NAME_CONSTRAINTS),
             not_before: time(parsed.validity().not_before),
             not_after: time(parsed.validity().not_after),
             public_key: PublicKey::parse(parsed.public_key().raw)?,
@@ -68,10 +85,17 @@ impl CertInfo {
     fn read_extension(&mut self, extension: &ParsedExtension<'_>) {
         match extension {
             ParsedExtension::SubjectAlternativeName(names) => {
-                self.dns_names.extend(names.general_names.iter().filter_map(|name| match name {
-                    GeneralName::DNSName(name) => Some((*name).to_owned()),
-                    _ => None,
-                }));
+                for name in &names.general_names {
+                    match *name {
+                        GeneralName::DNSName(name) => self.dns_names.push(name.to_owned()),
+                        GeneralName::URI(uri) => self.uris.push(uri.to_owned()),
+                        GeneralName::IPAddress(bytes) => {
+                            self.addresses.extend(<[u8; 4]>::try_from(bytes).map(IpAddr::from));
+                            self.addresses.extend(<[u8; 16]>::try_from(bytes).map(IpAddr::from));
+                        }
+                        _ => {}
+                    }
+                }
             }
             ParsedExtension::BasicConstraints(constraints) => self.is_ca = constraints.ca,
             ParsedExtension::ExtendedKeyUsage(usage) => self.signs_ocsp = usage.ocsp_signing,

@@ -39,6 +39,11 @@ impl Identity {
         Ok(Self { user, groups, chroot: config.chroot.clone() })
     }
 
+    /// Returns the user and the primary group, where they are set.
+    pub fn ids(&self) -> (Option<u32>, Option<u32>) {
+        (self.user.map(Uid::as_raw), self.groups.first().map(|group| group.as_raw()))
+    }
+
     /// Whether [`Self::apply`] takes away what a reload or upgrade needs.
     pub fn drops_privileges(&self) -> bool {
         self.chroot.is_some() || self.user.is_some_and(|user| user != unistd::geteuid())

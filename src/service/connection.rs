@@ -38,6 +38,8 @@ pub struct Connection {
     pub name: OnceCell<Box<str>>,
     /// The label of the route that the handshake has chosen.
     pub route: OnceCell<Arc<str>>,
+    /// The name in the client's certificate. It is kept only for the access log.
+    pub client_name: OnceCell<Box<str>>,
     pub negotiated: Cell<Option<Negotiated>>,
     pub backend: RefCell<Option<Lease>>,
     /// These two are indexed by [`Direction`].
@@ -72,6 +74,7 @@ impl Connection {
             permit: permit.into(),
             name: OnceCell::new(),
             route: OnceCell::new(),
+            client_name: OnceCell::new(),
             negotiated: None.into(),
             backend: None.into(),
             bytes: Default::default(),
@@ -202,6 +205,7 @@ impl Connection {
             ("client", self.client.get().to_string().into()),
             ("listener", self.settings.listener.to_string().into()),
             ("name", self.name().into()),
+            ("client_name", self.client_name.get().map(|name| &**name).into()),
             ("version", cipher.map(|cipher| cipher.version.name()).into()),
             ("cipher", cipher.map(|cipher| cipher.openssl_name).into()),
             ("resumed", negotiated.map(|negotiated| negotiated.resumed).into()),

@@ -10,6 +10,7 @@ pub use super::file_store::Site;
 use super::routes::Routes;
 pub use super::settings::{Limits, Settings};
 use crate::config::Group;
+use crate::pki::acme::Challenges;
 use crate::pki::certs::Chooser;
 pub use crate::upstream::connect::Upstream;
 
@@ -17,6 +18,8 @@ pub struct Frontend {
     pub settings: Arc<Settings>,
     pub accept_proxy: bool,
     pub trusted_proxies: Vec<IpNet>,
+    /// This is set if any certificate comes by ACME.
+    pub challenges: Option<Challenges>,
     pub routes: Routes,
     pub coalescing: Coalescing,
     /// The listener's own, then each route's.

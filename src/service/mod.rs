@@ -4,6 +4,7 @@
 //! the shard's [`context`].
 
 pub mod admission;
+pub mod challenges;
 pub mod close;
 pub mod coalescing;
 pub mod connection;

@@ -17,6 +17,7 @@ use crate::admin::scrape::{InForce, RoutePool, Status};
 use crate::admin::snapshot::Layout;
 use crate::config::watch::{Pipes, Recorder, Watch};
 use crate::config::{Config, Listener, Loaded, Source};
+use crate::pki::acme::Challenges;
 use crate::pki::ocsp::Stapler;
 use crate::privsep::{Notice, PrivilegedClient, Request};
 use crate::service::context::ProcessContext;
@@ -101,7 +102,8 @@ impl RunningConfig {
         let changed = self.watch.scan(&self.privileged);
         // A new plan logs the expiry, and drops the sessions with backends, which are not verified again.
         let has_expired = self.trust_deadline.take_if(|deadline| *deadline < SystemTime::now()).is_some();
-        let is_retry = changed.is_none() && !has_expired;
+        let has_acme_news = self.planner.acme().take_news();
+        let is_retry = changed.is_none() && !has_expired && !has_acme_news;
         if is_retry && !self.reload_status.take_retry(Instant::now()) {
             return;
         }
@@ -119,6 +121,7 @@ impl RunningConfig {
         let cause = match changed {
             Some(path) => format!("{} changed", path.display()),
             None if has_expired => "a CA or a CRL has expired".into(),
+            None if has_acme_news => "there is a new certificate by ACME".into(),
             None => "they can be loaded now".into(),
         };
         self.reload_status.report_files(result, &cause);
@@ -147,6 +150,7 @@ impl RunningConfig {
         self.status.in_force.store(Arc::new(InForce {
             certificates: plan.certificates,
             crls: plan.review.crls,
+            acme: plan.acme.as_ref().map(|_| self.planner.acme().clone()),
             pools: RoutePool::list(&config, &plan.groups),
             layout: Layout::new(
                 &config,
@@ -169,6 +173,7 @@ impl RunningConfig {
                 settings: settings.into(),
                 accept_proxy: listener.accept_proxy,
                 trusted_proxies: listener.trusted_proxies.clone(),
+                challenges: plan.acme.clone().map(Challenges),
                 routes,
                 coalescing,
                 services,
@@ -179,6 +184,8 @@ impl RunningConfig {
         self.config = config;
         self.ports = ports;
         self.listen(&frontends);
+        // A CA may validate at once, so orders begin only after the shards can answer.
+        self.planner.acme().watch(plan.acme);
         self.serve_admin();
     }
 

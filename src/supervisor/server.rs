@@ -292,6 +292,7 @@ impl Supervisor {
         for client in std::mem::take(&mut self.awaiting_reload) {
             let _ = client.send(self.refusal());
         }
+        self.running.planner.acme().watch(None);
         if !matches!(self.phase, Phase::Draining(_)) {
             self.running.ports = Ports::default();
             self.running.listen(&[]);

@@ -20,6 +20,7 @@ use crate::admin::doctor;
 use crate::admin::scrape::Status;
 use crate::config::watch::{Pipes, Recorder};
 use crate::config::{Config, KtlsMode, Loaded, Source};
+use crate::pki::acme::Storage;
 use crate::pki::ocsp::Stapler;
 use crate::privsep::identity::Identity;
 use crate::privsep::{PrivilegedClient, Request};
@@ -88,7 +89,8 @@ fn start_with(
     let count = config.shards.map_or_else(|| std::thread::available_parallelism().map(usize::from), Ok)?;
     let mut planner = Planner::new(count);
     planner.registry.inherit_drained(inherited.drained_backends);
-    let plan = planner.plan(&config, &disk, LoadMode::Load)?;
+    planner.allow_acme_storage(false);
+    let mut plan = planner.plan(&config, &disk, LoadMode::Load)?;
     plan.must_still_serve(&inherited.certificate_files, &config)?;
     let shared = shared(&config, count)?;
     let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
@@ -98,7 +100,22 @@ fn start_with(
     drop(inherited.ports);
     let addresses: Vec<SocketAddr> = ports.listeners.iter().filter_map(|port| port.bound()).collect();
     on_ready(&addresses)?;
+    if let Some(acme) = &config.acme {
+        let (user, group) = identity.ids();
+        // The other sites are served even so, and each attempt to order reports the storage again.
+        if let Err(error) = Storage::prepare(&config.outside_chroot(&acme.storage), user, group) {
+            log::warn!("ACME: {error:#}");
+        }
+    }
     identity.apply()?;
+    planner.allow_acme_storage(true);
+    if config.acme.is_some() {
+        // The stored certificates must be in the first plan that serves, and root must not read them.
+        let warnings = std::mem::take(&mut plan.warnings);
+        plan = planner.plan(&config, &Recorder::for_reload(&privileged, &disk.pipes()), LoadMode::Load)?;
+        let earlier: Vec<_> = warnings.into_iter().filter(|warning| !plan.warnings.contains(warning)).collect();
+        plan.warnings.extend(earlier);
+    }
     privileged.perform(Request::WritePidfile)?;
 
     let mut running = RunningConfig {

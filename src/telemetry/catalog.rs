@@ -54,6 +54,9 @@ catalog! {
     CERTIFICATE_FILES_SKIPPED "ringbolt_certificate_files_skipped" "Certificate, CA and key files that are bad now.",
     CERTIFICATE_EXPIRY "ringbolt_certificate_expiry_timestamp_seconds" "When the soonest certificates expire.",
     STAPLE_EXPIRY "ringbolt_ocsp_staple_expiry_timestamp_seconds" "When the soonest OCSP staples expire.",
+    ACME_ATTEMPTS "ringbolt_acme_attempts_total" "Attempts to get a certificate by ACME.",
+    ACME_FAILURES "ringbolt_acme_failures" "Attempts that have failed since the name last got a certificate.",
+    ACME_RENEWAL "ringbolt_acme_renewal_timestamp_seconds" "When the name's certificate is due for renewal.",
     CRL_EXPIRY "ringbolt_crl_expiry_timestamp_seconds" "When the soonest revocation lists expire.",
 
     RELOADS "ringbolt_reloads_total" "Reloads, by signal or because a file changed.",

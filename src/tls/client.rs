@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::verify_server_name;
-use rustls::crypto;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -12,8 +11,8 @@ use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
 use super::provider;
 use crate::config::{BackendTls, Group};
-use crate::pki::trust::{Purpose, Trust, blame_key};
-use crate::pki::x509::ALGORITHMS;
+use crate::pki::trust::{Purpose, Trust, names, proof};
+use crate::pki::x509::{ALGORITHMS, CertInfo};
 
 /// With no `trust`, any certificate is accepted. Sessions are kept in the config, and so reused by every shard.
 pub fn config(
@@ -21,11 +20,16 @@ pub fn config(
     trust: Option<Arc<Trust>>,
     identity: Option<Arc<CertifiedKey>>,
 ) -> anyhow::Result<Arc<ClientConfig>> {
+    let name_check = match (&settings.pins, &settings.name, &settings.ca) {
+        (Some(_), None, _) => NameCheck::None,
+        (None, _, None) => NameCheck::AlternativeNames,
+        _ => NameCheck::OrCommonName,
+    };
     let provider = Arc::new(provider::build(&settings.ciphers, &Group::ALL));
     let builder = ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&provider::versions(&settings.versions))?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(ServerVerifier(trust)));
+        .with_custom_certificate_verifier(Arc::new(ServerVerifier { trust, name_check }));
     let mut config = match identity {
         Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity))),
         None => builder.with_no_client_auth(),
@@ -36,12 +40,57 @@ pub fn config(
 
 /// Checks only that the peer holds the key of whatever certificate it shows.
 pub fn accept_any_certificate() -> Arc<dyn ServerCertVerifier> {
-    Arc::new(ServerVerifier(None))
+    Arc::new(ServerVerifier { trust: None, name_check: NameCheck::None })
 }
 
 /// Verifies a backend's certificate and name, or accepts any certificate if it has no [`Trust`].
 #[derive(Debug)]
-struct ServerVerifier(Option<Arc<Trust>>);
+struct ServerVerifier {
+    trust: Option<Arc<Trust>>,
+    name_check: NameCheck,
+}
+
+/// Where a backend's name is looked for.
+#[derive(Debug, PartialEq)]
+enum NameCheck {
+    /// A pin already says which backend it is.
+    None,
+    AlternativeNames,
+    /// A private CA's certificate may have only a common name.
+    OrCommonName,
+}
+
+impl ServerVerifier {
+    fn check_name(
+        &self,
+        trust: &Trust,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+    ) -> Result<(), Error> {
+        if self.name_check == NameCheck::None {
+            return Ok(());
+        }
+        let Err(error) = ParsedCertificate::try_from(leaf).and_then(|parsed| verify_server_name(&parsed, name)) else {
+            return Ok(());
+        };
+        let info = CertInfo::parse(leaf).filter(|info| info.dns_names.is_empty() && info.addresses.is_empty());
+        let Some(info) = info else { return Err(error) };
+        // Name constraints are not applied to common names, so one would be a way round them.
+        let sent: Vec<CertInfo> = intermediates.iter().filter_map(|der| CertInfo::parse(der)).collect();
+        let is_constrained =
+            sent.len() < intermediates.len() || sent.iter().chain(trust.cas()).any(|ca| ca.has_name_constraints);
+        let has_name = info.common_name.as_ref().is_some_and(|own| match name {
+            ServerName::DnsName(host) => names::matches_host(own, host.as_ref().trim_end_matches('.')),
+            address => *own == address.to_str(),
+        });
+        if has_name && !is_constrained && self.name_check == NameCheck::OrCommonName {
+            return Ok(());
+        }
+        let presented = vec![format!("{}, with no subjectAltName", info.subject)];
+        Err(rustls::CertificateError::NotValidForNameContext { expected: name.to_owned(), presented }.into())
+    }
+}
 
 impl ServerCertVerifier for ServerVerifier {
     fn verify_server_cert(
@@ -52,9 +101,9 @@ impl ServerCertVerifier for ServerVerifier {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if let Some(trust) = &self.0 {
+        if let Some(trust) = &self.trust {
             trust.verify(leaf, intermediates, Purpose::Server, now)?;
-            verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
+            self.check_name(trust, leaf, intermediates, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -65,7 +114,7 @@ impl ServerCertVerifier for ServerVerifier {
         cert: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls12_signature(message, cert, signature, &ALGORITHMS).map_err(|error| blame_key(error, cert))
+        proof::tls12(message, cert, signature)
     }
 
     fn verify_tls13_signature(
@@ -74,7 +123,7 @@ impl ServerCertVerifier for ServerVerifier {
         cert: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls13_signature(message, cert, signature, &ALGORITHMS).map_err(|error| blame_key(error, cert))
+        proof::tls13(message, cert, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

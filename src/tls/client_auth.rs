@@ -19,14 +19,14 @@ use crate::pki::x509::{CertInfo, date};
 /// A verifier of client certificates, and what binds resumed sessions to it.
 pub struct ClientPolicy {
     pub verifier: Arc<dyn ClientCertVerifier>,
-    /// The digest covers the mode and the contents of the CAs and CRLs, so it is the same on every node.
+    /// The digest covers the mode, the names and the contents of the CAs, CRLs and pins, so it is the same on every node.
     pub digest: [u8; 32],
     /// When the next CA or CRL lapses. No session made under this policy may be resumed after that.
     pub expires: Option<SystemTime>,
 }
 
 impl ClientPolicy {
-    pub fn new(required: bool, trust: Arc<Trust>) -> anyhow::Result<Self> {
+    pub fn new(required: bool, trust: Arc<Trust>, names: &[String]) -> anyhow::Result<Self> {
         let now = SystemTime::now();
         let lapsed = trust.deadlines().filter(|&deadline| deadline < now).count();
         let expires = trust.deadlines().filter(|&deadline| deadline >= now).min();
@@ -42,7 +42,20 @@ impl ClientPolicy {
         for crl in trust.crls() {
             all.update(crl);
         }
-        let verifier = Verifier::new(required, trust);
+        // No DER starts with either tag, so neither a pin nor a name can be taken for a CA.
+        for pin in trust.pins() {
+            all.update(b"P");
+            all.update(pin);
+        }
+        let mut names = names.to_vec();
+        names.sort();
+        names.dedup();
+        for name in &names {
+            all.update(b"N");
+            all.update(&(name.len() as u64).to_be_bytes());
+            all.update(name.as_bytes());
+        }
+        let verifier = Verifier::new(required, trust, names);
         Ok(Self { verifier: Arc::new(verifier), digest: all.finish().as_ref().try_into()?, expires })
     }
 }
@@ -56,6 +69,13 @@ pub fn chain_expiry(leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'
 /// Returns the common name as the client wrote it, control characters included.
 pub fn common_name(cert: &CertificateDer<'_>) -> Option<String> {
     CertInfo::parse(cert)?.common_name
+}
+
+/// Names a client in the access log: by its common name, or else by its first DNS name or URI.
+pub fn client_name(cert: &CertificateDer<'_>) -> Option<Box<str>> {
+    let info = CertInfo::parse(cert)?;
+    let name = info.common_name.into_iter().chain(info.dns_names).chain(info.uris).next()?;
+    Some(name.chars().take(256).collect::<String>().into())
 }
 
 /// Says in plain words why a client's certificate was refused. `None` if `error` is not about one.
@@ -91,9 +111,7 @@ pub fn explain(error: &Error) -> Option<String> {
 fn explain_webpki(error: &webpki::Error) -> String {
     use webpki::Error::*;
     match error {
-        UnsupportedCertVersion => "is X.509 version 1, and version 3 is needed: reissue it with an extension, as in \
-             `openssl x509 -req -in client.csr -CA ca.pem -CAkey ca.key -extfile <(echo extendedKeyUsage=clientAuth)`"
-            .into(),
+        UnsupportedCertVersion => "is neither X.509 version 1 nor version 3: reissue it".into(),
         CaUsedAsEndEntity => "is a CA's: reissue it with basicConstraints=CA:FALSE".into(),
         EndEntityUsedAsCa => "was issued by a certificate that is no CA".into(),
         UnsupportedCriticalExtension => "has a critical extension that is not understood: reissue it without".into(),

@@ -4,6 +4,7 @@
 //! thread, so the handshake lends its context to that thread for the length of the step.
 
 use std::cell::RefCell;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use zeroize::Zeroizing;
@@ -18,6 +19,8 @@ pub struct HandshakeContext {
     pub must_not_block: bool,
     /// The lane of the signing pool that this step has to be repeated on.
     pub slow_lane: Option<u64>,
+    /// The address that a client without a server name has dialled.
+    pub dialled: Option<IpAddr>,
     /// The certificate that has been chosen for the client.
     pub certificate: Option<Arc<Certificate>>,
     pub signing_error: Option<String>,

@@ -8,13 +8,14 @@ use rustls::client::danger::HandshakeSignatureValid;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, ResolvesServerCert};
-use rustls::sign::CertifiedKey;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 
 use super::client_auth::{self, ClientPolicy};
 use super::resumption::{Resumption, SessionStore};
 use super::{context, groups, provider};
-use crate::config::{Sessions, Tls};
+use crate::config::{Cipher, Group, Sessions, Tls};
+use crate::pki::acme::TLS_ALPN_PROTOCOL;
 use crate::pki::certs::Chooser;
 use crate::sys::clock::unix_seconds;
 
@@ -57,13 +58,27 @@ pub fn config(parts: Parts<'_>) -> Result<Arc<ServerConfig>, Error> {
     Ok(Arc::new(config))
 }
 
+/// Builds the configuration for one TLS-ALPN-01 validation. It makes no session that could be resumed.
+pub fn challenge_config(answer: CertifiedKey) -> Result<Arc<ServerConfig>, Error> {
+    let mut config = ServerConfig::builder_with_provider(provider::build(&Cipher::ALL, &Group::ALL).into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(answer)));
+    config.alpn_protocols = vec![TLS_ALPN_PROTOCOL.to_vec()];
+    config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    config.enable_secret_extraction = true;
+    config.key_log = super::handshake::secret_capture();
+    Ok(Arc::new(config))
+}
+
 /// Gives rustls the certificate that the [`Chooser`] picks.
 struct Resolver(Arc<Chooser>);
 
 impl ResolvesServerCert for Resolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let now = SystemTime::now();
-        let certificate = self.0.choose(&hello, now)?;
+        let certificate = self.0.choose(&hello, context::with(|context| context.dialled), now)?;
         context::with(|context| context.certificate = Some(certificate.clone()));
         Some(certificate.certified_key(now))
     }

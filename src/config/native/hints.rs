@@ -1,16 +1,19 @@
 //! Rewords the errors of `toml` and serde so that they say what to write instead.
 
 use super::error::ConfigError;
+use super::schema;
 
 const ARRAYS: [&str; 2] = ["listener", "listener.route"];
-const TABLES: [&str; 6] = ["admin", "timeouts", "limits", "sessions", "log", "ocsp"];
+const TABLES: [&str; 7] = ["acme", "admin", "timeouts", "limits", "sessions", "log", "ocsp"];
+/// A longer list of names is no help to read.
+const MAX_LISTED: usize = 12;
 /// Below this Jaro-Winkler similarity, a name is no likely misspelling of another.
 const MIN_SIMILARITY: f64 = 0.75;
 
 pub fn explain(error: &toml::de::Error, text: &str) -> ConfigError {
     wrong_brackets(text).unwrap_or_else(|| ConfigError {
         span: error.span(),
-        cause: nearest_name(error.message()).unwrap_or_else(|| error.message().into()),
+        cause: better_message(error.message()).unwrap_or_else(|| error.message().into()),
     })
 }
 
@@ -22,6 +25,9 @@ fn wrong_brackets(text: &str) -> Option<ConfigError> {
         start = span.end;
         let header: String = line.split('#').next().unwrap_or_default().split_whitespace().collect();
         let name = header.trim_matches(['[', ']']);
+        if ["route", "routes", "listener.routes"].contains(&name) && header.starts_with('[') {
+            return Some(ConfigError::at(span)("write [[listener.route]], below its [[listener]]".into()));
+        }
         if ARRAYS.contains(&name) && header == format!("[{name}]") {
             return Some(ConfigError::at(span)(format!("write [[{name}]], since there can be several")));
         }
@@ -33,11 +39,27 @@ fn wrong_brackets(text: &str) -> Option<ConfigError> {
 }
 
 /// serde gives the known names only as text: "unknown field `a`, expected one of `b`, `c`".
-fn nearest_name(message: &str) -> Option<String> {
+fn better_message(message: &str) -> Option<String> {
     let (complaint, known) = message.rsplit_once("`, expected ")?;
     let wrong = complaint.strip_prefix("unknown field `").or_else(|| complaint.strip_prefix("unknown variant `"))?;
     let wrong: String = wrong.chars().take(64).collect::<String>().to_lowercase();
-    let scored = known.split('`').skip(1).step_by(2).map(|name| (strsim::jaro_winkler(&wrong, name), name));
+    let known: Vec<&str> = known.split('`').skip(1).step_by(2).collect();
+    let is_key = complaint.starts_with("unknown field");
+    if is_key && !known.contains(&wrong.as_str()) && is_top_level_key(&wrong) {
+        return Some(format!("{complaint}`: it is a top-level key, so move it above the first [table]"));
+    }
+    let scored = known.iter().map(|name| (strsim::jaro_winkler(&wrong, name), name));
     let (similarity, nearest) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
-    (similarity >= MIN_SIMILARITY).then(|| format!("{complaint}`: did you mean `{nearest}`?"))
+    if similarity >= MIN_SIMILARITY {
+        return Some(format!("{complaint}`: did you mean `{nearest}`?"));
+    }
+    (is_key && known.len() > MAX_LISTED)
+        .then(|| format!("{complaint}`: remove it, or look it up in docs/configuration.md"))
+}
+
+/// The schema is asked, so that there is no second list of keys to keep.
+fn is_top_level_key(key: &str) -> bool {
+    let alone = toml::Table::from_iter([(key.to_owned(), toml::Value::Boolean(true))]);
+    let error = toml::from_str::<schema::File>(&alone.to_string()).err();
+    error.is_none_or(|error| !error.message().starts_with("unknown field"))
 }

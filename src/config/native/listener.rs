@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use toml::Spanned;
 
+use super::client_auth;
 use super::error::ConfigError;
 use super::schema::{self, ClientVerify, ServiceKeys};
 use super::values::{Delay, Parsed, WireText};
@@ -15,7 +16,7 @@ pub fn read(spanned: &Spanned<schema::Listener>, folder: &Path) -> Result<Listen
     let table = spanned.get_ref();
     let mut listener = bare_listener(table, folder).map_err(ConfigError::at(spanned.span()))?;
     // Routes share these two lists with the listener, so they are not cloned with the other keys.
-    let inherited = ServiceKeys { certs: None, backends: None, ..table.service_keys() };
+    let inherited = ServiceKeys { certs: None, acme: None, backends: None, ..table.service_keys() };
     let mut claims = Claims::default();
     for spanned in table.route.iter().flatten() {
         let route = route(spanned.get_ref(), inherited.clone(), &listener, folder);
@@ -73,7 +74,7 @@ fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, St
         return Err("a listener with tls = false cannot have certs, alpn, client_ca or routes: remove them".into());
     }
     if listener.tls.is_some() && service.certs.is_empty() {
-        return Err("this listener has no certificate: add certs = [\"site.pem\"], or tls = false for plain TCP".into());
+        return Err("this listener has no certificate: add certs = [\"site.pem\"] or acme = [\"example.com\"], or tls = false for plain TCP".into());
     }
     if service.target == Target::Refuse && !has_routes {
         return Err(
@@ -128,14 +129,14 @@ fn route(
     let own = table.service_keys();
     let names: Vec<String> = table.names.iter().flatten().map(|name| name.0.0.clone()).collect();
     let protocols = texts(&own.alpn);
-    if names.is_empty() && protocols.is_empty() && own.certs.is_none() {
+    if names.is_empty() && protocols.is_empty() && own.certs.is_none() && own.acme.is_none() {
         return Err("nothing chooses this route: add names = [\"api.example.com\"] or alpn = [\"h2\"]".into());
     }
     if own.root.is_some() || own.backends.is_some() {
         inherited.root = None;
     }
     // A route that names a CA must not be left open by its listener's "none".
-    if own.client_ca.is_some() && inherited.client_verify == Some(ClientVerify::None) {
+    if client_auth::restricts(&own) && inherited.client_verify == Some(ClientVerify::None) {
         inherited.client_verify = None;
     }
     let service = service(own.or(inherited), Some(&listener.service), folder)?;
@@ -160,16 +161,7 @@ fn check_forwarding(service: &Service, listener: &Listener) -> Result<(), String
 
 /// A route shares the certificates and backends of its `parent`, unless `keys` has its own.
 fn service(keys: ServiceKeys, parent: Option<&Service>, folder: &Path) -> Result<Service, String> {
-    let client_auth = match (&keys.client_ca, keys.client_verify) {
-        (_, Some(ClientVerify::None)) => None,
-        (Some(ca), verify) => Some(ClientAuth {
-            ca: folder.join(ca),
-            crl: keys.client_crl.as_ref().map(|crl| folder.join(crl)),
-            required: verify != Some(ClientVerify::Optional),
-        }),
-        (None, None) if keys.client_crl.is_none() => None,
-        (None, _) => return Err("client_verify and client_crl need a CA: add client_ca = \"clients.pem\"".into()),
-    };
+    let client_auth = client_auth::read(&keys, folder)?;
     let members = match (&keys.backends, parent.map(|parent| &parent.target)) {
         (Some(tables), _) => Some(tables.iter().map(|table| backend(&table.0, folder)).collect()),
         (None, Some(Target::Backends(inherited))) if keys.root.is_none() => Some(inherited.members.clone()),
@@ -185,9 +177,11 @@ fn service(keys: ServiceKeys, parent: Option<&Service>, folder: &Path) -> Result
         }),
         (None, None) => Target::Refuse,
     };
-    let certs = match &keys.certs {
-        Some(tables) => tables.iter().map(|cert| cert_source(&cert.0, folder)).collect(),
-        None => parent.map(|parent| parent.certs.clone()).unwrap_or_default(),
+    let files = keys.certs.iter().flatten().map(|cert| cert_source(&cert.0, folder));
+    let ordered = keys.acme.iter().flatten().map(|name| CertSource::acme(&name.0));
+    let certs = match keys.certs.is_some() || keys.acme.is_some() {
+        true => files.chain(ordered).collect(),
+        false => parent.map(|parent| parent.certs.clone()).unwrap_or_default(),
     };
     Ok(Service { certs, alpn: texts(&keys.alpn), client_auth, target })
 }
@@ -198,6 +192,7 @@ fn cert_source(table: &schema::Cert, folder: &Path) -> CertSource {
         key: table.key.as_ref().map(|key| KeySource::parse(key, folder)),
         passphrase_file: table.passphrase_file.as_ref().map(|path| folder.join(path)),
         ocsp_file: table.ocsp_file.as_ref().map(|path| folder.join(path)),
+        is_acme: false,
     }
 }
 
@@ -252,14 +247,18 @@ fn health_check(table: &schema::HealthCheck) -> Result<HealthCheck, String> {
 
 fn backend_tls(table: &schema::BackendTls, folder: &Path) -> Result<BackendTls, String> {
     let verify = table.verify.unwrap_or(true);
-    if !verify && (table.ca.is_some() || table.crl.is_some()) {
-        return Err("backend_tls has verify = false beside a ca or crl: remove one or the other".into());
+    if !verify && (table.ca.is_some() || table.crl.is_some() || table.pins.is_some()) {
+        return Err("backend_tls has verify = false beside a ca or crl, or pins: remove one or the other".into());
+    }
+    if table.pins.is_some() && table.crl.is_some() && table.ca.is_none() {
+        return Err("backend_tls has a crl beside pins, which needs the CA that signed it: add ca".into());
     }
     let (versions, ciphers) = versions_and_ciphers(&table.versions, &table.ciphers)?;
     Ok(BackendTls {
         verify,
         ca: table.ca.as_ref().map(|path| folder.join(path)),
         crl: table.crl.as_ref().map(|path| folder.join(path)),
+        pins: table.pins.as_ref().map(|path| folder.join(path)),
         name: text(&table.name),
         cert: table.cert.as_ref().map(|cert| cert_source(&cert.0, folder)),
         alpn: texts(&table.alpn),

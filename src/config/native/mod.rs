@@ -1,5 +1,7 @@
 //! Reads Ringbolt's own TOML file. Relative paths start at the file's folder, and no other file is opened.
 
+mod acme;
+mod client_auth;
 mod error;
 mod hints;
 mod listener;
@@ -88,6 +90,7 @@ fn config(file: schema::File, folder: &Path) -> Result<Config, ConfigError> {
             refresh: file.ocsp.refresh.map_or(ocsp.refresh, |period| period.0),
             timeout: file.ocsp.timeout.map_or(ocsp.timeout, |period| period.0),
         },
+        acme: None,
         listeners: Vec::new(),
     };
     let mut addresses = HashSet::new();
@@ -103,6 +106,7 @@ fn config(file: schema::File, folder: &Path) -> Result<Config, ConfigError> {
         let cause = "there is no listener: add a [[listener]] with address, certs, and backends or root";
         return Err(ConfigError { span: None, cause: cause.into() });
     }
+    config.acme = acme::read(file.acme, &config, folder)?;
     Ok(config)
 }
 

@@ -8,7 +8,8 @@ use toml::Spanned;
 
 use super::values::*;
 use crate::config::{
-    AccessFormat, BackendAddress, Balance, Cipher, Facility, Group, Ktls, KtlsMode, LogLevel, ProxyField, Version,
+    AccessFormat, AcmeChallenge, AcmeDirectory, AcmeName, BackendAddress, Balance, Cipher, Facility, Group, Ktls,
+    KtlsMode, LogLevel, ProxyField, Version,
 };
 
 /// The top level of the file.
@@ -37,6 +38,7 @@ pub struct File {
     pub log: Log,
     #[serde(default)]
     pub ocsp: Ocsp,
+    pub acme: Option<Spanned<Acme>>,
     #[serde(default)]
     pub listener: Vec<Spanned<Listener>>,
 }
@@ -103,6 +105,21 @@ pub struct Ocsp {
     pub timeout: Option<Period>,
 }
 
+/// The `[acme]` table.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Acme {
+    pub accept_terms: Option<bool>,
+    pub email: Option<Parsed<WireText>>,
+    pub directory: Option<Parsed<AcmeDirectory>>,
+    pub ca: Option<PathBuf>,
+    pub storage: Option<PathBuf>,
+    pub profile: Option<Parsed<WireText>>,
+    pub challenge: Option<AcmeChallenge>,
+    pub eab_key_id: Option<String>,
+    pub eab_key_file: Option<PathBuf>,
+}
+
 /// Declares a table with its own keys and the keys of a service. serde's `flatten` would do this,
 /// but it loses line numbers and lets unknown keys pass.
 macro_rules! service_tables {
@@ -142,9 +159,12 @@ macro_rules! service_tables {
 service_tables! {
     {
         certs: Vec<TextOrTable<Cert>>,
+        acme: Vec<Parsed<AcmeName>>,
         alpn: Vec<Parsed<WireText>>,
         client_ca: PathBuf,
         client_crl: PathBuf,
+        client_pins: PathBuf,
+        client_names: Vec<String>,
         client_verify: ClientVerify,
         backends: Vec<TextOrTable<Backend>>,
         balance: Balance,
@@ -257,6 +277,7 @@ pub struct BackendTls {
     pub verify: Option<bool>,
     pub ca: Option<PathBuf>,
     pub crl: Option<PathBuf>,
+    pub pins: Option<PathBuf>,
     pub name: Option<Parsed<WireText>>,
     pub cert: Option<TextOrTable<Cert>>,
     pub alpn: Option<Vec<Parsed<WireText>>>,

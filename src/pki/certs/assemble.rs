@@ -172,6 +172,12 @@ impl Parts<'_> {
     }
 }
 
+/// Loads a chain and its unencrypted key that are already in memory.
+pub fn load_bundle(path: PathBuf, bytes: &[u8], wrap: Wrap) -> anyhow::Result<Arc<Certificate>> {
+    let parts = Parts { main: Part::new(path, bytes)?, keys: Keys::Inside, issuers: Vec::new(), passphrase: None };
+    parts.assemble(wrap)?.certificates.pop().context("there is no certificate")
+}
+
 /// A renewal that kept the key may have been appended to the old file.
 fn leaf_of<'a>(key: &Key, pool: &'a [CertInfo]) -> Option<&'a CertInfo> {
     let now = SystemTime::now();

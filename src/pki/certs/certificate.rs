@@ -1,6 +1,7 @@
 //! Holds one certificate that is ready to serve. Every shard reads it, without a lock.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -24,8 +25,11 @@ pub struct Certificate {
     pub key_files: Vec<PathBuf>,
     /// In lower case: the DNS names, or else the common name.
     pub names: Vec<String>,
+    pub addresses: Vec<IpAddr>,
     pub not_before: SystemTime,
     pub not_after: SystemTime,
+    /// When the intermediate that issued it expires, if the chain has one.
+    pub issuer_expiry: Option<SystemTime>,
     pub key_kind: KeyKind,
     pub signing: Signing,
     pub responder: Option<String>,
@@ -67,6 +71,8 @@ impl Certificate {
             origin,
             key_files: Vec::new(),
             names: leaf.names(),
+            addresses: leaf.addresses.clone(),
+            issuer_expiry: issuer_expiry(chain),
             not_before: leaf.not_before,
             not_after: leaf.not_after,
             key_kind: key.kind,
@@ -95,6 +101,19 @@ impl Certificate {
         (self.not_before..=self.not_after).contains(&now)
     }
 
+    pub fn has_same_names(&self, other: &Self) -> bool {
+        self.names.len() == other.names.len()
+            && (self.names == other.names || self.names.iter().all(|name| other.names.contains(name)))
+    }
+
+    /// Says whether this is a later certificate for the same names and kind of key.
+    pub fn renews(&self, other: &Self) -> bool {
+        (self.not_before, self.not_after) > (other.not_before, other.not_after)
+            && std::mem::discriminant(&self.key_kind) == std::mem::discriminant(&other.key_kind)
+            && self.has_same_names(other)
+            && self.addresses == other.addresses
+    }
+
     pub fn chain(&self) -> &[CertificateDer<'static>] {
         &self.plain.cert
     }
@@ -112,6 +131,12 @@ impl Certificate {
     pub(super) fn forget_staple_file(&self) {
         self.stapled.rcu(|old| old.clone().filter(|old| !old.from_file));
     }
+}
+
+/// Only the first intermediate is certainly needed. A client may trust a later one as a root.
+fn issuer_expiry(chain: &[&CertInfo]) -> Option<SystemTime> {
+    let issuers = chain[1..].iter().filter(|link| chain[0].names_as_issuer(link) && !link.is_self_issued());
+    issuers.map(|link| link.not_after).max()
 }
 
 impl fmt::Debug for Certificate {

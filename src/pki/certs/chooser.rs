@@ -1,5 +1,6 @@
 //! Picks the certificate for a ClientHello. It runs on a shard in every full handshake, so it does not allocate.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -12,7 +13,8 @@ use crate::pki::key_kind::{KeyKind, Signing};
 
 const MAX_NAME: usize = 255;
 
-/// Elliptic keys before RSA, which costs more to sign with, and otherwise in the order given.
+/// Elliptic keys before RSA, which costs more to sign with, a renewal before what it renews, and otherwise in the order
+/// given.
 type Candidates = Vec<Arc<Certificate>>;
 
 /// An immutable index of certificates by name.
@@ -21,6 +23,7 @@ pub struct Chooser {
     exact: HashMap<Box<[u8]>, Candidates>,
     /// These are keyed by what follows `*.`.
     wildcard: HashMap<Box<[u8]>, Candidates>,
+    by_address: HashMap<IpAddr, Candidates>,
     /// The first certificate, and those with the same names.
     default: Candidates,
     /// The first with each kind of key, for a client that can use none of the default ones.
@@ -34,6 +37,7 @@ impl Chooser {
     pub fn new(certificates: Vec<Arc<Certificate>>, refuse_unknown_names: bool) -> Self {
         let mut exact = HashMap::default();
         let mut wildcard = HashMap::default();
+        let mut by_address = HashMap::default();
         let mut default = Candidates::new();
         let mut fallback = Candidates::new();
         for certificate in &certificates {
@@ -44,9 +48,10 @@ impl Chooser {
                 };
                 add(map.entry(name.as_bytes().into()).or_default(), certificate);
             }
-            let own = &certificate.names;
-            let first = &certificates[0].names;
-            if own.len() == first.len() && own.iter().all(|name| first.contains(name)) {
+            for address in &certificate.addresses {
+                add(by_address.entry(*address).or_default(), certificate);
+            }
+            if certificate.has_same_names(&certificates[0]) {
                 add(&mut default, certificate);
             }
             if !fallback.iter().any(|other| other.key_kind == certificate.key_kind) {
@@ -54,7 +59,7 @@ impl Chooser {
             }
         }
         let slow_signing = certificates.iter().map(|it| it.signing).find(|&signing| signing != Signing::Fast);
-        Self { exact, wildcard, default, fallback, slow_signing, refuse_unknown_names }
+        Self { exact, wildcard, by_address, default, fallback, slow_signing, refuse_unknown_names }
     }
 
     /// Describes the first key that is too slow to sign on a shard, if there is one.
@@ -62,10 +67,22 @@ impl Chooser {
         self.slow_signing
     }
 
-    /// `None` means that the client is to be refused. Allocates nothing.
-    pub fn choose(&self, hello: &ClientHello<'_>, now: SystemTime) -> Option<&Arc<Certificate>> {
+    /// `None` means that the client is to be refused. `dialled` is given for a client that sent no name.
+    pub fn choose(
+        &self,
+        hello: &ClientHello<'_>,
+        dialled: Option<IpAddr>,
+        now: SystemTime,
+    ) -> Option<&Arc<Certificate>> {
         let offer = Offer::new(hello.signature_schemes(), hello.cipher_suites(), hello.named_groups());
-        self.choose_for(hello.server_name(), &offer, now)
+        let for_address = dialled.and_then(|address| self.by_address.get(&address));
+        let for_address = for_address.and_then(|list| best(&[list], &offer, now)).filter(|it| it.is_valid_at(now));
+        for_address.or_else(|| self.choose_for(hello.server_name(), &offer, now))
+    }
+
+    /// Says whether the address that a client dialled can make a difference.
+    pub fn has_addresses(&self) -> bool {
+        !self.by_address.is_empty()
     }
 
     fn choose_for(&self, name: Option<&str>, offer: &Offer<'_>, now: SystemTime) -> Option<&Arc<Certificate>> {
@@ -104,6 +121,7 @@ impl Chooser {
 
 fn add(candidates: &mut Candidates, certificate: &Arc<Certificate>) {
     let position = candidates.partition_point(|other| other.key_kind.is_rsa() <= certificate.key_kind.is_rsa());
+    let position = candidates[..position].iter().position(|other| certificate.renews(other)).unwrap_or(position);
     candidates.insert(position, certificate.clone());
 }
 
@@ -181,6 +199,8 @@ impl<'a> Offer<'a> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use rustls::CipherSuite::{
         TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256 as ECDSA, TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256 as RSA,
         TLS13_AES_128_GCM_SHA256 as TLS13,
@@ -190,11 +210,16 @@ mod tests {
 
     const SCHEMES: [SignatureScheme; 2] = [SignatureScheme::ECDSA_NISTP256_SHA256, SignatureScheme::RSA_PSS_SHA256];
 
-    /// Each label is a name, followed by `rsa` or `expired` if it is so.
+    /// Each label is a name, followed by `rsa`, `newer` or `expired` if it is so.
     fn chooser(labels: &[&str], refuse_unknown_names: bool) -> Chooser {
         let make = |label: &&str| {
             let mut certificate = Certificate::self_signed(&[label.split(' ').next().unwrap()]).unwrap();
             certificate.origin = label.into();
+            certificate.not_before = SystemTime::UNIX_EPOCH;
+            certificate.not_after = certificate.not_before + Duration::from_secs(1 << 33);
+            if label.contains(" newer") {
+                certificate.not_before += Duration::from_secs(1);
+            }
             if label.contains(" rsa") {
                 certificate.key_kind = KeyKind::Rsa(2048);
             }
@@ -246,6 +271,14 @@ mod tests {
             );
         }
         assert_eq!(pick(&chooser(&["a.test", "b.test rsa"], false), None, &offer(&[RSA])), "b.test rsa");
+    }
+
+    #[test]
+    fn a_renewal_beats_what_it_renews() {
+        let chooser = chooser(&["a.test", "a.test rsa newer", "a.test newer"], false);
+        for name in [Some("a.test"), None] {
+            assert_eq!(pick(&chooser, name, &offer(&[TLS13])), "a.test newer");
+        }
     }
 
     #[test]

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use crate::sys::disk::{Disk, Kind};
 
 const CERTIFICATE_ENDINGS: [&str; 10] = ["pem", "crt", "cer", "cert", "der", "p12", "pfx", "p7b", "rsa", "ecdsa"];
-const OTHER_ENDINGS: [&str; 21] = [
+const OTHER_ENDINGS: [&str; 23] = [
     "key", "ocsp", "issuer", "sctl", "csr", "crl", "srl", "conf", "cnf", "json", "toml", "md", "bak", "old", "orig",
-    "new", "tmp", "swp", "disabled", "rpmnew", "rpmsave",
+    "new", "tmp", "swp", "disabled", "rpmnew", "rpmsave", "sh", "log",
 ];
 /// Up to this many key files in a folder are all tried for a certificate whose name leads to none.
 const FEW_KEYS: usize = 4;
@@ -63,7 +63,7 @@ impl SourceScan {
             Ok(sorted) => Arc::new(Listing::new(sorted)),
             Err(error) => return self.unreadable.push((folder.to_owned(), error)),
         };
-        for path in listing.sorted.iter().filter(|path| !is_hidden(path) && !listing.has_full_chain_for(path)) {
+        for path in listing.sorted.iter().filter(|path| !is_hidden(path) && !listing.is_spare(path)) {
             // A site's folder can end in anything, such as the country code "md".
             match disk.stamp(path).map(|stamp| stamp.kind) {
                 Ok(Kind::Folder) if descend => self.add_folder(path, false, disk),
@@ -91,6 +91,26 @@ impl Listing {
         self.sorted.binary_search_by(|entry| entry.as_path().cmp(path)).is_ok()
     }
 
+    /// Says whether a file is an earlier or another form of one that is served, or is no certificate at all.
+    fn is_spare(&self, path: &Path) -> bool {
+        let name = name(path);
+        let has = |name: &str| self.has(&path.with_file_name(name));
+        // dehydrated keeps every `fullchain-TIME.pem`, and links `fullchain.pem` to the current one.
+        let dated = name.strip_suffix(".pem").and_then(|stem| stem.split_once('-')).filter(|(stem, time)| {
+            ["cert", "chain", "fullchain"].contains(stem) && time.len() >= 10 && time.parse::<u64>().is_ok()
+        });
+        // cert-manager, lego and acme.sh can save a keystore beside the PEM files.
+        let has_pem_form = || {
+            (has("tls.crt") && (name.starts_with("keystore.") || name.starts_with("truststore.")))
+                || (self.has(&path.with_extension("key"))
+                    && ["crt", "cer"].iter().any(|ending| self.has(&path.with_extension(ending))))
+        };
+        self.has_full_chain_for(path)
+            || dated.is_some_and(|_| has("fullchain.pem"))
+            || (ends_in(path, &["p12", "pfx", "jks"]) && has_pem_form())
+            || (name.starts_with("ocsp") && ends_in(path, &["der"]))
+    }
+
     /// certbot's `cert.pem` must never be served in place of its `fullchain.pem`, even in the middle of a renewal.
     fn has_full_chain_for(&self, path: &Path) -> bool {
         name(path).strip_prefix("cert").is_some_and(|rest| self.has(&path.with_file_name(format!("fullchain{rest}"))))
@@ -111,7 +131,13 @@ impl CertFile {
         let mut paths = self.key_names();
         if self.is_in_folder() {
             let name = name(&self.path);
-            let swaps = [("fullchain", "privkey"), ("cert", "privkey"), ("cert", "key"), ("crt", "key")];
+            let swaps = [
+                ("fullchain", "privkey"),
+                ("pubcert", "privkey"),
+                ("cert", "privkey"),
+                ("cert", "key"),
+                ("crt", "key"),
+            ];
             paths.extend(swaps.map(|(from, to)| self.path.with_file_name(name.replace(from, to))));
         }
         self.existing(paths, disk)
@@ -171,6 +197,26 @@ impl CertFile {
         }
         found
     }
+}
+
+/// Recognises the folders of certbot, Caddy and Traefik, which cannot be served as they are.
+pub fn advice(folder: &Path, disk: &dyn Disk) -> Option<String> {
+    let entries = |folder: &Path| disk.list(folder).unwrap_or_default();
+    let top = entries(folder);
+    let named = |wanted: &str| top.iter().find(|path| name(path) == wanted);
+    if let Some(file) = named("acme.json") {
+        return Some(format!("export {} with traefik-certs-dumper, and name its output", file.display()));
+    }
+    if let Some(live) = named("live") {
+        return Some(format!("name {} instead", live.display()));
+    }
+    // Caddy keeps `certificates/CA/SITE/SITE.crt`.
+    let has_sites = |ca: &&PathBuf| {
+        let sites = entries(ca);
+        sites.first().is_some_and(|site| entries(site).iter().any(|file| ends_in(file, &CERTIFICATE_ENDINGS)))
+    };
+    let cas = named("certificates").map_or_else(|| top.clone(), |certificates| entries(certificates));
+    cas.iter().find(has_sites).map(|ca| format!("name {} instead", ca.display()))
 }
 
 /// Every file that may be read along with a certificate file that is named by itself.

@@ -61,6 +61,12 @@ impl Material {
     }
 
     fn add_file(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
+        let is_java_keystore = bytes.starts_with(b"\xfe\xed\xfe\xed") || bytes.starts_with(b"\xce\xce\xce\xce");
+        ensure!(
+            !is_java_keystore,
+            "it is a Java keystore: run `keytool -importkeystore -srckeystore FILE -destkeystore site.p12 \
+             -deststoretype PKCS12` and name the new file"
+        );
         // Text can start with "0" too, but it has none of the small tags that follow in DER.
         let is_binary = bytes.first() == Some(&SEQUENCE) && bytes.iter().take(24).any(|byte| (1..=6).contains(byte));
         if is_binary && self.add_binary(bytes)? {

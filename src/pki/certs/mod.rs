@@ -17,6 +17,7 @@ pub mod samples;
 pub mod staple;
 mod store;
 
+pub use assemble::{Wrap, load_bundle};
 pub use certificate::Certificate;
 pub use chooser::Chooser;
 pub use claims::claims;

@@ -1,10 +1,14 @@
 //! Verifies a peer's certificate chain against CAs and CRLs, for clients and for backends alike.
 //!
-//! webpki builds and verifies the path. This module adds what webpki leaves out: the CAs' own dates, and revocation.
+//! webpki builds and verifies the path. This module adds what webpki leaves out: the CAs' own dates, revocation,
+//! pins, and certificates of version 1.
 //! The caller checks the peer's name, and that the peer holds the certificate's key.
 
+pub mod names;
+pub mod proof;
 mod refusal;
 mod revocation;
+mod version1;
 
 use std::cell::Cell;
 use std::path::PathBuf;
@@ -15,10 +19,11 @@ use rustls::CertificateError;
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, TrustAnchor, UnixTime};
 use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
 
+pub use self::refusal::Refusal;
 use self::refusal::refusal;
-pub use self::refusal::{Refusal, blame_key};
 pub use self::revocation::CrlExpiry;
 use self::revocation::Crls;
+pub use crate::pki::x509::Purpose;
 use crate::pki::x509::{ALGORITHMS, CertInfo, date};
 
 /// A set of trusted CAs with their CRLs, against which chains are verified.
@@ -29,6 +34,8 @@ pub struct Trust {
     cas: Vec<CertInfo>,
     parents: Vec<Option<usize>>,
     crls: Crls,
+    /// These are sorted. If there are any, the peer must show one of them.
+    pins: Vec<CertificateDer<'static>>,
 }
 
 /// When a CRL expires, and the file that it came from.
@@ -36,13 +43,6 @@ pub struct Trust {
 pub struct CrlStatus {
     pub expiry: CrlExpiry,
     pub file: PathBuf,
-}
-
-/// What the peer's certificate must allow, if it lists purposes.
-#[derive(Clone, Copy)]
-pub enum Purpose {
-    Client,
-    Server,
 }
 
 impl Trust {
@@ -69,7 +69,22 @@ impl Trust {
             issuers.max_by_key(|(_, issuer)| issuer.not_after).map(|(index, _)| index)
         };
         let parents = cas.iter().map(parent_of).collect();
-        Ok(Self { anchors, parents, crls: Crls::new(&crls, &cas)?, cas })
+        Ok(Self { anchors, parents, crls: Crls::new(&crls, &cas)?, cas, pins: Vec::new() })
+    }
+
+    /// Accepts only the certificates in `pins`. They must pass `chain` too, if there is one.
+    pub fn pinned(chain: Option<Self>, mut pins: Vec<CertificateDer<'static>>) -> anyhow::Result<Self> {
+        ensure!(!pins.is_empty(), "there is no certificate to pin");
+        pins.sort_by(|a, b| a[..].cmp(b));
+        pins.dedup();
+        Ok(match chain {
+            Some(chain) => Self { pins, ..chain },
+            None => Self { anchors: Vec::new(), cas: Vec::new(), parents: Vec::new(), crls: Crls::default(), pins },
+        })
+    }
+
+    pub fn pins(&self) -> &[CertificateDer<'static>] {
+        &self.pins
     }
 
     /// Says whether [`Trust::new`] would take this certificate.
@@ -102,6 +117,15 @@ impl Trust {
         purpose: Purpose,
         now: UnixTime,
     ) -> Result<(), CertificateError> {
+        let info = || CertInfo::parse(leaf).ok_or(CertificateError::BadEncoding);
+        if !self.pins.is_empty() {
+            if self.pins.binary_search_by(|pin| pin[..].cmp(leaf)).is_err() {
+                return Err(refusal(format!("{} is not one of the pinned certificates", info()?.subject)));
+            }
+            if self.cas.is_empty() {
+                return refusal::check_dates(&info()?, system_time(now));
+            }
+        }
         let own_reason = Cell::new(None);
         let check = |path: &VerifiedPath<'_>| {
             self.check_path(path, system_time(now)).map_err(|reason| {
@@ -115,7 +139,16 @@ impl Trust {
             Purpose::Server => KeyUsage::server_auth(),
         };
         let explain = |error| refusal::translate(error, leaf, intermediates, &self.cas);
-        let parsed = EndEntityCert::try_from(leaf).map_err(explain)?;
+        let parsed = match EndEntityCert::try_from(leaf) {
+            Ok(parsed) => parsed,
+            Err(error) => {
+                let info = info().ok().filter(|info| info.is_version_1).ok_or_else(|| explain(error))?;
+                let now = system_time(now);
+                return version1::verify(&info, intermediates, &self.cas, purpose, now, |path, anchor| {
+                    self.check_chain(path.iter().map(|link| link.der.clone()), anchor, now)
+                });
+            }
+        };
         let path =
             parsed.verify_for_usage(ALGORITHMS.all, &self.anchors, intermediates, now, usage, None, Some(&check));
         let Err(error) = path else { return Ok(()) };

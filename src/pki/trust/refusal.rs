@@ -2,20 +2,32 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use rustls::pki_types::CertificateDer;
+use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::{CertificateError, Error, OtherError};
 
 use crate::pki::x509::{CertInfo, Signed};
 
 /// webpki follows no longer chain, so no later certificate can be the cause.
-const MAX_INTERMEDIATES: usize = 6;
+pub const MAX_INTERMEDIATES: usize = 6;
 
 /// A reason that rustls has no variant for.
 pub struct Refusal(String);
 
 pub fn refusal(reason: String) -> CertificateError {
     CertificateError::Other(OtherError(Arc::new(Refusal(reason))))
+}
+
+pub fn check_dates(certificate: &CertInfo, now: SystemTime) -> Result<(), CertificateError> {
+    let unix = |time: SystemTime| UnixTime::since_unix_epoch(time.duration_since(UNIX_EPOCH).unwrap_or_default());
+    if now > certificate.not_after {
+        return Err(CertificateError::ExpiredContext { time: unix(now), not_after: unix(certificate.not_after) });
+    }
+    if now < certificate.not_before {
+        return Err(CertificateError::NotValidYetContext { time: unix(now), not_before: unix(certificate.not_before) });
+    }
+    Ok(())
 }
 
 pub fn translate(
@@ -49,7 +61,7 @@ pub fn translate(
 }
 
 /// Names the first signature that cannot be checked. webpki reports some of these as wrong signatures.
-fn unsupported_signature(
+pub fn unsupported_signature(
     leaf: &CertificateDer<'_>,
     intermediates: &[CertificateDer<'_>],
     cas: &[CertInfo],

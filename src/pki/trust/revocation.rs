@@ -3,6 +3,7 @@
 //! webpki's own check reads only the first list of each name, refuses the version 1 lists that `openssl ca` writes
 //! by default, and verifies the whole list again in every handshake.
 
+use std::cmp::Ordering;
 use std::sync::OnceLock;
 use std::time::SystemTime;
 
@@ -19,7 +20,7 @@ use super::refusal::refusal;
 use crate::pki::x509::{CertInfo, Name, PublicKey, Signed, date, time};
 
 /// The revocation lists of one set of CAs.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Crls(Vec<Crl>);
 
 /// One parsed revocation list.
@@ -34,6 +35,7 @@ struct Crl {
     number: Option<BigUint>,
     /// A delta holds only the changes since the full list of this number.
     base: Option<BigUint>,
+    this_update: SystemTime,
     next_update: Option<SystemTime>,
     serials: HashSet<Vec<u8>>,
 }
@@ -97,8 +99,13 @@ impl Crls {
 
 /// The lists that no other replaces, each with its expiry.
 fn in_force<'a>(crls: &[&'a Crl]) -> impl Iterator<Item = (&'a Crl, SystemTime)> {
-    let latest = crls.iter().filter(|old| !crls.iter().any(|new| new.replaces(old)));
-    latest.filter_map(|&crl| Some((crl, crl.next_update?)))
+    let mut latest: Vec<_> = crls.iter().filter(|old| !crls.iter().any(|new| new.replaces(old))).collect();
+    // Numbers and dates that contradict each other can make each list replace another. Then all of them count.
+    let is_lost =
+        |crl: &&&Crl| crl.base.is_none() && !latest.iter().any(|it| it.base.is_none() && it.is_in_series(crl));
+    let lost: Vec<_> = crls.iter().filter(is_lost).collect();
+    latest.extend(lost);
+    latest.into_iter().filter_map(|&crl| Some((crl, crl.next_update?)))
 }
 
 /// A delta without its base would let in all that was revoked before it (RFC 5280, section 5.2.4).
@@ -141,6 +148,7 @@ impl Crl {
             scope: part.map(|part| part.value.to_vec()),
             number: list.crl_number().cloned(),
             base,
+            this_update: time(list.last_update()),
             next_update: list.next_update().map(time),
             serials: revoked.map(|entry| entry.raw_serial().to_vec()).collect(),
         };
@@ -162,11 +170,16 @@ impl Crl {
         self.issuer == other.issuer && self.scope == other.scope && self.signer.get() == other.signer.get()
     }
 
-    /// A list replaces one of its kind that expires sooner. A full list also replaces the deltas that it includes.
+    /// A list replaces an earlier one of its kind: by number, or else by date. A full list also replaces the deltas that
+    /// it includes.
     fn replaces(&self, old: &Self) -> bool {
         let lasts_longer = old.next_update.is_some_and(|end| self.next_update.is_none_or(|own| own > end));
         let is_later = match (&self.base, &old.base) {
-            (None, None) | (Some(_), Some(_)) => lasts_longer,
+            (None, None) | (Some(_), Some(_)) => {
+                let numbers = self.number.as_ref().zip(old.number.as_ref());
+                let by_number = numbers.map_or(Ordering::Equal, |(own, other)| own.cmp(other));
+                by_number.then(self.this_update.cmp(&old.this_update)).then(lasts_longer.cmp(&false)).is_gt()
+            }
             (None, Some(_)) => old.number.is_some() && self.number >= old.number,
             (Some(_), None) => false,
         };

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use crate::config::{BackendAddress, Config, Listener, Service, Target};
+use crate::config::{BackendAddress, Backends, Config, Listener, Service, Target};
+use crate::pki::trust::names::matches_host;
 
 /// A backend's address, in the one form that all its spellings share.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -86,29 +87,57 @@ pub fn overlapping_listeners(config: &Config) -> Option<String> {
 }
 
 /// A TLS connection to a listener with routes may take another route, so only certain loops count.
-fn relays_to_itself(start: &Listener, by_port: &ListenersByPort<'_>) -> bool {
-    let mut pending: Vec<&Service> = start.services().collect();
+fn relays_to_itself<'a>(start: &'a Listener, by_port: &ListenersByPort<'a>) -> bool {
+    let routes = start.routes.iter().map(|route| &route.service).collect();
+    comes_back(start, vec![&start.service], true, by_port) || comes_back(start, routes, false, by_port)
+}
+
+/// A route may relay by TLS to its listener's own service. Only that service must not reach itself.
+fn comes_back<'a>(
+    start: &Listener,
+    mut pending: Vec<&'a Service>,
+    is_own: bool,
+    by_port: &ListenersByPort<'a>,
+) -> bool {
     let mut seen = HashSet::new();
     let mut visited = HashSet::new();
     while let Some(service) = pending.pop() {
         let Target::Backends(backends) = &service.target else { continue };
-        if !visited.insert((&backends.members, backends.tls.is_none())) {
+        if !visited.insert((&backends.members, &backends.tls)) {
             continue;
         }
         for destination in backends.members.iter().flat_map(|member| destinations(&member.address)) {
             let Destination::Ip(address) = destination else { continue };
             let on_port = by_port.get(&address.port()).into_iter().flatten();
             for &(next, _) in on_port.filter(|(_, bound)| bound.receives(address.ip())) {
-                if std::ptr::eq(next, start) && (start.routes.is_empty() || backends.tls.is_none()) {
+                let reaches_own_service = !may_take_route(next, backends);
+                if std::ptr::eq(next, start) && ((is_own && reaches_own_service) || backends.tls.is_none()) {
                     return true;
                 }
-                if next.routes.is_empty() && seen.insert(next.address) {
+                if reaches_own_service && seen.insert(next.address) {
                     pending.push(&next.service);
                 }
             }
         }
     }
     false
+}
+
+/// Says whether a connection from `backends` could be claimed by one of the listener's routes.
+fn may_take_route(listener: &Listener, backends: &Backends) -> bool {
+    let Some(tls) = &backends.tls else { return listener.tls.is_none() && !listener.routes.is_empty() };
+    let hosts = backends.members.iter().filter_map(|member| match &member.address {
+        BackendAddress::Name { host, .. } => Some(host),
+        _ => None,
+    });
+    let sent: Vec<&String> = tls.name.as_ref().map_or_else(|| hosts.collect(), |name| vec![name]);
+    listener.routes.iter().any(|route| {
+        route.names.is_empty()
+            || route
+                .names
+                .iter()
+                .any(|pattern| sent.iter().any(|name| matches_host(pattern, name.trim_end_matches('.'))))
+    })
 }
 
 /// The address that a listener would bind, and whether it would take IPv4 clients too.

@@ -9,7 +9,9 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use rustls::ClientConfig;
 
+use super::acme;
 use crate::config::{BackendTls, CertSource, ClientAuth, Config, SharedList};
+use crate::pki::acme::{Manager, Settings, Storage, parse_external_key};
 use crate::pki::certs;
 use crate::pki::certs::{CertStore, Certificate, Chooser, Reread};
 use crate::pki::trust::Trust;
@@ -35,16 +37,22 @@ pub type BadFiles = BTreeMap<PathBuf, String>;
 type TrustStamps = HashMap<TrustFiles, Vec<Option<Stamp>>>;
 type Certificates = Arc<[Arc<Certificate>]>;
 
-/// The files of one [`Trust`]. With no `ca`, the system's roots are trusted.
+/// The files of one [`Trust`]. With neither `ca` nor `pins`, the system's roots are trusted.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct TrustFiles {
     pub ca: Option<PathBuf>,
     pub crl: Option<PathBuf>,
+    pub pins: Option<PathBuf>,
 }
 
 /// The certificates, CAs and CRLs that are kept from one plan to the next.
 pub struct Credentials {
     store: CertStore,
+    pub acme: Arc<Manager>,
+    /// This is false while the process is still root, which must not read what the serving user can write.
+    pub may_read_acme: bool,
+    /// The certificates that stand in for ACME names.
+    placeholders: HashMap<String, Arc<Certificate>>,
     /// The last good contents of CA, CRL and ticket key files. The store does the same for certificates.
     last_good: HashMap<PathBuf, Arc<Contents>>,
     /// A CA and a CRL can each be good and still not fit together.
@@ -60,6 +68,9 @@ impl Default for Credentials {
     fn default() -> Self {
         Self {
             store: CertStore::new(signer::wrap),
+            acme: Manager::new(signer::wrap),
+            may_read_acme: true,
+            placeholders: HashMap::new(),
             last_good: HashMap::new(),
             last_trusts: HashMap::new(),
             trust_stamps: HashMap::new(),
@@ -104,6 +115,8 @@ pub struct Loader<'a> {
     pub disk: &'a dyn Disk,
     pub load_mode: LoadMode,
     credentials: &'a mut Credentials,
+    acme_storage: Option<Storage>,
+    placeholders: HashMap<String, Arc<Certificate>>,
     lists: HashMap<SharedList<CertSource>, Certificates>,
     /// The values of `lists`, in the order of the configuration.
     in_order: Vec<Certificates>,
@@ -112,6 +125,8 @@ pub struct Loader<'a> {
     pub trusts: HashMap<TrustFiles, Arc<Trust>>,
     trust_stamps: TrustStamps,
     good_files: HashMap<PathBuf, Arc<Contents>>,
+    /// A message for each folder that holds no certificate yet.
+    pub empty_folders: Vec<String>,
     problems: BadFiles,
     warnings: Vec<String>,
 }
@@ -125,6 +140,8 @@ impl<'a> Loader<'a> {
             disk,
             load_mode,
             credentials,
+            acme_storage: acme::storage(config, load_mode == LoadMode::Check),
+            placeholders: HashMap::new(),
             lists: HashMap::new(),
             in_order: Vec::new(),
             choosers: HashMap::new(),
@@ -132,6 +149,7 @@ impl<'a> Loader<'a> {
             trusts: HashMap::new(),
             trust_stamps: HashMap::new(),
             good_files: HashMap::new(),
+            empty_folders: Vec::new(),
             problems: BadFiles::new(),
             warnings: Vec::new(),
         }
@@ -142,7 +160,8 @@ impl<'a> Loader<'a> {
         self.credentials.last_good = self.good_files;
         self.credentials.last_trusts = self.trusts;
         self.credentials.trust_stamps = self.trust_stamps;
-        let mut seen = HashSet::new();
+        let mut seen: HashSet<_> = self.placeholders.values().map(Arc::as_ptr).collect();
+        self.credentials.placeholders = self.placeholders;
         let mut logged = HashSet::new();
         let all = self.in_order.iter().flat_map(|certificates| certificates.iter());
         let certificates = all.filter(|certificate| seen.insert(Arc::as_ptr(certificate))).cloned().collect();
@@ -163,7 +182,7 @@ impl<'a> Loader<'a> {
 
     fn load(&mut self, sources: &[CertSource]) -> Result<Vec<Arc<Certificate>>> {
         let found = self.credentials.store.get(sources);
-        let is_fatal = found.certificates.is_empty()
+        let is_fatal = (found.certificates.is_empty() && !found.problems.is_empty())
             || found.problems.iter().any(|problem| match self.load_mode {
                 LoadMode::Check => true,
                 LoadMode::Load => !problem.in_folder,
@@ -176,7 +195,40 @@ impl<'a> Loader<'a> {
             self.skip(&problem.path, problem.message);
         }
         self.warnings.extend(found.warnings);
-        Ok(found.certificates)
+        self.warnings.extend_from_slice(&found.empty_folders);
+        self.empty_folders.extend(found.empty_folders);
+        let mut certificates = found.certificates;
+        for name in sources.iter().filter_map(CertSource::acme_name) {
+            certificates.push(self.acme_certificate(name)?);
+        }
+        Ok(certificates)
+    }
+
+    fn acme_certificate(&mut self, name: &str) -> Result<Arc<Certificate>> {
+        if let Some(storage) = self.acme_storage.as_ref().filter(|_| self.credentials.may_read_acme) {
+            match self.credentials.acme.certificate(storage, name) {
+                Ok(Some(certificate)) => return Ok(certificate),
+                Ok(None) if self.load_mode == LoadMode::Check => {
+                    self.warnings.push(format!("{name} has no certificate yet: the server will order one"));
+                }
+                Ok(None) => {}
+                Err(error) => self.warnings.push(format!("{error:#}")),
+            }
+        }
+        let known = self.placeholders.get(name).or(self.credentials.placeholders.get(name)).cloned();
+        let placeholder = known.map_or_else(|| acme::placeholder(name), Ok)?;
+        Ok(self.placeholders.entry(name.into()).or_insert(placeholder).clone())
+    }
+
+    pub fn acme_settings(&mut self, config: &Config) -> Result<Option<Arc<Settings>>> {
+        let Some((table, storage)) = config.acme.as_ref().zip(self.acme_storage.clone()) else { return Ok(None) };
+        let roots = match &table.ca {
+            Some(path) => self.parse(path, FileRole::CaBundle, certs::parse_certificates)?,
+            None => self.system_roots()?,
+        };
+        let key_file = table.external_account.as_ref().map(|account| &account.key_file);
+        let key = key_file.map(|path| self.parse(path, FileRole::Passphrase, parse_external_key)).transpose()?;
+        Ok(Some(acme::settings(config, table, storage, roots, key).into()))
     }
 
     fn skip(&mut self, path: &Path, problem: String) {
@@ -207,8 +259,8 @@ impl<'a> Loader<'a> {
         if let Some(policy) = self.policies.get(auth) {
             return Ok(policy.clone());
         }
-        let trust = self.trust(TrustFiles { ca: Some(auth.ca.clone()), crl: auth.crl.clone() })?;
-        let policy = Arc::new(ClientPolicy::new(auth.required, trust)?);
+        let trust = self.trust(TrustFiles { ca: auth.ca.clone(), crl: auth.crl.clone(), pins: auth.pins.clone() })?;
+        let policy = Arc::new(ClientPolicy::new(auth.required, trust, &auth.names)?);
         Ok(self.policies.entry(auth.clone()).or_insert(policy).clone())
     }
 
@@ -216,7 +268,7 @@ impl<'a> Loader<'a> {
         if let Some(trust) = self.trusts.get(&files) {
             return Ok(trust.clone());
         }
-        let paths: Vec<&PathBuf> = files.crl.iter().chain(&files.ca).collect();
+        let paths: Vec<&PathBuf> = files.crl.iter().chain(&files.ca).chain(&files.pins).collect();
         let stamps: Vec<_> = paths.iter().map(|path| self.disk.stamp(path).ok()).collect();
         if self.load_mode == LoadMode::FileChanged
             && let Some(last) = self.credentials.last_trusts.get(&files)
@@ -229,11 +281,18 @@ impl<'a> Loader<'a> {
         }
         let cas = match &files.ca {
             Some(path) => self.parse(path, FileRole::CaBundle, certs::parse_certificates)?,
+            None if files.pins.is_some() => Vec::new(),
             None => self.system_roots()?,
         };
         let crls = files.crl.as_ref().map(|path| self.parse(path, FileRole::Crl, certs::parse_crls)).transpose()?;
-        let trust = Trust::new(cas, crls.unwrap_or_default())
-            .with_context(|| paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" with "));
+        let pins = files.pins.as_ref().map(|path| self.parse(path, FileRole::CaBundle, certs::parse_certificates));
+        let trust = match pins.transpose()? {
+            Some(pins) if cas.is_empty() => Trust::pinned(None, pins),
+            Some(pins) => Trust::new(cas, crls.unwrap_or_default()).and_then(|chain| Trust::pinned(Some(chain), pins)),
+            None => Trust::new(cas, crls.unwrap_or_default()),
+        };
+        let trust =
+            trust.with_context(|| paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" with "));
         let trust = match (trust, self.credentials.last_trusts.get(&files).cloned(), paths.first()) {
             (Err(error), Some(last), Some(path)) if self.load_mode == LoadMode::FileChanged => {
                 self.skip(path, format!("{error:#}"));
@@ -249,11 +308,16 @@ impl<'a> Loader<'a> {
     }
 
     pub fn backend_credentials(&mut self, settings: &BackendTls) -> Result<BackendCredentials> {
-        let files = TrustFiles { ca: settings.ca.clone(), crl: settings.crl.clone() };
+        let files = TrustFiles { ca: settings.ca.clone(), crl: settings.crl.clone(), pins: settings.pins.clone() };
         let trust = settings.verify.then(|| self.trust(files)).transpose()?;
         let identity =
             settings.cert.as_ref().map(|source| self.certificates(&vec![source.clone()].into())).transpose()?;
-        let identity = identity.as_ref().map(|certificates| &certificates[0]);
+        ensure!(identity.as_ref().is_none_or(|list| !list.is_empty()), "{}", self.empty_folders.join("\n"));
+        let identity = identity.as_ref().map(|list| {
+            let now = SystemTime::now();
+            list.iter()
+                .fold(&list[0], |best, other| if other.renews(best) && other.is_valid_at(now) { other } else { best })
+        });
         if let Some(certificate) =
             identity.filter(|certificate| matches!(certificate.signing, certs::Signing::Token(_)))
         {
@@ -274,7 +338,7 @@ impl<'a> Loader<'a> {
         }
         ensure!(
             !self.credentials.system_roots.is_empty(),
-            "this system has no root certificates: install ca-certificates, or give backend_tls a ca"
+            "this system has no root certificates: install ca-certificates, or give backend_tls or [acme] a ca"
         );
         Ok(self.credentials.system_roots.clone())
     }

@@ -25,6 +25,8 @@ struct Entry<'a> {
     listener: &'a Listener,
     route: Option<&'a Route>,
     service: &'a Service,
+    /// The number of its required client policy, which all spellings of that policy share.
+    guard: Option<usize>,
 }
 
 /// A sample of the entries that reach one resource. It includes a bypass of any entry that has one.
@@ -37,12 +39,12 @@ struct Users<'a> {
 impl<'a> Users<'a> {
     /// Two different guards of each kind are enough, since any guard differs from one of them.
     fn add(&mut self, entry: Entry<'a>) {
-        let sample = match entry.guard() {
+        let sample = match entry.guard {
             Some(_) => self.guarded.entry(entry.listener).or_default(),
             None => &mut self.unguarded,
         };
         let same_kind = || sample.iter().filter(|other| other.tells_backend() == entry.tells_backend());
-        if same_kind().count() < 2 && same_kind().all(|other| other.guard() != entry.guard()) {
+        if same_kind().count() < 2 && same_kind().all(|other| other.guard != entry.guard) {
             sample.push(entry);
         }
     }
@@ -56,17 +58,27 @@ impl<'a> Users<'a> {
 /// Describes the first bypass, with the fix.
 pub fn find_auth_bypass(config: &Config) -> Option<String> {
     let mut entries: Vec<Entry<'_>> = config.listeners.iter().flat_map(Entry::all_of).collect();
-    entries.iter().find_map(|entry| entry.guard())?;
+    let mut as_written = HashMap::new();
+    let mut numbers = HashMap::new();
+    for entry in &mut entries {
+        entry.guard = entry.service.client_auth.as_ref().filter(|auth| auth.required).map(|auth| {
+            *as_written.entry(auth).or_insert_with(|| {
+                let next = numbers.len();
+                *numbers.entry(normalised(auth)).or_insert(next)
+            })
+        });
+    }
+    entries.iter().find_map(|entry| entry.guard)?;
     // Thousands of routes may inherit one target, and one route of each kind is enough.
     let mut kinds = HashSet::new();
-    entries.retain(|entry| kinds.insert((ptr::from_ref(entry.listener), entry.guard(), &entry.service.target)));
+    entries.retain(|entry| kinds.insert((ptr::from_ref(entry.listener), entry.guard, &entry.service.target)));
     let mut index: HashMap<Resource, Users<'_>> = HashMap::new();
     for &entry in &entries {
         for resource in entry.resources(config) {
             index.entry(resource).or_default().add(entry);
         }
     }
-    entries.into_iter().filter(|entry| entry.guard().is_some()).find_map(|guarded| {
+    entries.into_iter().filter(|entry| entry.guard.is_some()).find_map(|guarded| {
         let resources = guarded.resources(config);
         let mut users = resources.iter().flat_map(Resource::with_enclosing).filter_map(|it| index.get(&it));
         let open = users.find_map(|users| users.bypass_of(guarded))?;
@@ -85,14 +97,25 @@ pub fn find_auth_bypass(config: &Config) -> Option<String> {
     })
 }
 
+fn normalised(auth: &ClientAuth) -> ClientAuth {
+    let resolved = |path: &Option<PathBuf>| path.as_deref().map(addresses::resolved);
+    let mut names = auth.names.clone();
+    names.sort();
+    names.dedup();
+    ClientAuth {
+        ca: resolved(&auth.ca),
+        crl: resolved(&auth.crl),
+        pins: resolved(&auth.pins),
+        names,
+        required: auth.required,
+    }
+}
+
 impl<'a> Entry<'a> {
     fn all_of(listener: &'a Listener) -> impl Iterator<Item = Self> {
-        let routes = listener.routes.iter().map(move |it| Self { listener, route: Some(it), service: &it.service });
-        std::iter::once(Self { listener, route: None, service: &listener.service }).chain(routes)
-    }
-
-    fn guard(self) -> Option<&'a ClientAuth> {
-        self.service.client_auth.as_ref().filter(|auth| auth.required)
+        let routes =
+            listener.routes.iter().map(move |it| Self { listener, route: Some(it), service: &it.service, guard: None });
+        std::iter::once(Self { listener, route: None, service: &listener.service, guard: None }).chain(routes)
     }
 
     fn tells_backend(self) -> bool {
@@ -108,7 +131,7 @@ impl<'a> Entry<'a> {
     /// route look stricter than it is.
     fn bypasses(self, guarded: Self) -> bool {
         let is_weaker =
-            self.guard().is_none() || (ptr::eq(self.listener, guarded.listener) && self.guard() != guarded.guard());
+            self.guard.is_none() || (ptr::eq(self.listener, guarded.listener) && self.guard != guarded.guard);
         is_weaker && !(self.tells_backend() && guarded.tells_backend())
     }
 

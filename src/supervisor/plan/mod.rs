@@ -1,5 +1,6 @@
 //! Loads all that a configuration names. Nothing that serves is touched, so a plan can fail at no cost.
 
+mod acme;
 mod addresses;
 mod credentials;
 pub mod guards;
@@ -22,6 +23,7 @@ use self::credentials::{BackendCredentials, BadFiles, Credentials, Loader};
 use self::review::Review;
 use crate::config;
 use crate::config::{Backends, CertSource, ClientAuth, Config, Listener, Sessions, SharedList, Tls};
+use crate::pki::acme::{Manager, Settings as AcmeSettings};
 use crate::pki::certs::{Certificate, Chooser};
 use crate::service::coalescing::Coalescing;
 use crate::service::file_store::Secrets;
@@ -64,6 +66,7 @@ pub struct Plan {
     pub targets: Targets,
     pub certificates: Vec<Arc<Certificate>>,
     pub ticket_keys: Option<FileKeys>,
+    pub acme: Option<Arc<AcmeSettings>>,
     pub bad_files: BadFiles,
     pub warnings: Vec<String>,
     pub review: Review,
@@ -101,6 +104,15 @@ impl Planner {
         }
     }
 
+    pub fn acme(&self) -> &Arc<Manager> {
+        &self.credentials.acme
+    }
+
+    /// While this is off, plans have a placeholder for each ACME name.
+    pub fn allow_acme_storage(&mut self, is_allowed: bool) {
+        self.credentials.may_read_acme = is_allowed;
+    }
+
     pub fn plan(&mut self, config: &Config, disk: &dyn Disk, load_mode: LoadMode) -> Result<Plan> {
         addresses::check(config)?;
         let loader = Loader::new(&mut self.credentials, config, disk, load_mode);
@@ -123,6 +135,7 @@ impl Planner {
         self.sites = self.sites.max(sites);
         let ticket_keys =
             config.sessions.ticket_key_file.as_deref().map(|path| loader.ticket_keys(path)).transpose()?;
+        let acme = loader.acme_settings(config)?;
         let review = Review::of(config, &mut loader, SystemTime::now())?;
         let (certificates, bad_files, mut warnings) = loader.finish();
         warnings.extend(guards::find_auth_bypass(config));
@@ -134,7 +147,18 @@ impl Planner {
             self.registry.fill(group)?;
         }
         let has_new_groups = load_mode != LoadMode::FileChanged || !new_groups.is_empty();
-        Ok(Plan { listeners, groups, has_new_groups, targets, certificates, ticket_keys, bad_files, warnings, review })
+        Ok(Plan {
+            listeners,
+            groups,
+            has_new_groups,
+            targets,
+            certificates,
+            ticket_keys,
+            acme,
+            bad_files,
+            warnings,
+            review,
+        })
     }
 
     /// Records the plan that is now in force, and forgets what it does not use.
@@ -193,10 +217,9 @@ impl PlanBuilder<'_> {
         for route in &listener.routes {
             if route.names.is_empty() && route.protocols.is_empty() {
                 let certificates = self.loader.certificates(&route.service.certs)?;
-                routes.add(
-                    &certificates.iter().flat_map(|certificate| certificate.names.clone()).collect::<Vec<_>>(),
-                    &[],
-                );
+                let names: Vec<_> = certificates.iter().flat_map(|certificate| certificate.names.clone()).collect();
+                // A route with no names would claim every client. No client can agree on an empty protocol.
+                routes.add(&names, names.is_empty().then(String::new).as_slice());
             } else {
                 routes.add(&route.names, &route.protocols);
             }

@@ -31,9 +31,11 @@ impl Review {
     pub(super) fn of(config: &Config, loader: &mut Loader<'_>, now: SystemTime) -> Result<Self> {
         let mut review = Self::default();
         review.faults.extend(addresses::overlapping_listeners(config));
+        let mut serves_any = config.listeners.is_empty();
         for listener in &config.listeners {
-            review.listener(listener, loader)?;
+            serves_any |= review.listener(listener, loader)?;
         }
+        ensure!(serves_any, "{}", loader.empty_folders.join("\n"));
         for (files, trust) in &loader.trusts {
             review.trust(files, trust, now);
         }
@@ -41,7 +43,8 @@ impl Review {
         Ok(review)
     }
 
-    fn listener(&mut self, listener: &Listener, loader: &mut Loader<'_>) -> Result<()> {
+    /// Says whether the listener can serve, which it cannot while it has only empty folders.
+    fn listener(&mut self, listener: &Listener, loader: &mut Loader<'_>) -> Result<bool> {
         let place = format!("listener {}", listener.address);
         for service in listener.services() {
             if let Target::Backends(backends) = &service.target
@@ -50,17 +53,22 @@ impl Review {
                 self.tls13(&format!("backend_tls of {place}"), &tls.versions, &tls.ciphers);
             }
         }
-        let Some(tls) = &listener.tls else { return Ok(()) };
+        let Some(tls) = &listener.tls else { return Ok(true) };
         self.tls13(&place, &tls.versions, &tls.ciphers);
 
         let mut names = HashMap::new();
         let mut can_serve = false;
+        let mut has_certificates = false;
         for service in listener.services() {
             if !names.contains_key(&service.certs) {
                 let certificates = loader.certificates(&service.certs)?;
+                has_certificates |= !certificates.is_empty();
                 can_serve |= self.ciphers(&place, tls, &certificates);
                 names.insert(&service.certs, NameIndex::of(&certificates));
             }
+        }
+        if !has_certificates {
+            return Ok(false);
         }
         ensure!(can_serve || loader.load_mode == LoadMode::FileChanged, "{}", no_cipher(&place, "its certificates"));
         for route in &listener.routes {
@@ -71,7 +79,7 @@ impl Review {
                 ));
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     fn tls13(&mut self, place: &str, versions: &[Version], ciphers: &[Cipher]) {
@@ -111,7 +119,9 @@ impl Review {
         if let Some(file) = &files.ca {
             let has_valid = trust.cas().iter().any(|ca| ca.is_valid_at(now));
             for ca in trust.cas().iter().filter(|ca| !ca.is_valid_at(now)) {
-                let list = if has_valid { &mut self.warnings } else { &mut self.faults };
+                let is_replaced = trust.cas().iter().any(|other| other.subject == ca.subject && other.is_valid_at(now));
+                let is_needed = !ca.is_self_issued() && !is_replaced && ca.not_after < now;
+                let list = if has_valid && !is_needed { &mut self.warnings } else { &mut self.faults };
                 list.push(format!(
                     "{}: the CA {} is valid only from {} to {}, so its certificates are refused: replace it",
                     file.display(),
@@ -154,6 +164,9 @@ pub fn out_of_date(certificates: &[Arc<Certificate>], now: SystemTime) -> Vec<St
         let file = certificate.origin.display();
         if certificate.not_after < now {
             return Some(format!("{file}: the certificate has expired: renew or remove it"));
+        }
+        if certificate.issuer_expiry.is_some_and(|expiry| expiry < now) {
+            return Some(format!("{file}: the intermediate that issued it has expired: get the CA's current chain"));
         }
         let is_needed = !certificate.names.iter().all(|name| served.contains(name));
         (now < certificate.not_before && is_needed)

@@ -23,6 +23,8 @@ pub fn collect(config: &Config, certificates: &[Arc<Certificate>], disk: &dyn Di
         NamedPath::Certificate(source) => Some(source.cert.as_path()).filter(|path| is_folder(path)),
         NamedPath::Public(_) | NamedPath::Log(_) | NamedPath::Root(_) => None,
     }));
+    let acme_storage = config.acme.as_ref().map(|acme| config.outside_chroot(&acme.storage));
+    named.extend(acme_storage.as_deref());
     for path in named {
         if let Ok(stamp) = disk.stat_unwatched(path) {
             secrets.add_inode(stamp.inode());

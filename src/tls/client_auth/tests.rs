@@ -6,6 +6,15 @@ use super::*;
 use crate::pki::certs::samples::Sample;
 
 fn crl(ca: &Sample, revoked: &[&Sample], last_year: i32) -> CertificateRevocationListDer<'static> {
+    numbered_crl(ca, revoked, last_year, 1)
+}
+
+fn numbered_crl(
+    ca: &Sample,
+    revoked: &[&Sample],
+    last_year: i32,
+    number: u64,
+) -> CertificateRevocationListDer<'static> {
     let entry = |sample: &&Sample| RevokedCertParams {
         serial_number: CertInfo::parse(&sample.der()).unwrap().serial.into(),
         revocation_time: date_time_ymd(2001, 1, 1),
@@ -15,7 +24,7 @@ fn crl(ca: &Sample, revoked: &[&Sample], last_year: i32) -> CertificateRevocatio
     let params = CertificateRevocationListParams {
         this_update: date_time_ymd(2001, 1, 1),
         next_update: date_time_ymd(last_year, 1, 1),
-        crl_number: 1.into(),
+        crl_number: number.into(),
         issuing_distribution_point: None,
         revoked_certs: revoked.iter().map(entry).collect(),
         key_identifier_method: KeyIdMethod::Sha256,
@@ -25,7 +34,7 @@ fn crl(ca: &Sample, revoked: &[&Sample], last_year: i32) -> CertificateRevocatio
 
 fn policy(cas: &[&Sample], crls: &[CertificateRevocationListDer<'static>]) -> ClientPolicy {
     let trust = Trust::new(cas.iter().map(|ca| ca.der()).collect(), crls.to_vec()).unwrap();
-    ClientPolicy::new(true, trust.into()).unwrap()
+    ClientPolicy::new(true, trust.into(), &[]).unwrap()
 }
 
 fn verdict(policy: &ClientPolicy, chain: &[&Sample]) -> String {
@@ -114,6 +123,53 @@ fn the_digest_follows_content_and_not_order() {
     let with_crl = policy(&[&one, &two], &[crl(&one, &[], 3000)]);
     assert_eq!(date(with_crl.expires.unwrap()).to_string(), "3000-01-01T00:00:00Z");
     let optional =
-        ClientPolicy::new(false, Trust::new(vec![one.der(), two.der()], Vec::new()).unwrap().into()).unwrap();
+        ClientPolicy::new(false, Trust::new(vec![one.der(), two.der()], Vec::new()).unwrap().into(), &[]).unwrap();
     assert!([with_crl, optional, policy(&[&one], &[])].iter().all(|other| other.digest != plain.digest));
+}
+
+#[test]
+fn the_list_with_the_highest_number_decides_the_expiry() {
+    let ca = Sample::authority("CA");
+    for (years, expected) in [([3000, 2002], "expired at 2002"), ([2002, 3000], "accepted")] {
+        let lists = [numbered_crl(&ca, &[], years[0], 1), numbered_crl(&ca, &[], years[1], 2)];
+        assert!(verdict(&policy(&[&ca], &lists), &[&ca.issue(&["client"])]).contains(expected));
+    }
+}
+
+#[test]
+fn only_the_named_clients_get_in() {
+    let ca = Sample::authority("CA");
+    let names = ["alice", "*.ops.test", "spiffe://test/billing"].map(String::from);
+    let named = ClientPolicy::new(true, Trust::new(vec![ca.der()], Vec::new()).unwrap().into(), &names).unwrap();
+    let with = |common_name: &str, uri: &str| {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(rcgen::DnType::CommonName, common_name);
+        params.subject_alt_names.push(rcgen::SanType::URI(uri.try_into().unwrap()));
+        ca.sign(params)
+    };
+    for client in [with("alice", "a:b"), with("bob", "spiffe://test/billing"), ca.issue(&["A.Ops.test"])] {
+        assert_eq!(verdict(&named, &[&client]), "accepted");
+    }
+    let hosts = ["ops.test", "a.b.ops.test", "xops.test"].map(|name| ca.issue(&[name]));
+    for client in hosts.into_iter().chain([with("Alice", "a:b"), with("spiffe://test/billing", "spiffe://test/b")]) {
+        assert!(verdict(&named, &[&client]).contains("client_names"));
+    }
+    assert_ne!(named.digest, policy(&[&ca], &[]).digest);
+}
+
+#[test]
+fn a_pin_admits_only_its_own_certificate() {
+    let ca = Sample::authority("CA");
+    let pinned = ca.sign(Sample::authority_params("Pinned"));
+    let client = ca.issue(&["client"]);
+    let pin = |chain| {
+        ClientPolicy::new(true, Trust::pinned(chain, vec![pinned.der(), client.der()]).unwrap().into(), &[]).unwrap()
+    };
+    assert_eq!(verdict(&pin(None), &[&client]), "accepted");
+    for other in [ca.issue(&["client"]), pinned.issue(&["client"])] {
+        assert!(verdict(&pin(None), &[&other, &pinned]).contains("pinned"));
+    }
+    let revoking = Trust::new(vec![ca.der()], vec![crl(&ca, &[&client], 3000)]).unwrap();
+    assert!(verdict(&pin(Some(revoking)), &[&client]).contains("revoked"));
+    assert_ne!(pin(None).digest, policy(&[&pinned, &client], &[]).digest);
 }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
-use crate::pki::trust::{Purpose, Trust, blame_key};
+use crate::pki::trust::{Purpose, Trust, names, proof};
 use crate::pki::x509::ALGORITHMS;
 
 /// The list of acceptable CAs has a length of 16 bits. With an empty one, a client sends what it has.
@@ -19,16 +18,18 @@ const MAX_HINTS: usize = 60_000;
 pub struct Verifier {
     required: bool,
     trust: Arc<Trust>,
+    /// If there are any, the client must have one of them.
+    names: Vec<String>,
     hints: Vec<DistinguishedName>,
 }
 
 impl Verifier {
-    pub fn new(required: bool, trust: Arc<Trust>) -> Self {
+    pub fn new(required: bool, trust: Arc<Trust>, names: Vec<String>) -> Self {
         let mut hints: Vec<DistinguishedName> = trust.cas().iter().map(|ca| ca.subject.der.clone().into()).collect();
         if trust.cas().iter().map(|ca| ca.subject.der.len() + 2).sum::<usize>() > MAX_HINTS {
             hints.clear();
         }
-        Self { required, trust, hints }
+        Self { required, trust, names, hints }
     }
 }
 
@@ -48,6 +49,9 @@ impl ClientCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         self.trust.verify(leaf, intermediates, Purpose::Client, now)?;
+        if !self.names.is_empty() {
+            names::check_client(leaf, &self.names)?;
+        }
         Ok(ClientCertVerified::assertion())
     }
 
@@ -57,7 +61,7 @@ impl ClientCertVerifier for Verifier {
         cert: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, cert, signature, &ALGORITHMS).map_err(|error| blame_key(error, cert))
+        proof::tls12(message, cert, signature)
     }
 
     fn verify_tls13_signature(
@@ -66,7 +70,7 @@ impl ClientCertVerifier for Verifier {
         cert: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, cert, signature, &ALGORITHMS).map_err(|error| blame_key(error, cert))
+        proof::tls13(message, cert, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

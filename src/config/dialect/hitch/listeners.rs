@@ -107,7 +107,7 @@ impl Settings<'_> {
         }
         let tls = BackendTls {
             verify: check.is_some(),
-            ca: check.map(|check| check.ca),
+            ca: check.and_then(|check| check.ca),
             versions: tls.versions,
             ciphers: tls.ciphers,
             ..BackendTls::default()
@@ -167,7 +167,13 @@ fn client_auth(scopes: [&Verify; 3]) -> Result<Option<ClientAuth>> {
     };
     match scopes.iter().find_map(|scope| scope.ca.clone()) {
         _ if *demand == VerifyMode::None => Ok(None),
-        Some(ca) => Ok(Some(ClientAuth { ca, crl: None, required: *demand == VerifyMode::Required })),
+        Some(ca) => Ok(Some(ClientAuth {
+            ca: Some(ca),
+            crl: None,
+            pins: None,
+            names: Vec::new(),
+            required: *demand == VerifyMode::Required,
+        })),
         None => Err(setting.error("this needs a CA: add client-verify-ca = \"clients.pem\"")),
     }
 }

@@ -101,9 +101,13 @@ impl<'a> Options<'a> {
             "protocol" => lacks("Ringbolt starts TLS at once, with no STARTTLS, CONNECT or SOCKS"),
             "verifychain" => {
                 self.verify_chain = if_on()?;
-                self.require_cert = self.verify_chain.or(self.require_cert.filter(|by| key(by) != "verifychain"));
+                self.require_cert =
+                    self.verify_chain.or(self.require_cert.filter(|by| key(by) != "verifychain")).or(self.verify_peer);
             }
-            "verifypeer" => self.verify_peer = if_on()?,
+            "verifypeer" => {
+                self.verify_peer = if_on()?;
+                self.require_cert = self.require_cert.filter(|by| key(by) != "verifypeer").or(self.verify_peer);
+            }
             "requirecert" => self.require_cert = if_on()?,
             "verify" => {
                 let level = setting.number(0..=4)?;
@@ -229,23 +233,27 @@ impl<'a> Options<'a> {
     pub fn unsupported_settings(&self) -> Vec<(&'a Setting, &'static str)> {
         let mut unsupported_settings = self.unsupported.clone();
         unsupported_settings
-            .extend(self.verify_peer.map(|by| (by, "Ringbolt verifies chains, and pins no certificate")));
-        unsupported_settings
             .extend(self.proxy.filter(|_| self.client).map(|by| (by, "only a server can send a PROXY header")));
         for (_, pattern, setting) in self.masters() {
             if rustls::pki_types::DnsName::try_from(pattern.strip_prefix("*.").unwrap_or(pattern)).is_err() {
                 unsupported_settings.push((setting, "a route takes a whole name, or *. and a domain"));
             }
         }
-        if self.verify_chain.is_none() {
-            let unverified = self.require_cert.filter(|_| !self.client && self.verify_peer.is_none());
+        if self.verifies().is_none() {
+            let unverified = self.require_cert.filter(|_| !self.client);
             unsupported_settings
                 .extend(unverified.map(|by| (by, "Ringbolt cannot require a certificate and not verify it")));
             return unsupported_settings;
         }
         for &check in &self.checks {
             let cause = match key(check).as_str() {
-                "capath" if self.client && Path::new(&check.value) == Path::new(SYSTEM_ROOTS) => continue,
+                "capath"
+                    if self.client
+                        && self.verify_peer.is_none()
+                        && Path::new(&check.value) == Path::new(SYSTEM_ROOTS) =>
+                {
+                    continue;
+                }
                 "capath" | "caengine" => "the CAs must be in one file, named by CAfile",
                 "crlpath" => "the lists must be in one file, named by CRLfile",
                 "ocsp" | "ocspaia" => "Ringbolt checks revocation only by CRLfile",
@@ -269,7 +277,7 @@ impl<'a> Options<'a> {
         });
         let ca = self.check("cafile").and_then(Setting::path);
         let crl = self.check("crlfile").and_then(Setting::path);
-        match self.verify_chain {
+        match self.verifies() {
             Some(by) if ca.is_none() && self.check("capath").is_none() => {
                 return Err(by.error("this needs a CA: add CAfile"));
             }
@@ -278,6 +286,12 @@ impl<'a> Options<'a> {
                 self.checks.iter().for_each(|check| notes.add(check, "dropped: it does nothing without verifyChain"))
             }
         }
+        let pins = self.verify_peer.and(ca.clone());
+        // A CRL can be checked only along a chain.
+        let ca = ca.filter(|_| self.verify_chain.is_some() || crl.is_some());
+        if let Some(by) = self.verify_peer {
+            notes.add(by, "the whole certificate is pinned, not only its key: add a renewed one to the file");
+        }
         if self.client {
             if let Some(curves) = &self.algorithms.curves {
                 notes.add(curves, "dropped: a backend is offered every curve that Ringbolt has");
@@ -285,15 +299,21 @@ impl<'a> Options<'a> {
             if let (Some(_), Some(folder)) = (&ca, self.check("capath")) {
                 notes.add(folder, "dropped: only CAfile is trusted");
             }
-            let verify = self.verify_chain.is_some();
+            let verify = self.verifies().is_some();
             let name = self.backend_name(notes);
             let versions = algorithms.versions;
             let ciphers = algorithms.ciphers;
-            backends.tls = Some(BackendTls { verify, ca, crl, name, cert, alpn: Vec::new(), versions, ciphers });
+            backends.tls = Some(BackendTls { verify, ca, crl, pins, name, cert, alpn: Vec::new(), versions, ciphers });
             return Ok((Service::new(Vec::new(), Target::Backends(backends)), None));
         }
         let cert = cert.ok_or_else(|| self.header.error("this server has no certificate: add cert"))?;
-        let client_auth = ca.map(|ca| ClientAuth { ca, crl, required: self.require_cert.is_some() });
+        let client_auth = self.verifies().map(|_| ClientAuth {
+            ca,
+            crl,
+            pins,
+            names: Vec::new(),
+            required: self.require_cert.is_some(),
+        });
         let tls = Tls {
             versions: algorithms.versions,
             ciphers: algorithms.ciphers,
@@ -304,9 +324,14 @@ impl<'a> Options<'a> {
         Ok((Service { client_auth, ..Service::new(vec![cert], Target::Backends(backends)) }, Some(tls)))
     }
 
+    /// Returns the setting that switches verification on.
+    fn verifies(&self) -> Option<&'a Setting> {
+        self.verify_chain.or(self.verify_peer)
+    }
+
     /// Returns the last value of a verification key, if verification is on.
     fn check(&self, name: &str) -> Option<&'a Setting> {
-        self.verify_chain.and(self.checks.iter().copied().rfind(|check| key(check) == name))
+        self.verifies().and(self.checks.iter().copied().rfind(|check| key(check) == name))
     }
 
     fn ordered_backends(&self, notes: &mut Notes) -> Result<Backends> {
@@ -325,15 +350,14 @@ impl<'a> Options<'a> {
 
     /// Ringbolt sends and verifies one name, where stunnel has one setting for each.
     fn backend_name(&self, notes: &mut Notes) -> Option<String> {
-        let is_name =
-            |check: &&&Setting| self.verify_chain.is_some() && ["checkhost", "checkip"].contains(&&*key(check));
+        let is_name = |check: &&&Setting| self.verifies().is_some() && ["checkhost", "checkip"].contains(&&*key(check));
         let checked: Vec<_> = self.checks.iter().filter(is_name).collect();
         let names: Vec<_> = checked.iter().copied().chain(self.sni.last()).collect();
         let name = names.first().map(|setting| setting.text().into_owned()).filter(|name| !name.is_empty());
         for other in names.iter().filter(|other| Some(&*other.text()) != name.as_deref()) {
             notes.add(other, format!("dropped: the name sent is {}", name.as_deref().unwrap_or("the backend's own")));
         }
-        if let Some(by) = self.verify_chain.filter(|_| checked.is_empty()) {
+        if let Some(by) = self.verify_chain.filter(|_| checked.is_empty() && self.verify_peer.is_none()) {
             notes.add(by, "the backend's name is now verified too: if it differs, set name in backend_tls");
         }
         name

@@ -62,7 +62,13 @@ fn services_become_listeners_and_routes() {
     let [api] = &web.routes[..] else { panic!() };
     assert_eq!(api.names, ["api.example.com"]);
     assert_eq!((cert_names(&api.service), backends(&api.service).send_proxy), (vec!["api.crt"], None));
-    let required = ClientAuth { ca: "/ca.pem".into(), crl: Some("/crl.pem".into()), required: true };
+    let required = ClientAuth {
+        ca: Some("/ca.pem".into()),
+        crl: Some("/crl.pem".into()),
+        pins: None,
+        names: Vec::new(),
+        required: true,
+    };
     assert_eq!(api.service.client_auth, Some(required));
 
     let tls = backends(&out.service).tls.as_ref().unwrap();
@@ -73,8 +79,6 @@ fn services_become_listeners_and_routes() {
 #[test]
 fn a_service_never_runs_with_less_protection() {
     for line in [
-        "verifyPeer = yes",
-        "verify = 3",
         "checkHost = a",
         "checkEmail = a",
         "OCSPaia = yes",
@@ -154,4 +158,13 @@ fn damaged_files_give_their_line() {
             assert!(error.to_string().starts_with("stunnel.conf:"), "{error}");
         }
     });
+}
+
+#[test]
+fn a_pinned_peer_is_required_and_keeps_its_chain_check() {
+    for (line, has_ca) in [("verifyPeer = yes", false), ("verify = 4", false), ("verify = 3", true)] {
+        let text = format!("[a]\naccept = 1\nconnect = 2\ncert = /a.pem\nCAfile = /peers.pem\n{line}\n");
+        let auth = load(text).unwrap().config.listeners.remove(0).service.client_auth.unwrap();
+        assert_eq!((auth.pins, auth.ca.is_some(), auth.required), (Some("/peers.pem".into()), has_ca, true));
+    }
 }

@@ -47,7 +47,14 @@ fn route(route: &Route, mut inherited: ServiceKeys) -> Result<RouteTable> {
     } else if route.names.is_empty() {
         inherited.certs = None;
     }
-    Ok(RouteTable { names: route.names.clone(), service: service(&route.service)?.without(&inherited) })
+    let mut own = service(&route.service)?;
+    if route.service.client_auth.is_some() {
+        // An empty path keeps the route from inheriting a file that it does not have.
+        own.client_ca = own.client_ca.or(inherited.client_ca.as_ref().map(|_| String::new()));
+        own.client_crl = own.client_crl.or(inherited.client_crl.as_ref().map(|_| String::new()));
+        own.client_pins = own.client_pins.or(inherited.client_pins.as_ref().map(|_| String::new()));
+    }
+    Ok(RouteTable { names: route.names.clone(), service: own.without(&inherited) })
 }
 
 table!(TransportKeys {
@@ -112,6 +119,7 @@ table!(ServiceKeys {
     client_verify: &'static str,
     client_ca: String,
     client_crl: String,
+    client_pins: String,
 });
 
 /// Spells out every "off" too, since a route must undo what it does not want from its listener.
@@ -131,7 +139,8 @@ fn service(service: &Service) -> Result<ServiceKeys> {
     keys.client_verify = Some("none");
     if let Some(auth) = &service.client_auth {
         keys.client_verify = Some(if auth.required { "required" } else { "optional" });
-        keys.client_ca = Some(absolute(&auth.ca)?);
+        keys.client_ca = optional_path(&auth.ca)?;
+        keys.client_pins = optional_path(&auth.pins)?;
         keys.client_crl = optional_path(&auth.crl)?;
     }
     Ok(keys)
@@ -196,6 +205,7 @@ table!(BackendTlsKeys {
     verify: bool,
     ca: String,
     crl: String,
+    pins: String,
     name: String,
     cert: Form<String, CertKeys>,
     alpn: Vec<String>,
@@ -208,6 +218,7 @@ fn backend_tls(tls: &BackendTls) -> Result<BackendTlsKeys> {
         verify: Some(tls.verify),
         ca: optional_path(&tls.ca)?,
         crl: optional_path(&tls.crl)?,
+        pins: optional_path(&tls.pins)?,
         name: tls.name.clone(),
         cert: tls.cert.as_ref().map(cert).transpose()?,
         alpn: Some(tls.alpn.clone()),

@@ -108,6 +108,8 @@ impl Job<'_> {
         let material = &main.material;
         if !material.has_certificates() {
             ensure!(material.secrets.is_empty(), "{file}: it holds a key but no certificate: add the certificate");
+            let is_json = main.path.extension().is_some_and(|ending| ending == "json");
+            ensure!(!is_json, "{file}: it is JSON: if it is Traefik's, export it with traefik-certs-dumper");
             return Err(anyhow!("{file}: it holds no certificate: give a PEM, DER or PKCS#12 file that has one"));
         }
         let passphrase = passphrase_file(self.source).map(|path| self.passphrases[path].as_ref());

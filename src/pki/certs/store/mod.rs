@@ -21,7 +21,7 @@ pub use self::file::Reread;
 use self::file::{Job, LoadedFile, Outcome};
 use super::assemble::Wrap;
 use super::key::unreadable;
-use super::layout::SourceScan;
+use super::layout::{self, SourceScan};
 use crate::config::CertSource;
 use crate::pki::certs::certificate::Certificate;
 use crate::pki::x509::date;
@@ -48,6 +48,8 @@ pub struct Found {
     pub certificates: Vec<Arc<Certificate>>,
     pub problems: Vec<Problem>,
     pub warnings: Vec<String>,
+    /// A message for each folder that holds nothing yet, which stops nothing if something else can be served.
+    pub empty_folders: Vec<String>,
 }
 
 /// A file or folder that cannot be loaded.
@@ -89,7 +91,7 @@ impl CertStore {
         let mut outcomes = in_parallel(&jobs, Job::run).into_iter();
         for (&source, scan) in sources.iter().zip(&scans) {
             let entry = self.entries.entry(source.clone()).or_default();
-            entry.update(source, scan, outcomes.by_ref().take(scan.cert_files.len()));
+            entry.update(source, scan, disk, outcomes.by_ref().take(scan.cert_files.len()));
         }
     }
 
@@ -99,6 +101,7 @@ impl CertStore {
         for entry in sources.iter().filter_map(|source| self.entries.get(source)) {
             all.certificates.extend_from_slice(&entry.found.certificates);
             all.problems.extend_from_slice(&entry.found.problems);
+            all.empty_folders.extend_from_slice(&entry.found.empty_folders);
             all.warnings.extend_from_slice(&entry.found.warnings);
         }
         all
@@ -118,7 +121,13 @@ impl CertStore {
 }
 
 impl SourceEntry {
-    fn update(&mut self, source: &CertSource, scan: &SourceScan, outcomes: impl Iterator<Item = Outcome>) {
+    fn update(
+        &mut self,
+        source: &CertSource,
+        scan: &SourceScan,
+        disk: &dyn Disk,
+        outcomes: impl Iterator<Item = Outcome>,
+    ) {
         self.is_in_use = true;
         let before = std::mem::take(&mut self.files);
         let mut found = Found::default();
@@ -136,8 +145,14 @@ impl SourceEntry {
         }
         if self.files.is_empty() && found.problems.iter().all(|problem| problem.in_folder) {
             let folder = source.cert.display();
-            let message = format!("{folder}: this folder holds no usable certificate: add one, with its private key");
-            found.problems.push(Problem { path: source.cert.clone(), message, in_folder: false });
+            let advice = layout::advice(&source.cert, disk);
+            let fix = advice.as_deref().unwrap_or("add one, with its private key");
+            let message = format!("{folder}: this folder holds no usable certificate: {fix}");
+            if found.problems.is_empty() && advice.is_none() {
+                found.empty_folders.push(message);
+            } else {
+                found.problems.push(Problem { path: source.cert.clone(), message, in_folder: false });
+            }
         }
         found.certificates.extend(self.distinct().into_iter().cloned());
         let now = SystemTime::now();

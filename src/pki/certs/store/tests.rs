@@ -120,3 +120,42 @@ fn a_large_folder_keeps_its_order() {
     }
     assert_eq!(names(&fixture.load("d")), expected);
 }
+
+#[test]
+fn the_folders_of_acme_clients_load_without_a_problem() {
+    let layouts: [(&str, &str, &[&str]); 6] = [
+        ("a/fullchain.pem", "a/privkey.pem", &["a/fullchain-1700000000.pem", "a/cert-1700000000.pem", "a/ocsp.der"]),
+        ("a_ecc/fullchain.cer", "a_ecc/a.test.key", &["a_ecc/a.test.conf", "dnsapi/dns_a.sh"]),
+        ("certificates/a.test.crt", "certificates/a.test.key", &["certificates/a.test.pfx"]),
+        ("tls.crt", "tls.key", &["keystore.p12", "truststore.p12", "keystore.jks"]),
+        ("a/pubcert.pem", "a/privkey.pem", &["a/md.json"]),
+        ("a.test/a.test.crt", "a.test/a.test.key", &["a.test/a.test.json"]),
+    ];
+    for (certificate, key, others) in layouts {
+        let mut fixture = Fixture::new();
+        let site = fixture.authority.issue(&["a.test"]);
+        fixture.write(certificate, site.certificate_pem());
+        fixture.write(key, site.key.serialize_pem());
+        for other in others {
+            fixture.write(other, "-----BEGIN CERTIFICATE-----");
+        }
+        let found = fixture.load("");
+        assert_eq!((names(&found), found.problems.len()), (vec!["a.test"], 0), "{found:?}");
+    }
+}
+
+#[test]
+fn a_folder_that_is_too_high_names_the_right_one() {
+    for (file, advice) in [
+        ("live/a/fullchain.pem", "/live instead"),
+        ("certificates/ca/a/a.crt", "/certificates/ca instead"),
+        ("ca/a/a.crt", "/ca instead"),
+        ("acme.json", "traefik-certs-dumper"),
+    ] {
+        let mut fixture = Fixture::new();
+        fixture.write(file, "");
+        fixture.write("keys/0000_key.pem", fixture.authority.key.serialize_pem());
+        let found = fixture.load("");
+        assert!(found.problems[0].message.contains(advice), "{found:?}");
+    }
+}

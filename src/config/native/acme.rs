@@ -1,0 +1,45 @@
+//! Turns the `[acme]` table into [`Acme`], once the listeners have been read.
+
+use std::path::Path;
+
+use toml::Spanned;
+
+use super::error::ConfigError;
+use super::schema;
+use crate::config::{Acme, AcmeChallenge, Config, ExternalAccount};
+
+const TERMS: &str = "ordering certificates needs your agreement to the CA's terms: add accept_terms = true to [acme]";
+
+/// Returns `None` if no listener or route has a name to order.
+pub fn read(table: Option<Spanned<schema::Acme>>, config: &Config, folder: &Path) -> Result<Option<Acme>, ConfigError> {
+    if config.acme_names().is_empty() {
+        return Ok(None);
+    }
+    let table = table.ok_or_else(|| ConfigError { span: None, cause: TERMS.into() })?;
+    let at = ConfigError::at(table.span());
+    settings(table.into_inner(), config, folder).map(Some).map_err(at)
+}
+
+fn settings(table: schema::Acme, config: &Config, folder: &Path) -> Result<Acme, String> {
+    if table.accept_terms != Some(true) {
+        return Err(TERMS.into());
+    }
+    if table.challenge == Some(AcmeChallenge::Http) && !config.has_plain_redirect() {
+        return Err("http-01 needs a listener on port 80 with tls = false and redirect = \"https\": add one".into());
+    }
+    let external_account = match (table.eab_key_id, table.eab_key_file) {
+        (Some(key_id), Some(file)) => Some(ExternalAccount { key_id, key_file: folder.join(file) }),
+        (None, None) => None,
+        _ => return Err("eab_key_id and eab_key_file belong together: set both".into()),
+    };
+    let default = Acme::default();
+    Ok(Acme {
+        directory: table.directory.map_or(default.directory, |directory| directory.0),
+        email: table.email.map(|email| email.0.0),
+        ca: table.ca.map(|path| folder.join(path)),
+        storage: table.storage.map_or(default.storage, |path| folder.join(path)),
+        profile: table.profile.map(|profile| profile.0.0),
+        challenge: table.challenge,
+        external_account,
+    })
+}

@@ -1,0 +1,24 @@
+//! Looks up the answers to ACME challenges. A worker reads the storage, so the shard goes on serving meanwhile.
+
+use rustls::sign::CertifiedKey;
+
+use super::connection::Connection;
+use crate::pki::acme::Challenges;
+use crate::runtime::deadline::Deadline;
+
+/// The storage has a lane of its own, so that it and the served folders cannot hold each other up.
+const LANE: u64 = u64::MAX;
+
+pub async fn tls_answer(connection: &Connection, challenges: &Challenges, name: &str) -> Option<CertifiedKey> {
+    let challenges = challenges.clone();
+    let name = name.to_owned();
+    on_worker(connection, &connection.deadline, move || challenges.tls_answer(&name)).await
+}
+
+async fn on_worker<T: Send + 'static>(
+    connection: &Connection,
+    deadline: &Deadline,
+    look_up: impl FnOnce() -> Option<T> + Send + 'static,
+) -> Option<T> {
+    deadline.race(connection.shard.process.disk.run(LANE, look_up)).await.ok()?.ok()?
+}

@@ -1,0 +1,41 @@
+//! Gives a plan its ACME certificates and settings. Nothing here contacts a CA.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustls::pki_types::CertificateDer;
+
+use crate::config::{Acme, AcmeChallenge, Config};
+use crate::pki::acme::{Settings, Storage};
+use crate::pki::certs::Certificate;
+use crate::sys::disk::Contents;
+
+/// Returns the storage as the serving process sees it, or as `check` does if it `is_outside` the chroot.
+pub fn storage(config: &Config, is_outside: bool) -> Option<Storage> {
+    let acme = config.acme.as_ref()?;
+    let outside = config.outside_chroot(&acme.storage);
+    Some(Storage::new(&if is_outside { outside } else { config.inside_chroot(&outside) }, &acme.directory))
+}
+
+pub fn settings(
+    config: &Config,
+    acme: &Acme,
+    storage: Storage,
+    roots: Vec<CertificateDer<'static>>,
+    external_key: Option<Contents>,
+) -> Settings {
+    let challenges = match acme.challenge {
+        Some(challenge) => vec![challenge],
+        None if config.has_plain_redirect() => vec![AcmeChallenge::TlsAlpn, AcmeChallenge::Http],
+        None => vec![AcmeChallenge::TlsAlpn],
+    };
+    Settings { config: acme.clone(), storage, names: config.acme_names(), challenges, roots, external_key }
+}
+
+/// Stands in until a name has its certificate, so that its route exists. It counts as expired, so any other
+/// certificate for the name is preferred.
+pub fn placeholder(name: &str) -> Result<Arc<Certificate>> {
+    let mut certificate = Certificate::self_signed(&[name])?;
+    certificate.not_after = certificate.not_before;
+    Ok(certificate.into())
+}
