@@ -153,3 +153,30 @@ fn a_certificate_is_compressed_for_a_client_that_asks() {
         assert!(received(&[decompressor]) < plain - 2000);
     }
 }
+
+/// A client that holds another server's ticket sends early data that we cannot decrypt (RFC 8446, section 4.2.10).
+#[test]
+fn early_data_for_another_server_is_skipped_however_it_is_split() {
+    let issued = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+    let builder = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let mut config = builder.with_single_cert(vec![issued.cert.der().clone()], issued.signing_key.into()).unwrap();
+    config.max_early_data_size = 16_000;
+    let other = Backend::new();
+    let mut offer = Offer::new();
+    offer.config.enable_early_data = true;
+    let mut first = offer.over(std::net::TcpStream::connect(other.address()).unwrap());
+    let mut served = rustls::StreamOwned::new(rustls::ServerConnection::new(config.into()).unwrap(), other.accept());
+    let serving = std::thread::spawn(move || served.write_all(b"!").map(|()| served));
+    first = first.handshake().unwrap();
+    first.read_exact(&mut [0]).unwrap();
+    serving.join().unwrap().unwrap();
+
+    let backend = EchoBackend::new();
+    let server = Ringbolt::start("", &backend.setting());
+    let mut client = offer.over(std::net::TcpStream::connect(server.address()).unwrap());
+    for _ in 0..2000 {
+        client.tls.early_data().unwrap().write_all(b"early").unwrap();
+    }
+    client.handshake().unwrap().echo(b"served");
+}

@@ -14,10 +14,7 @@ use rustix::io::Errno;
 use socket2::{SockRef, Socket};
 
 use super::scrape::Status as State;
-use crate::http::Status;
-use crate::http::request;
-use crate::http::request::Request;
-use crate::service::files::reply;
+use crate::http::{Request, Response, Status};
 use crate::sys::timed::Timed;
 
 const MAX_CLIENTS: usize = 16;
@@ -97,19 +94,19 @@ fn serve_client(mut client: Timed, state: &State) -> io::Result<()> {
             0 => return Ok(()),
             count => received.extend_from_slice(&buffer[..count]),
         }
-        match request::parse(&received) {
+        match Request::parse(&received) {
             Ok(None) => {}
-            Ok(Some(request)) => respond(&Request { keep_alive: false, ..request }, state, &mut answer),
-            Err(status) => drop(reply::refuse(&Request::default(), status, &mut answer)),
+            Ok(Some((request, _))) => answer = respond(&request, state),
+            Err(status) => answer = Response::last_with_text(&Request::default(), status, "text/plain", status.text),
         }
     }
     client.write_all(&answer)
 }
 
-fn respond(request: &Request<'_>, state: &State, out: &mut Vec<u8>) {
-    let mut text = |status, kind, text: &str| reply::with_text(request, status, "", kind, text, out);
+fn respond(request: &Request, state: &State) -> Vec<u8> {
+    let text = |status, kind, text: &str| Response::last_with_text(request, status, kind, text);
     match request.target.split('?').next() {
-        _ if !request.is_read() => drop(reply::refuse(request, Status::METHOD_NOT_ALLOWED, out)),
+        _ if !request.is_read() => text(Status::METHOD_NOT_ALLOWED, "text/plain", "use GET\n"),
         Some("/metrics") => text(Status::OK, "text/plain; version=0.0.4; charset=utf-8", &state.render()),
         Some("/healthz") => text(Status::OK, "text/plain", "alive\n"),
         Some("/readyz") if state.is_ready.load(Ordering::Relaxed) => text(Status::OK, "text/plain", "ready\n"),

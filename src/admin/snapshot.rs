@@ -136,6 +136,7 @@ fn describe_target(service: &Service) -> String {
             shown.join(", ")
         }
         Target::Files(files) => format!("files in {}", files.root.display()),
+        Target::Redirect(base) => format!("a redirect to {}", base.as_deref().unwrap_or("https")),
         Target::Welcome => "the test page".into(),
         Target::Refuse => "refused".into(),
     }

@@ -22,6 +22,8 @@ pub struct Listener {
     pub accept_proxy: bool,
     /// Who may send a PROXY header.
     pub trusted_proxies: Vec<IpNet>,
+    /// Whose `X-Forwarded-For` and the like are passed on. It is empty unless `trusted_proxies` is set.
+    pub trusted_forwarders: Vec<IpNet>,
     /// This serves the connections that no route claims.
     pub service: Service,
     pub routes: Vec<Route>,
@@ -35,6 +37,7 @@ impl Listener {
             tls: Some(Tls::default()),
             accept_proxy: false,
             trusted_proxies: private_networks(),
+            trusted_forwarders: Vec::new(),
             service,
             routes: Vec::new(),
         }
@@ -117,6 +120,10 @@ pub struct Route {
     pub names: Vec<String>,
     /// If not empty, the client must offer one of these by ALPN.
     pub protocols: Vec<String>,
+    /// If not empty, the route takes only requests below these paths, and has no part in the handshake.
+    pub paths: Vec<String>,
+    /// Whether the path that matched is removed from the request.
+    pub strip_path: bool,
     /// What the route left out has been filled in from its listener.
     pub service: Service,
 }
@@ -129,19 +136,54 @@ pub struct Service {
     pub alpn: Vec<String>,
     pub client_auth: Option<ClientAuth>,
     pub target: Target,
+    pub mode: Mode,
+    pub request_headers: HeaderRules,
+    pub response_headers: HeaderRules,
+}
+
+/// Names and values. Each replaces the fields of its name, and an empty value only removes them.
+pub type HeaderRules = Vec<(String, String)>;
+
+/// How much of a connection Ringbolt reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Decrypt, and pass the bytes on
+    #[default]
+    Relay,
+    /// Speak HTTP/2 and HTTP/1.x to clients, and HTTP/1.1 to backends
+    Http,
+    /// The backend does its own TLS. Only a route can have this.
+    #[value(skip)]
+    Passthrough,
 }
 
 impl Route {
+    pub fn new(names: Vec<String>, service: Service) -> Self {
+        Self { names, protocols: Vec::new(), paths: Vec::new(), strip_path: false, service }
+    }
+
     /// Names the route in messages and metrics, by the first of what chooses it.
     pub fn label(&self) -> String {
-        let certificate = || self.service.certs.first().map(|source| source.cert.display().to_string());
-        self.names.first().or(self.protocols.first()).cloned().or_else(certificate).unwrap_or_default()
+        let certificate = || {
+            self.service.certs.first().filter(|_| self.paths.is_empty()).map(|source| source.cert.display().to_string())
+        };
+        let name = self.names.first().or(self.protocols.first()).cloned().or_else(certificate);
+        name.unwrap_or_default() + self.paths.first().map_or("", String::as_str)
     }
 }
 
 impl Service {
     pub fn new(certs: Vec<CertSource>, target: Target) -> Self {
-        Self { certs: certs.into(), alpn: Vec::new(), client_auth: None, target }
+        Self {
+            certs: certs.into(),
+            alpn: Vec::new(),
+            client_auth: None,
+            target,
+            mode: Mode::Relay,
+            request_headers: Vec::new(),
+            response_headers: Vec::new(),
+        }
     }
 }
 
@@ -227,6 +269,8 @@ pub struct ClientAuth {
 pub enum Target {
     Backends(Backends),
     Files(Files),
+    /// Every request is sent to this scheme and authority, or with `None` to its own host over HTTPS.
+    Redirect(Option<String>),
     /// The built-in page of a bare `ringbolt serve`.
     Welcome,
     /// For a listener whose routes do all the work: a client that none of them claims is turned away.

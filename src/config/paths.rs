@@ -53,7 +53,7 @@ impl Config {
                     paths.extend(tls.cert.iter().flat_map(paths_of));
                 }
                 Target::Files(files) => paths.push(NamedPath::Root(&files.root)),
-                Target::Welcome | Target::Refuse => {}
+                Target::Redirect(_) | Target::Welcome | Target::Refuse => {}
             }
         }
         paths
@@ -61,7 +61,8 @@ impl Config {
 
     /// Says whether a listener can answer HTTP-01.
     pub fn has_plain_redirect(&self) -> bool {
-        false
+        let plain = self.listeners.iter().filter(|listener| listener.tls.is_none());
+        plain.flat_map(Listener::services).any(|service| matches!(service.target, Target::Redirect(_)))
     }
 
     /// Returns every name that a certificate is ordered for.

@@ -88,6 +88,8 @@ pub struct Timeouts {
     pub idle: Duration,
     /// For the head of an HTTP request, from its first byte.
     pub request: Duration,
+    /// In the HTTP mode, the longest pause in a request and before the head of its response.
+    pub response: Duration,
     pub drain: Duration,
     /// How long a stopping process goes on accepting, so that balancers notice first.
     pub drain_delay: Duration,
@@ -102,6 +104,7 @@ impl Default for Timeouts {
             connect: Duration::from_secs(5),
             idle: Duration::from_secs(600),
             request: Duration::from_secs(10),
+            response: Duration::from_secs(60),
             drain: Duration::from_secs(30),
             drain_delay: Duration::ZERO,
             upgrade_drain: None,

@@ -32,19 +32,61 @@ const UNRECOGNIZED_NAME_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
 pub async fn run<'a>(
     connection: &Connection,
     socket: Socket,
-    received: Vec<u8>,
+    mut received: Vec<u8>,
     frontend: &'a Frontend,
     limiter: &HandshakeLimiter,
     peer: &mut PeerInfo,
 ) -> Result<(Stream, &'a Service), Outcome> {
-    if frontend.services[0].tls.is_none() {
-        // Without TLS, only a reset tells the client that a dying process has cut its stream off.
-        socket.reset();
-        return Ok((Stream::plain(socket, received), &frontend.services[0]));
+    if frontend.service(None).tls.is_none() {
+        return Ok((without_tls(socket, received), frontend.service(None)));
     }
     connection.stage.set(Stage::Handshake);
-    match negotiate(connection, &socket, received, frontend, limiter, peer).await {
-        Ok((established, service)) => Ok((Stream::with_tls(socket, established), service)),
+
+    let result = async {
+        let reader = hello::read(connection, &socket, &mut received).await?;
+        let offer = reader.hello().map_err(|_| hello::malformed_hello(&socket))?;
+        let name = offer.name().map(|name| &**connection.name.get_or_init(|| name));
+        if let Some((pending, name)) = frontend.challenges.as_ref().zip(name)
+            && offer.protocols().eq([TLS_ALPN_PROTOCOL])
+            && pending.has(name)
+        {
+            let answer = challenges::tls_answer(connection, pending, name).await;
+            let Some(config) = answer.and_then(|answer| server::challenge_config(answer).ok()) else {
+                socket.write(&UNRECOGNIZED_NAME_ALERT);
+                return Err(Outcome::because(Reason::UnknownName, "no ACME challenge is pending for it"));
+            };
+            let runner = StepRunner { connection, limiter, config, groups: [None; 2], slow_lane: None, dialled: None };
+            negotiate(&runner, &socket, &mut received, &offer, peer).await?;
+            // The handshake is the whole answer, so this connection never reaches a service.
+            return Err(Reason::Completed.into());
+        }
+        let (service, only_http1) = hello::choose_service(frontend, name, &offer);
+        if matches!(service.target, Target::Passthrough(_)) {
+            return Ok((None, service));
+        }
+        let tls = service.tls.as_ref().filter(|tls| name.is_none_or(|name| !tls.certificates.refuses(name)));
+        let Some(tls) = tls.filter(|_| !matches!(service.target, Target::Refuse)) else {
+            socket.write(&UNRECOGNIZED_NAME_ALERT);
+            return Err(Reason::UnknownName.into());
+        };
+        let mut config = tls.config.clone();
+        if only_http1 {
+            Arc::make_mut(&mut config).alpn_protocols.retain(|protocol| protocol != b"h2");
+        }
+        let runner = StepRunner {
+            connection,
+            limiter,
+            config,
+            groups: groups::choose(&tls.groups, &offer),
+            slow_lane: tls.slow_lane,
+            dialled: (name.is_none() && tls.certificates.has_addresses())
+                .then(|| peer.destination(connection, &socket).ip().to_canonical()),
+        };
+        Ok((Some(negotiate(&runner, &socket, &mut received, &offer, peer).await?), service))
+    };
+    match result.await {
+        Ok((Some(established), service)) => Ok((Stream::with_tls(socket, established), service)),
+        Ok((None, service)) => Ok((without_tls(socket, received), service)),
         Err(outcome) => {
             if socket.staged() > 0 {
                 close::after_refusal(connection, &mut Stream::plain(socket, Vec::new())).await;
@@ -54,65 +96,24 @@ pub async fn run<'a>(
     }
 }
 
-async fn negotiate<'a>(
-    connection: &Connection,
-    socket: &Socket,
-    mut received: Vec<u8>,
-    frontend: &'a Frontend,
-    limiter: &HandshakeLimiter,
-    peer: &mut PeerInfo,
-) -> Result<(Established, &'a Service), Outcome> {
-    let reader = hello::read(connection, socket, &mut received).await?;
-    let offer = reader.hello().map_err(|_| hello::malformed_hello(socket))?;
-    let name = offer.name().map(|name| &**connection.name.get_or_init(|| name));
-    if let Some((pending, name)) = frontend.challenges.as_ref().zip(name)
-        && offer.protocols().eq([TLS_ALPN_PROTOCOL])
-        && pending.has(name)
-    {
-        let answer = challenges::tls_answer(connection, pending, name).await;
-        let Some(config) = answer.and_then(|answer| server::challenge_config(answer).ok()) else {
-            socket.write(&UNRECOGNIZED_NAME_ALERT);
-            return Err(Outcome::because(Reason::UnknownName, "no ACME challenge is pending for it"));
-        };
-        let runner = StepRunner { connection, limiter, config, groups: [None; 2], slow_lane: None, dialled: None };
-        run_steps(&runner, socket, received, &offer, peer).await?;
-        // The handshake is the whole answer, so this connection never reaches a service.
-        return Err(Reason::Completed.into());
-    }
-    let (service, only_http1) = hello::choose_service(frontend, name, &offer);
-    let tls = service.tls.as_ref().filter(|tls| name.is_none_or(|name| !tls.certificates.refuses(name)));
-    let Some(tls) = tls.filter(|_| !matches!(service.target, Target::Refuse)) else {
-        socket.write(&UNRECOGNIZED_NAME_ALERT);
-        return Err(Reason::UnknownName.into());
-    };
-    let mut config = tls.config.clone();
-    if only_http1 {
-        Arc::make_mut(&mut config).alpn_protocols.retain(|protocol| protocol != b"h2");
-    }
-    let runner = StepRunner {
-        connection,
-        limiter,
-        config,
-        groups: groups::choose(&tls.groups, &offer),
-        slow_lane: tls.slow_lane,
-        dialled: (name.is_none() && tls.certificates.has_addresses())
-            .then(|| peer.destination(connection, socket).ip().to_canonical()),
-    };
-    Ok((run_steps(&runner, socket, received, &offer, peer).await?, service))
+fn without_tls(socket: Socket, received: Vec<u8>) -> Stream {
+    // Only a reset can tell this client that a dying process has cut its stream off.
+    socket.reset();
+    Stream::plain(socket, received)
 }
 
 /// `received` holds the hello.
-async fn run_steps(
+async fn negotiate(
     runner: &StepRunner<'_>,
     socket: &Socket,
-    mut received: Vec<u8>,
+    received: &mut Vec<u8>,
     offer: &ClientHello<'_>,
     peer: &mut PeerInfo,
 ) -> Result<Established, Outcome> {
     let connection = runner.connection;
-    let mut step = runner.first_step(&received).await?;
+    let mut step = runner.first_step(received).await?;
     loop {
-        buffers::release(&mut received);
+        buffers::release(received);
         if let Err(error) = step.result {
             socket.write(&step.reply);
             return Err(explain(&error, &step.handshake.context, offer));
@@ -126,10 +127,10 @@ async fn run_steps(
             ring::yield_turn().await;
         }
         buffers::release(&mut step.reply);
-        if !receive(connection, socket, &mut received).await? {
+        if !receive(connection, socket, received).await? {
             return Err(Reason::ClientLeft.into());
         }
-        step = runner.next_step(step.handshake, &received).await?;
+        step = runner.next_step(step.handshake, received).await?;
     }
 }
 

@@ -2,12 +2,12 @@
 
 use super::receive::receive;
 use crate::http::Status;
-use crate::http::request::Request;
+use crate::http::{Request, Response};
 use crate::proxy_protocol::incoming;
 use crate::runtime::ring::Socket;
 use crate::service::coalescing::BROWSER_PROTOCOLS;
 use crate::service::connection::Connection;
-use crate::service::files::reply;
+
 use crate::service::frontend::{Frontend, Service, ServiceTls, Target};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::tls::handshake::MAX_UNFINISHED;
@@ -45,13 +45,20 @@ pub fn choose_service<'a>(frontend: &'a Frontend, name: Option<&str>, hello: &Cl
     let offered: Vec<&[u8]> = hello.protocols().collect();
     let index = |route: Option<usize>| route.map_or(0, |route| route + 1);
     let route = frontend.routes.choose(name, &offered);
-    let service = &frontend.services[index(route)];
-    let (Some(tls), Some(name), Target::Backends(_)) = (&service.tls, name, &service.target) else {
+    let service = frontend.service(route);
+    let [http2, http1] = BROWSER_PROTOCOLS;
+    let is_browser = offered.contains(&http2) && offered.contains(&http1);
+    // A relay that is chosen by `h2` beside the HTTP mode is for gRPC clients, which offer nothing else.
+    if is_browser && matches!(service.target, Target::Relay(_)) {
+        let other = frontend.service(frontend.routes.choose(name, &[http1]));
+        if matches!(other.target, Target::Http(_)) {
+            return (other, false);
+        }
+    }
+    let (Some(tls), Some(name), Target::Relay(_)) = (&service.tls, name, &service.target) else {
         return (service, false);
     };
-    let [http2, http1] = BROWSER_PROTOCOLS;
     let speaks = |tls: &ServiceTls, protocol| tls.config.alpn_protocols.iter().any(|own| own == protocol);
-    let is_browser = offered.contains(&http2) && offered.contains(&http1);
     let crosses = |certificate| frontend.coalescing.crosses_routes(index(route), certificate);
     if !is_browser || !speaks(tls, http2) || !tls.certificates.matching(name).any(crosses) {
         return (service, false);
@@ -62,7 +69,7 @@ pub fn choose_service<'a>(frontend: &'a Frontend, name: Option<&str>, hello: &Cl
     // This route has only HTTP/2. Another may serve the same name over HTTP/1.1.
     let other = frontend.routes.choose(Some(name), &[http1]);
     let is_named = |route: Option<usize>| route.is_some_and(|route| !frontend.routes.is_nameless(route));
-    let fallback = &frontend.services[index(other)];
+    let fallback = frontend.service(other);
     let serves_http1 = fallback.tls.as_ref().is_some_and(|tls| speaks(tls, http1) || !speaks(tls, http2));
     if is_named(other) == is_named(route) && serves_http1 && !matches!(fallback.target, Target::Refuse) {
         return (fallback, true);
@@ -77,9 +84,8 @@ fn refuse_plaintext(socket: &Socket, received: &[u8]) -> Outcome {
     if !received.iter().take(3).all(u8::is_ascii_uppercase) {
         return Reason::NotTls.into();
     }
-    let mut answer = Vec::new();
+
     let text = "This port speaks TLS: use https:// instead of http://\n";
-    reply::with_text(&Request::default(), Status::BAD_REQUEST, "", "text/plain", text, &mut answer);
-    socket.write(&answer);
+    socket.write(&Response::last_with_text(&Request::default(), Status::BAD_REQUEST, "text/plain", text));
     Outcome::because(Reason::NotTls, "it looks like plain HTTP; use https://")
 }

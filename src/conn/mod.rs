@@ -14,8 +14,9 @@ pub use limiter::HandshakeLimiter;
 
 use crate::runtime::ring::Socket;
 use crate::service::connection::Connection;
-use crate::service::frontend::{Frontend, Site, Target};
-use crate::service::{files, relay};
+use crate::service::frontend::{Frontend, Target};
+use crate::service::http::{self, Session};
+use crate::service::relay;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::transport::Stream;
 
@@ -23,10 +24,16 @@ pub async fn run(connection: &Connection, socket: Socket, frontend: Arc<Frontend
     let outcome = panic::contain_panic(async || {
         // The boxes keep each step's state out of the task, which is all that an idle connection holds.
         let (mut client, mut purpose) = Box::pin(open(connection, socket, frontend, limiter)).await?;
-        match &mut purpose {
-            Purpose::Relay(backend) => relay::run(connection, &mut client, backend).await,
-            Purpose::Files(site) => Box::pin(files::serve(connection, &mut client, site)).await,
+        if let Purpose::Http(session) = &purpose {
+            if session.is_http2() {
+                return Box::pin(http::http2::serve(connection, &mut client, session)).await;
+            }
+            let Some(upgraded) = http::http1::serve(connection, &mut client, session).await? else { return Ok(()) };
+            connection.backend.replace(Some(upgraded.lease));
+            purpose = Purpose::Relay(upgraded.backend);
         }
+        let Purpose::Relay(backend) = &mut purpose else { return Ok(()) };
+        relay::run(connection, &mut client, backend).await
     })
     .await;
     connection.finish(outcome.err().unwrap_or(Reason::Completed.into()));
@@ -35,7 +42,7 @@ pub async fn run(connection: &Connection, socket: Socket, frontend: Arc<Frontend
 /// What an established connection is served by.
 enum Purpose {
     Relay(Stream),
-    Files(Arc<Site>),
+    Http(Box<Session>),
 }
 
 /// This consumes the frontend, so that a long connection keeps no old certificates alive after a reload.
@@ -55,8 +62,10 @@ async fn open(
     drop(permit);
     connection.route.get_or_init(|| service.label.clone());
     let purpose = match &service.target {
-        Target::Backends(upstream) => Purpose::Relay(relay::connect(connection, &mut client, upstream, &peer).await?),
-        Target::Files(site) => Purpose::Files(site.clone()),
+        Target::Relay(upstream) | Target::Passthrough(upstream) => {
+            Purpose::Relay(relay::connect(connection, &mut client, upstream, &peer).await?)
+        }
+        Target::Files(_) | Target::Http(_) => Purpose::Http(Session::new(connection, &client.socket, service, peer)),
         Target::Refuse => return Err(Reason::UnknownName.into()),
     };
     Ok((client, purpose))

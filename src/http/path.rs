@@ -1,25 +1,25 @@
-//! From a request's target to a path below the root, and back.
+//! The readings of a request's path: as a file below a root, and as the choice of a route.
 
 use std::borrow::Cow;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
-use super::Status;
+use super::status::Status;
 
 const MAX_PATH: usize = 4000;
 const IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const IN_QUERY: &AsciiSet = &IN_PATH.remove(b'%').remove(b'&').remove(b'=').remove(b'+').remove(b',').remove(b';');
 
 #[derive(Debug)]
-pub struct Target<'a> {
+pub struct FilePath<'a> {
     decoded: Cow<'a, [u8]>,
     query: Option<&'a str>,
 }
 
-impl<'a> Target<'a> {
+impl<'a> FilePath<'a> {
     pub fn parse(target: &'a str) -> Result<Self, Status> {
         let (path, query) = target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query)));
-        let path = if path.starts_with('/') { path } else { without_authority(path).ok_or(Status::BAD_REQUEST)? };
+
         let decoded: Cow<[u8]> = percent_decode_str(path).into();
         if decoded.len() > MAX_PATH {
             return Err(Status::URI_TOO_LONG);
@@ -50,9 +50,43 @@ pub fn is_hidden(segment: &[u8]) -> bool {
     segment.starts_with(b".") && !matches!(segment, b"." | b".well-known")
 }
 
-/// RFC 9112, section 3.2.2: a server must accept a whole URL.
-fn without_authority(url: &str) -> Option<&str> {
-    let (scheme, rest) = url.split_once("://")?;
-    let is_http = scheme.eq_ignore_ascii_case("https") || scheme.eq_ignore_ascii_case("http");
-    is_http.then(|| rest.find('/').map_or("/", |start| &rest[start..]))
+/// The strictest and the most lenient way in which a backend may read a path, both with escapes decoded.
+///
+/// The lenient one also takes `%2F` and a backslash for a slash, and drops `;parameters`, `.` and empty segments. A path
+/// with `..` or NUL has too many readings, and no browser sends one.
+pub fn readings(path: &str) -> Result<[Cow<'_, [u8]>; 2], Status> {
+    if !path.contains(['%', '\\', ';']) && !path.contains("//") && !path.contains("/.") {
+        return Ok([path.as_bytes(); 2].map(Cow::Borrowed));
+    }
+    let decoded: Vec<u8> = percent_decode_str(path).collect();
+    let mut lenient = Vec::new();
+    let mut ends_in_slash = false;
+    for segment in decoded.split(|byte| matches!(byte, b'/' | b'\\')) {
+        let segment = segment.split(|&byte| byte == b';').next().unwrap_or_default();
+        if segment == b".." || segment.contains(&0) {
+            return Err(Status::BAD_REQUEST);
+        }
+        ends_in_slash = matches!(segment, b"" | b".");
+        if !ends_in_slash {
+            lenient.push(b'/');
+            lenient.extend_from_slice(segment);
+        }
+    }
+    lenient.extend(ends_in_slash.then_some(b'/'));
+    let strict = percent_decode_str(&path.replace("%2f", "%252F").replace("%2F", "%252F")).collect();
+    Ok([Cow::Owned(strict), Cow::Owned(lenient)])
+}
+
+/// The prefixes of `path` that end with a whole segment or a slash, longest first. None is longer than `max_length`.
+pub fn prefixes(path: &[u8], max_length: usize) -> impl Iterator<Item = &[u8]> {
+    let is_boundary = |&end: &usize| path[end - 1] == b'/' || matches!(path.get(end), None | Some(b'/'));
+    (1..=path.len().min(max_length)).rev().filter(is_boundary).map(|end| &path[..end])
+}
+
+/// Removes the first `segments` from `target`. The result starts with a slash.
+pub fn strip_prefix(target: &str, segments: usize) -> String {
+    let (path, query) = target.split_at(target.find('?').unwrap_or(target.len()));
+
+    let rest = path.match_indices('/').nth(segments).map_or("/", |(start, _)| &path[start..]);
+    format!("{rest}{query}")
 }

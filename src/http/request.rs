@@ -1,97 +1,136 @@
-//! Reads the head of a request.
+//! A request of any HTTP version, and its head in HTTP/1.x.
 
 use std::mem::MaybeUninit;
 
-use super::Status;
+use ::http::Method;
 
-pub const MAX_HEAD: usize = 32 << 10;
-const MAX_HEADERS: usize = 128;
+use super::body::{Framing, UNKNOWN_CODING};
+use super::fields::{Fields, Kind, MAX_FIELDS, MAX_HEAD};
+use super::status::Status;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Version {
+    Http10,
+    #[default]
+    Http11,
+    Http2,
+}
+
+impl Version {
+    pub fn name(self) -> &'static str {
+        ["HTTP/1.0", "HTTP/1.1", "HTTP/2"][self as usize]
+    }
+}
 
 #[derive(Debug, Default)]
-pub struct Request<'a> {
-    /// The bytes that the head took.
-    pub length: usize,
-    pub method: &'a str,
-    pub target: &'a str,
-    pub is_http10: bool,
-    /// False too when a body follows: it is never read, so nothing after it can be.
+pub struct Request {
+    pub method: Method,
+    /// The path and query as the client sent them, or `*`.
+    pub target: String,
+    /// The host and port as the client sent them. Only HTTP/1.0 may leave this empty.
+    pub authority: String,
+    pub version: Version,
+    /// These do not include `Host`.
+    pub fields: Fields,
+    pub framing: Framing,
     pub keep_alive: bool,
-    pub accept_encoding: Option<&'a str>,
-    pub range: Option<&'a str>,
-    pub if_range: Option<&'a str>,
-    /// These lists may come in several lines.
-    pub if_match: Vec<&'a str>,
-    pub if_none_match: Vec<&'a str>,
-    pub if_modified_since: Option<&'a str>,
-    pub if_unmodified_since: Option<&'a str>,
 }
 
-/// Gives `None` while the head is incomplete.
-pub fn parse(bytes: &[u8]) -> Result<Option<Request<'_>>, Status> {
-    let mut headers = [MaybeUninit::uninit(); MAX_HEADERS];
-    let mut head = httparse::Request::new(&mut []);
-    let length = match head.parse_with_uninit_headers(&bytes[..bytes.len().min(MAX_HEAD)], &mut headers) {
-        Ok(httparse::Status::Complete(length)) => length,
-        Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD => return Ok(None),
-        Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => return Err(Status::HEAD_TOO_LARGE),
-        Err(_) => return Err(Status::BAD_REQUEST),
-    };
-    let (method, target) = head.method.zip(head.path).ok_or(Status::BAD_REQUEST)?;
-    let mut request = Request { length, method, target, is_http10: head.version == Some(0), ..Request::default() };
-    let (mut hosts, mut must_close, mut asks_to_stay) = (0, false, false);
-    let (mut body_length, mut last_coding) = (None, None);
-    for header in head.headers.iter() {
-        let is = |name: &str| header.name.eq_ignore_ascii_case(name);
-        // A value that is not text matches nothing, which is the safe reading of every condition.
-        let value = || str::from_utf8(header.value).unwrap_or("?").trim();
-        match header.name.len() {
-            4 if is("host") => hosts += 1,
-            5 if is("range") => request.range = Some(value()),
-            8 if is("if-range") => request.if_range = Some(value()),
-            8 if is("if-match") => request.if_match.push(value()),
-            10 if is("connection") => {
-                let has = |option: &str| value().split(',').any(|word| word.trim().eq_ignore_ascii_case(option));
-                must_close |= has("close");
-                asks_to_stay |= has("keep-alive");
-            }
-            13 if is("if-none-match") => request.if_none_match.push(value()),
-            14 if is("content-length") => {
-                let is_number = !value().is_empty() && value().bytes().all(|byte| byte.is_ascii_digit());
-                if !is_number || *body_length.get_or_insert(value()) != value() {
-                    return Err(Status::BAD_REQUEST);
-                }
-                must_close |= value().bytes().any(|digit| digit != b'0');
-            }
-            15 if is("accept-encoding") => request.accept_encoding = Some(value()),
-            17 if is("transfer-encoding") => last_coding = value().rsplit(',').next(),
-            17 if is("if-modified-since") => request.if_modified_since = Some(value()),
-            19 if is("if-unmodified-since") => request.if_unmodified_since = Some(value()),
-            _ => {}
-        }
-    }
-    // RFC 9112, sections 3.2 and 6.3.
-    let has_no_end = last_coding.is_some_and(|coding| !coding.trim().eq_ignore_ascii_case("chunked"));
-    if hosts > 1 || (hosts == 0 && !request.is_http10) || has_no_end {
-        return Err(Status::BAD_REQUEST);
-    }
-    request.keep_alive = !must_close && last_coding.is_none() && (asks_to_stay || !request.is_http10);
-    Ok(Some(request))
-}
-
-impl Request<'_> {
-    pub fn is_read(&self) -> bool {
-        matches!(self.method, "GET" | "HEAD")
-    }
-
-    /// The quality, in thousandths, that Accept-Encoding gives to `coding`.
-    pub fn quality(&self, coding: &str) -> u16 {
-        let listed = |wanted: &str| {
-            self.accept_encoding?.split(',').find_map(|item| {
-                let (name, parameter) = item.split_once(';').unwrap_or((item, "q=1"));
-                let quality = parameter.split_once('=').and_then(|(_, value)| value.trim().parse::<f32>().ok());
-                name.trim().eq_ignore_ascii_case(wanted).then(|| (quality.unwrap_or(0.0) * 1000.0) as u16)
-            })
+impl Request {
+    /// Returns the request and the length of its head, or `None` while that is incomplete.
+    pub fn parse(bytes: &[u8]) -> Result<Option<(Self, usize)>, Status> {
+        let mut headers = [MaybeUninit::uninit(); MAX_FIELDS];
+        let mut head = httparse::Request::new(&mut []);
+        let length = match head.parse_with_uninit_headers(&bytes[..bytes.len().min(MAX_HEAD)], &mut headers) {
+            Ok(httparse::Status::Complete(length)) => length,
+            Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD => return Ok(None),
+            Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => return Err(Status::HEAD_TOO_LARGE),
+            Err(_) => return Err(Status::BAD_REQUEST),
         };
-        listed(coding).or_else(|| listed("*")).unwrap_or(0)
+        let (method, target) = head.method.zip(head.path).ok_or(Status::BAD_REQUEST)?;
+        let method = Method::from_bytes(method.as_bytes()).map_err(|_| Status::BAD_REQUEST)?;
+        let version = if head.version == Some(0) { Version::Http10 } else { Version::Http11 };
+        let fields = Fields::from_parsed(head.headers, length);
+        let framing = Framing::declared(&fields)
+            .map_err(|cause| if cause == UNKNOWN_CODING { Status::NOT_IMPLEMENTED } else { Status::BAD_REQUEST })?;
+        // RFC 9112, sections 3.2 and 6.1.
+        let is_sound = match version {
+            Version::Http10 => framing != Framing::Chunked && fields.values(Kind::Host).count() <= 1,
+            _ => fields.values(Kind::Host).count() == 1,
+        };
+        // RFC 9112, section 3.2.2: the authority of a whole URL counts, and `Host` is then ignored.
+        let (authority, target) = match split_url(target) {
+            Some((authority, rest)) => {
+                (authority, if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") })
+            }
+            None => (fields.texts(Kind::Host).next().unwrap_or_default(), target.to_owned()),
+        };
+        let keep_alive = !fields.lists(Kind::Connection, "close")
+            && (version == Version::Http11 || fields.lists(Kind::Connection, "keep-alive"));
+        let request = Self { method, target, authority: authority.to_owned(), version, fields, framing, keep_alive };
+        if is_sound { request.validate().map(|request| Some((request, length))) } else { Err(Status::BAD_REQUEST) }
     }
+
+    /// Applies the checks that all versions share.
+    pub(super) fn validate(mut self) -> Result<Self, Status> {
+        if self.method == Method::CONNECT {
+            return Err(Status::NOT_IMPLEMENTED);
+        }
+        let has_form = self.target.starts_with('/') || (self.target == "*" && self.method == Method::OPTIONS);
+        let is_clean = self.target.bytes().all(|byte| byte > b' ' && !matches!(byte, b'#' | 0x7f));
+        if !has_form || !is_clean || split_port(&self.authority).is_none() {
+            return Err(Status::BAD_REQUEST);
+        }
+        self.fields.retain(|field| field.kind != Kind::Host);
+        Ok(self)
+    }
+
+    /// The authority without its port.
+    pub fn host(&self) -> &str {
+        split_port(&self.authority).unwrap_or_default()
+    }
+
+    pub fn path(&self) -> &str {
+        self.target.split_once('?').map_or(&self.target, |(path, _)| path)
+    }
+
+    pub fn is_read(&self) -> bool {
+        self.method == Method::GET || self.method == Method::HEAD
+    }
+
+    /// Writes the head in HTTP/1.1. The fields must have no framing of their own.
+    pub fn write_head(&self, out: &mut Vec<u8>) {
+        for part in [self.method.as_str(), " ", &self.target, " HTTP/1.1\r\n"] {
+            out.extend_from_slice(part.as_bytes());
+        }
+        // Only the configuration can have set this field.
+        if !self.fields.has(Kind::Host) {
+            for part in ["Host: ", &self.authority, "\r\n"] {
+                out.extend_from_slice(part.as_bytes());
+            }
+        }
+        self.fields.write(out);
+        self.framing.write_field(out);
+        out.extend_from_slice(b"\r\n");
+    }
+}
+
+/// Splits a whole URL into its authority and the rest.
+fn split_url(target: &str) -> Option<(&str, &str)> {
+    let (scheme, rest) = (!target.starts_with('/')).then(|| target.split_once("://"))??;
+    let is_http = scheme.eq_ignore_ascii_case("https") || scheme.eq_ignore_ascii_case("http");
+    is_http.then(|| rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len())))
+}
+
+/// Returns the host, if `authority` is one with an optional port. It then holds nothing that is special in a URL.
+fn split_port(authority: &str) -> Option<&str> {
+    let end = match authority.strip_prefix('[') {
+        Some(rest) => {
+            rest.split_once(']').filter(|(address, _)| address.parse::<std::net::Ipv6Addr>().is_ok())?.0.len() + 2
+        }
+        None => authority.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || b"-._~".contains(byte)).count(),
+    };
+    let (host, port) = authority.split_at(end);
+    let is_port = |port: &str| port.len() <= 5 && port.bytes().all(|byte| byte.is_ascii_digit());
+    (host.len() <= 255 && (port.is_empty() || port.strip_prefix(':').is_some_and(is_port))).then_some(host)
 }

@@ -12,8 +12,9 @@ use crate::config::dialect::stud::Stud;
 use crate::config::dialect::stunnel::Stunnel;
 use crate::config::dialect::writer;
 use crate::config::{CertSource, Source, native, text};
-use crate::http::path::Target;
-use crate::http::request;
+use crate::http::forward::{self, Origin};
+use crate::http::path::FilePath;
+use crate::http::{BodyDecoder, Fields, Request, Response, Status};
 use crate::lab::load;
 use crate::pki::certs;
 use crate::pki::certs::CertStore;
@@ -24,7 +25,7 @@ use crate::pki::x509::CertInfo;
 use crate::proxy_protocol::incoming;
 use crate::proxy_protocol::incoming::Header;
 use crate::service::file_store::Found;
-use crate::service::files::reply;
+use crate::service::http::files::reply;
 use crate::supervisor::upgrade::Offer;
 use crate::sys::disk::{Contents, Disk, Kind, LocalDisk, Stamp};
 use crate::tls::hello::HelloReader;
@@ -103,28 +104,66 @@ pub fn proxy(bytes: &[u8]) {
     }
 }
 
+/// A request for a file gets a reply with only our own fields, and a range within the file.
 pub fn http(bytes: &[u8]) {
-    let Ok(Some(request)) = request::parse(bytes) else { return };
-    let Ok(target) = Target::parse(request.target) else { return };
-    assert!(request.length <= bytes.len() && !target.relative().starts_with(b"/"));
-    let mut dotted = target.relative().split(|&byte| byte == b'/').filter(|segment| segment.starts_with(b"."));
+    let Ok(Some((request, length))) = Request::parse(bytes) else { return };
+    let Ok(path) = FilePath::parse(&request.target) else { return };
+    assert!(length <= bytes.len() && !path.relative().starts_with(b"/"));
+    let mut dotted = path.relative().split(|&byte| byte == b'/').filter(|segment| segment.starts_with(b"."));
     assert!(dotted.all(|segment| matches!(segment, b"." | b".well-known")));
-    request.quality("gzip");
     for found in [Found::welcome(), Found::Folder] {
+        let (response, body) = reply::answer(&request, &request.target, &found);
         let mut head = Vec::new();
-        let reply = reply::answer(&request, &target, &found, &mut head);
-        let (mut headers, head) = ([httparse::EMPTY_HEADER; 9], head);
-        let mut parsed = httparse::Response::new(&mut headers);
-        assert!(parsed.parse(&head).is_ok_and(|status| status.is_complete()));
-        // Each of ours at most once and in this order, so that none came from the request.
-        let mut ours =
-            "Date Connection Location Cache-Control Content-Range Content-Type Content-Range Content-Length".split(' ');
-        assert!(parsed.headers.iter().all(|header| ours.any(|name| name == header.name)));
-        assert_eq!(parsed.headers.last().is_some_and(|last| last.name == "Content-Length"), reply.status.code != 304);
-        if let (Found::File(variants), Some((index, range))) = (&found, reply.body) {
-            assert!(range.start < range.end && range.end <= variants[index].size);
+        response.write_head(request.version, &mut head);
+        let (parsed, length) = Response::parse(&head).ok().flatten().expect("our own head");
+        let ours = ["Cache-Control", "Connection", "Content-Length", "Content-Range", "Content-Type", "Location"];
+        assert!(
+            length == head.len()
+                && parsed.fields.iter().all(|field| ours.iter().any(|name| name.as_bytes() == field.name))
+        );
+        if let reply::Body::File(variant, range) = body {
+            assert!(range.start < range.end && range.end <= variant.size);
         }
     }
+}
+
+/// Whatever message we take, the head that we write for it means the same, and its body does however it is split.
+pub fn http_proxy(bytes: &[u8]) {
+    let mut head = Vec::new();
+    let (framing, length) = if let Ok(Some((mut request, length))) = Request::parse(bytes) {
+        let origin = Origin { address: [0; 4].into(), is_tls: true, is_trusted: true, certificate_name: None };
+        forward::prepare_request(&mut request, &origin, &Fields::default());
+        request.write_head(&mut head);
+        let _ = crate::http::path::readings(request.path());
+        match Request::parse(&head) {
+            Ok(Some((again, taken))) => {
+                assert!(taken == head.len() && again.framing == request.framing);
+                assert!(
+                    (&again.method, &again.target, &again.authority)
+                        == (&request.method, &request.target, &request.authority)
+                );
+            }
+            other => assert_eq!(other.err(), Some(Status::HEAD_TOO_LARGE)),
+        }
+        (request.framing, length)
+    } else if let Ok(Some((mut response, length))) = Response::parse(bytes) {
+        forward::prepare_response(&mut response);
+        assert!(crate::http::http2::response(&response).is_some());
+        (response.framing, length)
+    } else {
+        return;
+    };
+    let [whole, in_pieces] = [bytes.len(), 1].map(|piece| {
+        let mut decoder = BodyDecoder::new(framing);
+        let (mut content, mut total) = (Vec::new(), 0);
+        for part in bytes[length..].to_vec().chunks_mut(piece) {
+            let (count, consumed) = decoder.decode(part).ok()?;
+            content.extend_from_slice(&part[..count]);
+            total += consumed;
+        }
+        Some((content, total, decoder.is_done(), decoder.take_trailers()))
+    });
+    assert_eq!(whole, in_pieces);
 }
 
 /// The input chooses a cipher, a role and a size of reads. Then come records, each a type, a length and that many bytes,
@@ -239,5 +278,5 @@ mod seeds {
         )*};
     }
 
-    replay!(pem toml hitch stud stunnel ciphers proxy http records client_hello tickets upgrade ocsp_staple lab_input token_uri);
+    replay!(pem toml hitch stud stunnel ciphers proxy http http_proxy records client_hello tickets upgrade ocsp_staple lab_input token_uri);
 }

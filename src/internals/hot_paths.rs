@@ -9,12 +9,11 @@ use rustls::ClientConfig;
 use rustls::client::Resumption;
 
 use crate::config::{BackendTls, Sessions, Tls};
-use crate::http::path::Target;
-use crate::http::request;
+use crate::http::Request;
 use crate::pki::certs::{Certificate, Chooser};
 use crate::proxy_protocol::incoming;
 use crate::service::file_store::Found;
-use crate::service::files::reply;
+use crate::service::http::files::reply;
 use crate::service::routes::Routes;
 use crate::tls::cache::Caches;
 
@@ -63,9 +62,9 @@ pub fn answer_request() -> impl FnMut() {
     const HEAD: &[u8] = b"GET /pool/main/a.deb HTTP/1.1\r\nHost: a.test\r\nAccept: */*\r\nUser-Agent: bench\r\n\r\n";
     let (found, mut out) = (Found::welcome(), Vec::new());
     move || {
-        let request = request::parse(black_box(HEAD)).ok().flatten().expect("a whole request");
+        let (request, _) = Request::parse(black_box(HEAD)).ok().flatten().expect("a whole request");
         out.clear();
-        black_box(reply::answer(&request, &Target::parse(request.target).expect("a path"), &found, &mut out));
+        reply::answer(&request, &request.target, &found).0.write_head(request.version, black_box(&mut out));
     }
 }
 

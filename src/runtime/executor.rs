@@ -134,7 +134,7 @@ mod tests {
                 let own = Rc::new(Cell::new(None));
                 let slot = own.clone();
                 spawn(async move || {
-                    poll_fn(|context| Poll::Ready(slot.set(Some(context.waker().clone())))).await;
+                    slot.set(Some(poll_fn(|context| Poll::Ready(context.waker().clone())).await));
                     let mut is_first = true;
                     poll_fn(|_| if std::mem::take(&mut is_first) { Poll::Pending } else { Poll::Ready(()) }).await;
                     next.wake();

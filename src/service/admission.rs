@@ -1,4 +1,4 @@
-//! Counts connections across all shards, in total and by client, and the files that they hold open.
+//! Counts connections across all shards, in total and by client, and the further descriptors that they hold.
 
 use std::collections::hash_map::Entry;
 use std::net::{IpAddr, Ipv6Addr};
@@ -11,11 +11,12 @@ use super::settings::Limits;
 
 type Counts = AHashMap<IpAddr, usize>;
 
+/// The counts that decide whether a connection is admitted. All shards share them.
 #[derive(Default)]
 pub struct Admission {
     open: AtomicUsize,
-    files: AtomicUsize,
-    /// In stripes, so that two shards seldom want one lock.
+    descriptors: AtomicUsize,
+    /// The clients are in stripes, so that two shards seldom want one lock.
     clients: [Mutex<Counts>; 32],
     striping: RandomState,
 }
@@ -26,7 +27,8 @@ pub struct ConnectionPermit {
     client: Option<IpAddr>,
 }
 
-pub struct FilePermit(Arc<Admission>);
+/// The place in the counts of a file that is being sent, or of a connection to an HTTP backend.
+pub struct DescriptorPermit(Arc<Admission>);
 
 impl Admission {
     pub fn open(&self) -> usize {
@@ -35,13 +37,13 @@ impl Admission {
 
     pub fn permit(self: &Arc<Self>, limits: &Limits) -> Option<ConnectionPermit> {
         let permit = ConnectionPermit { admission: self.clone(), client: None };
-        let room = limits.connections.min(limits.descriptors.saturating_sub(self.files.load(Ordering::Relaxed)));
+        let room = limits.connections.min(limits.descriptors.saturating_sub(self.descriptors.load(Ordering::Relaxed)));
         (self.open.fetch_add(1, Ordering::AcqRel) < room).then_some(permit)
     }
 
-    pub fn file_permit(self: &Arc<Self>, limits: &Limits) -> Option<FilePermit> {
-        let permit = FilePermit(self.clone());
-        (self.files.fetch_add(1, Ordering::Relaxed) + self.open() < limits.descriptors).then_some(permit)
+    pub fn descriptor_permit(self: &Arc<Self>, limits: &Limits) -> Option<DescriptorPermit> {
+        let permit = DescriptorPermit(self.clone());
+        (self.descriptors.fetch_add(1, Ordering::Relaxed) + self.open() < limits.descriptors).then_some(permit)
     }
 
     fn stripe(&self, client: IpAddr) -> MutexGuard<'_, Counts> {
@@ -80,9 +82,9 @@ impl Drop for ConnectionPermit {
     }
 }
 
-impl Drop for FilePermit {
+impl Drop for DescriptorPermit {
     fn drop(&mut self) {
-        self.0.files.fetch_sub(1, Ordering::Relaxed);
+        self.0.descriptors.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
@@ -100,6 +102,7 @@ mod tests {
             handshakes_per_shard: 1,
             cached_files_per_shard: 0,
             lookups_per_shard: 0,
+            idle_backends_per_shard: 0,
         };
         let admission = Arc::new(Admission::default());
         let mut permits: Vec<_> = (0..9).filter_map(|_| admission.permit(&limits)).collect();

@@ -6,6 +6,7 @@ use super::connection::Connection;
 use crate::pki::acme::Challenges;
 use crate::runtime::deadline::Deadline;
 
+const HTTP_PATH: &str = "/.well-known/acme-challenge/";
 /// The storage has a lane of its own, so that it and the served folders cannot hold each other up.
 const LANE: u64 = u64::MAX;
 
@@ -13,6 +14,19 @@ pub async fn tls_answer(connection: &Connection, challenges: &Challenges, name: 
     let challenges = challenges.clone();
     let name = name.to_owned();
     on_worker(connection, &connection.deadline, move || challenges.tls_answer(&name)).await
+}
+
+pub async fn http_answer(
+    connection: &Connection,
+    deadline: &Deadline,
+    challenges: &Challenges,
+    host: &str,
+    path: &str,
+) -> Option<String> {
+    let token = path.strip_prefix(HTTP_PATH)?.to_owned();
+    let name = Some(host.to_ascii_lowercase()).filter(|name| challenges.has(name))?;
+    let challenges = challenges.clone();
+    on_worker(connection, deadline, move || challenges.http_answer(&name, &token)).await
 }
 
 async fn on_worker<T: Send + 'static>(

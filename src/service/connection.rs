@@ -17,6 +17,7 @@ use crate::config::KtlsMode;
 use crate::runtime::deadline::{self, Deadline, Interrupt};
 use crate::runtime::ring::Socket;
 use crate::telemetry::access;
+use crate::telemetry::listener::ListenerMetrics;
 use crate::telemetry::outcome::{Fault, Outcome, Reason, Stage};
 use crate::telemetry::shard::{Direction, Negotiated, TransferMethod};
 use crate::transport::ktls::OffloadTerms;
@@ -27,6 +28,7 @@ use crate::upstream::endpoint::Lease;
 pub struct Connection {
     pub shard: Rc<ShardContext>,
     pub settings: Arc<Settings>,
+    pub listener_metrics: Rc<ListenerMetrics>,
     /// This is the timeout of whichever step is running.
     pub deadline: Deadline,
     pub started: Instant,
@@ -64,7 +66,11 @@ impl Connection {
     ) -> Self {
         shard.metrics.accepted.increment(1);
         shard.count_open(1);
+        let listener_metrics = shard.listener_metrics(settings.listener);
+        listener_metrics.accepted.increment(1);
+        listener_metrics.open.increment(1);
         Self {
+            listener_metrics,
             deadline: Deadline::after(settings.timeouts.handshake),
             shard,
             settings,
@@ -93,6 +99,7 @@ impl Connection {
     pub fn count(&self, direction: Direction, method: TransferMethod, bytes: usize) {
         self.bytes[direction as usize].update(|sum| sum + bytes as u64);
         self.shard.metrics.moved(direction, method, bytes);
+        self.listener_metrics.bytes[direction as usize].increment(bytes as u64);
     }
 
     pub fn is_offloaded(&self) -> bool {
@@ -170,6 +177,7 @@ impl Connection {
             self.log_access("connection", self.started, outcome.reason, fields);
         }
         self.shard.count_open(-1);
+        self.listener_metrics.open.decrement(1);
     }
 
     pub fn log_outcome(&self, stage: Stage, Outcome { reason, detail }: &Outcome) {

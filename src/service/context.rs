@@ -1,6 +1,7 @@
 //! What the connections of one shard have in common, and what all shards have in common.
 
 use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -8,8 +9,11 @@ use ahash::AHashMap;
 
 use super::admission::Admission;
 use super::file_store::{LookupCache, OpenFiles};
+use super::frontend::Frontend;
+use super::idle_backends::IdleBackends;
 use crate::runtime::deadline;
 use crate::runtime::workers::Workers;
+use crate::telemetry::listener::ListenerMetrics;
 use crate::telemetry::log::Throttle;
 use crate::telemetry::outcome::Reason;
 use crate::telemetry::shard::ShardMetrics;
@@ -31,7 +35,11 @@ pub struct ShardContext {
     pub files: Rc<LookupCache>,
     pub open_files: OpenFiles,
     pub connector: Connector,
+    pub idle_backends: IdleBackends,
     pub is_draining: Cell<bool>,
+    /// The configuration in force, by listener. The `Rc` keeps requests off a count that all shards would share.
+    frontends: RefCell<AHashMap<SocketAddr, Rc<Arc<Frontend>>>>,
+    listener_metrics: RefCell<AHashMap<SocketAddr, Rc<ListenerMetrics>>>,
     open: Cell<u32>,
     throttles: RefCell<AHashMap<Reason, Throttle>>,
 }
@@ -45,10 +53,32 @@ impl ShardContext {
             connector: Connector::new(process.signing.clone(), metrics.connect_duration.clone()),
             process,
             metrics,
+            idle_backends: IdleBackends::default(),
             is_draining: false.into(),
+            frontends: RefCell::default(),
+            listener_metrics: RefCell::default(),
             open: 0.into(),
             throttles: RefCell::default(),
         })
+    }
+
+    /// A drain closes every listener, and its connections go on with the last configuration.
+    pub fn set_frontends(&self, frontends: impl Iterator<Item = Arc<Frontend>>) {
+        let frontends: AHashMap<_, _> =
+            frontends.map(|frontend| (frontend.settings.listener, Rc::new(frontend))).collect();
+        if !frontends.is_empty() {
+            self.frontends.replace(frontends);
+        }
+    }
+
+    /// Returns `None` if a reload has removed the listener.
+    pub fn frontend(&self, listener: SocketAddr) -> Option<Rc<Arc<Frontend>>> {
+        self.frontends.borrow().get(&listener).cloned()
+    }
+
+    pub fn listener_metrics(&self, listener: SocketAddr) -> Rc<ListenerMetrics> {
+        let make = || Rc::new(ListenerMetrics::new(&self.metrics.shard, listener.to_string()));
+        self.listener_metrics.borrow_mut().entry(listener).or_insert_with(make).clone()
     }
 
     pub fn open_connections(&self) -> u32 {

@@ -1,4 +1,4 @@
-//! What a connection is for: relaying it, or serving files over it.
+//! What a connection is for: relaying it, or answering its HTTP requests.
 //!
 //! The types that every service needs are here too: a listener's [`frontend`], the facts about one [`connection`], and
 //! the shard's [`context`].
@@ -10,8 +10,9 @@ pub mod coalescing;
 pub mod connection;
 pub mod context;
 pub mod file_store;
-pub mod files;
 pub mod frontend;
+pub mod http;
+mod idle_backends;
 pub mod peer;
 pub mod relay;
 pub mod routes;

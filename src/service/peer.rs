@@ -27,7 +27,8 @@ pub struct PeerInfo {
 impl PeerInfo {
     /// The address that the client dialled.
     pub fn destination(&self, connection: &Connection, client: &Socket) -> SocketAddr {
-        self.ends.map(|ends| ends.destination).unwrap_or_else(|| {
+        let listener = Some(connection.settings.listener).filter(|listener| !listener.ip().is_unspecified());
+        self.ends.map(|ends| ends.destination).or(listener).unwrap_or_else(|| {
             let own = client.with_descriptor(|socket| SockRef::from(&socket).local_addr());
             let own = own.ok().and_then(|own| own.as_socket()).unwrap_or(connection.settings.listener);
             SocketAddr::new(own.ip().to_canonical(), own.port())

@@ -36,8 +36,8 @@ pub async fn connect(
         client_socket: Some(&client.socket),
     };
     match connection.shard.connector.connect(&dial, None).await {
-        Ok((backend, lease)) => {
-            connection.backend.replace(Some(lease));
+        Ok((backend, pick)) => {
+            connection.backend.replace(Some(pick.lease));
             Ok(backend)
         }
         Err(outcome) => {

@@ -26,4 +26,5 @@ pub struct Limits {
     pub cached_files_per_shard: usize,
     /// The file lookups that may be under way at once.
     pub lookups_per_shard: usize,
+    pub idle_backends_per_shard: usize,
 }

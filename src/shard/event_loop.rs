@@ -35,6 +35,7 @@ pub async fn run(
             for command in commands.try_iter() {
                 match command {
                     Command::Listen(specs, receipt) => {
+                        shard.set_frontends(specs.iter().map(|spec| spec.frontend.clone()));
                         acceptor.replace(specs);
                         receipts.push(receipt);
                     }
@@ -61,6 +62,7 @@ pub async fn run(
         let wake_times = [
             deadline::next(),
             shard.files.evict_expired(),
+            shard.idle_backends.evict_expired(now),
             resume_accepting,
             memory.tick(shard.open_connections(), &acceptor.open, now),
             (has_runnable_tasks || limiter.has_waiters()).then_some(now),

@@ -36,6 +36,7 @@ pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Opti
         handshakes_per_shard: config.limits.handshakes.unwrap_or(connections.div_ceil(2)).div_ceil(shards),
         cached_files_per_shard: cached_files.div_ceil(shards),
         lookups_per_shard,
+        idle_backends_per_shard: (budget / 8 / shards).clamp(1, 1024),
     };
     let warning = (connections > room).then(|| {
         format!("limits.connections is {connections}, but {descriptors} descriptors hold only {room}: raise `ulimit -Hn` or LimitNOFILE")

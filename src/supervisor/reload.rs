@@ -173,6 +173,7 @@ impl RunningConfig {
                 settings: settings.into(),
                 accept_proxy: listener.accept_proxy,
                 trusted_proxies: listener.trusted_proxies.clone(),
+                trusted_forwarders: listener.trusted_forwarders.clone(),
                 challenges: plan.acme.clone().map(Challenges),
                 routes,
                 coalescing,

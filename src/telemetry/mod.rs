@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod catalog;
+pub mod listener;
 pub mod log;
 pub mod outcome;
 mod queue;

@@ -5,7 +5,7 @@ use std::fmt;
 #[derive(Debug)]
 pub struct Outcome {
     pub reason: Reason,
-    /// For the log, in plain words and with the mend where there is one.
+    /// For the log, in plain words and with the fix where there is one.
     pub detail: Option<Box<str>>,
 }
 
@@ -29,11 +29,12 @@ pub enum Stage {
     Connect,
     Relay,
     Files,
+    Http,
 }
 
 impl Stage {
     pub fn name(self) -> &'static str {
-        ["accept", "preamble", "handshake", "connect", "relay", "files"][self as usize]
+        ["accept", "preamble", "handshake", "connect", "relay", "files", "http"][self as usize]
     }
 }
 
@@ -110,11 +111,13 @@ reasons! {
     ClientReset "client_reset" Client "the client's connection broke",
     BackendReset "backend_reset" Backend "the backend's connection broke",
     BackendProtocol "backend_protocol" Backend "TLS with the backend failed",
+    BackendResponse "backend_response" Backend "the backend's HTTP reply is malformed or cut short",
+    BackendTimeout "backend_timeout" Backend "the backend did not answer within timeouts.response",
     KeyExhausted "key_exhausted" Ringbolt "the traffic key reached its record limit and cannot be changed",
     KernelTls "kernel_tls" Ringbolt "kernel TLS failed",
 
     BadRequest "bad_request" Client "the HTTP request is malformed",
-    RequestTimeout "request_timeout" Client "the HTTP request did not arrive within timeouts.request",
+    RequestTimeout "request_timeout" Client "the HTTP request did not arrive in time",
     FileFailed "file_failed" Ringbolt "a file could not be sent whole",
 }
 

@@ -43,7 +43,7 @@ pub struct Negotiated {
 }
 
 pub struct ShardMetrics {
-    shard: String,
+    pub shard: String,
     pub open: Gauge,
     pub accepted: Counter,
     pub accept_errors: Counter,

@@ -10,18 +10,22 @@ use rustls::kernel::KernelConnection;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
-use rustls::{ClientConfig, CommonState, HandshakeKind, KeyLog, ServerConfig};
+use rustls::{AlertDescription, ClientConfig, CommonState, HandshakeKind, KeyLog, ServerConfig};
 
 use super::context::{self, HandshakeContext};
 use super::error::TlsError;
 use super::provider;
+use super::record::content_type::{APPLICATION_DATA, HANDSHAKE};
 use super::record::{HEADER_LENGTH, Role, TrafficKey};
+use crate::config::Version;
 use crate::telemetry::shard::Negotiated;
 
 /// This holds the largest handshake message in records of any sensible size.
 pub const MAX_UNFINISHED: usize = 96 << 10;
 /// This holds the longest hello twice, and the longest chain of certificates.
 const MAX_RECEIVED: usize = 3 * MAX_UNFINISHED;
+/// rustls may read every record that it still holds again at each step, so their number is bounded.
+const MAX_RETAINED: usize = 256;
 
 pub struct Handshake {
     connection: Connection,
@@ -29,6 +33,8 @@ pub struct Handshake {
     /// The received bytes that rustls has not finished with. It has been shown the first `shown` of them.
     buffer: Vec<u8>,
     shown: usize,
+    /// How many encrypted records there are among those.
+    retained: usize,
     received: usize,
 }
 
@@ -73,7 +79,14 @@ impl Handshake {
     }
 
     fn new(connection: Connection) -> Box<Self> {
-        Box::new(Self { connection, context: HandshakeContext::default(), buffer: Vec::new(), shown: 0, received: 0 })
+        Box::new(Self {
+            connection,
+            context: HandshakeContext::default(),
+            buffer: Vec::new(),
+            shown: 0,
+            retained: 0,
+            received: 0,
+        })
     }
 
     /// Works through `received`, and appends what must be sent to `reply`. After an error, that ends with our alert.
@@ -91,34 +104,47 @@ impl Handshake {
 
     fn process_records(&mut self, reply: &mut Vec<u8>) -> Result<(), TlsError> {
         let mut start = 0;
+        let mut is_header_bad = false;
         loop {
             let input = &mut self.buffer[start..self.shown];
             let (discard, step) = either!(&mut self.connection, tls => step(tls.process_tls_records(input), reply));
             start += discard;
             match step {
-                Ok(Step::Again) => {}
-                Ok(Step::NeedsInput) => match self.next_record().filter(|_| self.is_handshaking()) {
-                    Some(length) => self.shown += length,
-                    None => break,
-                },
+                Ok(Step::Again) => continue,
+                Ok(Step::NeedsInput) if is_header_bad => {
+                    return Err(TlsError::Violation(AlertDescription::DecodeError));
+                }
+                Ok(Step::NeedsInput) => {}
                 Err(error) => {
                     self.collect_alert(reply);
                     return Err(error);
                 }
             }
+            if self.retained == 1 && is_skipped_early_data(&self.buffer[start..self.shown]) {
+                start = self.shown;
+            }
+            if start == self.shown {
+                self.retained = 0;
+            }
+            let rest = &self.buffer[self.shown..];
+            let Some(&[kind, major, _, high, low]) = rest.first_chunk().filter(|_| self.is_handshaking()) else {
+                break;
+            };
+            // rustls is shown a bad header at once, so that it can choose the alert.
+            is_header_bad = !(20..=23).contains(&kind) || major != 3;
+            let length = HEADER_LENGTH + if is_header_bad { 0 } else { usize::from(u16::from_be_bytes([high, low])) };
+            if length > rest.len() {
+                break;
+            }
+            self.shown += length;
+            self.retained += usize::from(kind == APPLICATION_DATA);
+            if self.retained > MAX_RETAINED {
+                return Err(TlsError::Flood);
+            }
         }
         self.buffer.drain(..start);
         self.shown -= start;
         Ok(())
-    }
-
-    /// The length of the next record, once it is whole. rustls is shown an impossible header at once, to refuse it.
-    fn next_record(&self) -> Option<usize> {
-        let rest = &self.buffer[self.shown..];
-        let &[kind, major, _, high, low] = rest.first_chunk()?;
-        let length = HEADER_LENGTH + usize::from(u16::from_be_bytes([high, low]));
-        let is_impossible = !(20..=23).contains(&kind) || major != 3;
-        if is_impossible { Some(HEADER_LENGTH) } else { (length <= rest.len()).then_some(length) }
     }
 
     /// rustls hands out the records that it has queued before it looks at any input.
@@ -136,14 +162,14 @@ impl Handshake {
         let cipher = self
             .negotiated()
             .filter(|_| self.shown == 0)
-            .ok_or(TlsError::Violation(rustls::AlertDescription::UnexpectedMessage))?
+            .ok_or(TlsError::Violation(AlertDescription::UnexpectedMessage))?
             .cipher;
         let HandshakeContext { client_secret, server_secret, .. } = &self.context;
         let (role, keys, ticket_store) = match self.connection {
             Connection::Server(tls) => (Role::Server, tls.dangerous_into_kernel_connection()?.0, None),
             Connection::Client(tls) => {
                 let (keys, store) = tls.dangerous_into_kernel_connection()?;
-                (Role::Client, keys, Some(Box::new(store)))
+                (Role::Client, keys, (cipher.version == Version::Tls13).then(|| Box::new(store)))
             }
         };
         let (ours, theirs) =
@@ -196,6 +222,16 @@ impl Handshake {
     }
 }
 
+/// Whether `record`, which rustls has read and not released, is early data that it has skipped (RFC 8446, section 4.2.10).
+///
+/// rustls would try such a record again at every step. The other kind that it keeps is a part of a handshake message,
+/// which it has decrypted in place, so that its type can be seen.
+fn is_skipped_early_data(record: &[u8]) -> bool {
+    const TAG_LENGTH: usize = 16;
+    let plaintext = record.get(HEADER_LENGTH..record.len().saturating_sub(TAG_LENGTH)).unwrap_or_default();
+    record.first() == Some(&APPLICATION_DATA) && plaintext.iter().rfind(|&&byte| byte != 0) != Some(&HANDSHAKE)
+}
+
 enum Step {
     Again,
     NeedsInput,
@@ -218,7 +254,7 @@ fn step<Side>(status: UnbufferedStatus<'_, '_, Side>, reply: &mut Vec<u8>) -> (u
         }
         ConnectionState::BlockedHandshake | ConnectionState::WriteTraffic(_) => Ok(Step::NeedsInput),
         ConnectionState::PeerClosed | ConnectionState::Closed => Err(TlsError::ClosedInHandshake),
-        _ => Err(TlsError::Violation(rustls::AlertDescription::UnexpectedMessage)),
+        _ => Err(TlsError::Violation(AlertDescription::UnexpectedMessage)),
     });
     (status.discard, step)
 }

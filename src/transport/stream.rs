@@ -80,6 +80,37 @@ impl Stream {
         self.ending.clone().map_or(Ok(Received::Nothing), |ending| ending.map(Received::End))
     }
 
+    /// Puts back bytes that were read and belong to the next message.
+    pub fn unread(&mut self, bytes: &[u8]) {
+        if self.buffered.is_empty() {
+            buffers::append(&mut self.buffered, bytes);
+        } else {
+            self.buffered.splice(..0, bytes.iter().copied());
+        }
+    }
+
+    /// The plaintext that the next read gives without asking the socket.
+    pub fn buffered(&self) -> &[u8] {
+        &self.buffered
+    }
+
+    /// Is ready once there is data or an end, and leaves that to be read. Returns the end if no data comes before it.
+    pub fn poll_peek(&mut self, context: &Context<'_>) -> Poll<Option<Result<End, Failure>>> {
+        if self.buffered.is_empty() && self.ending.is_none() {
+            ready!(self.socket.poll_readable(context));
+            buffers::with_plaintext(|buffer| {
+                if let Ok(Received::Data(count)) = self.read(buffer, buffers::SMALL_BATCH) {
+                    self.unread(&buffer[..count]);
+                }
+            });
+        }
+        match &self.ending {
+            _ if !self.buffered.is_empty() => Poll::Ready(None),
+            Some(ending) => Poll::Ready(Some(ending.clone())),
+            None => self.read_again(context),
+        }
+    }
+
     fn note_ending(&mut self, ending: Option<Result<End, Failure>>) {
         match ending {
             Some(Err(failure)) => self.fail(failure),

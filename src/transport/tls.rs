@@ -22,6 +22,7 @@ pub struct Tls {
     pub unfinished: Vec<u8>,
     /// Whether reads should end where a record does, so that the kernel can take over.
     pub seeks_boundary: bool,
+    /// This holds the first traffic secrets, so it is dropped when the peer changes its key.
     pub ticket_store: Option<Box<TicketStore>>,
 }
 
@@ -91,7 +92,10 @@ impl Tls {
     pub fn open(&mut self, wire: &[u8], buffer: &mut [u8]) -> Opened {
         let Input::User(opener) = &mut self.input else { return (0, Some(Err(BROKEN))) };
         let progress = opener.open(wire, buffer, &mut self.controls, |event| match (event, &mut self.ticket_store) {
-            (Event::KeyUpdateRequested, _) => self.owes_key_update = true,
+            (Event::KeyUpdate { is_request }, store) => {
+                self.owes_key_update |= is_request;
+                *store = None;
+            }
             // A ticket that cannot be stored only costs a later resumption.
             (Event::Ticket(ticket), Some(store)) => drop(store.handle_new_session_ticket(ticket)),
             (Event::Ticket(_), None) => {}

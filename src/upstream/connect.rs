@@ -2,7 +2,7 @@
 //!
 //! None of the client's bytes is sent from here, so trying the next backend is always safe.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::pending;
 use std::net::IpAddr;
 use std::rc::{Rc, Weak};
@@ -18,7 +18,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use rustls::{AlertDescription, ClientConfig};
 use socket2::SockRef;
 
-use super::endpoint::{Endpoint, Lease};
+use super::endpoint::Endpoint;
 use super::pool::{FailureKind, Pick, Pool};
 use crate::config::{ProxyField, SendProxy};
 use crate::runtime::buffers;
@@ -91,7 +91,7 @@ impl Connector {
     }
 
     /// Starts with `first`, if the caller has already picked a backend.
-    pub async fn connect(&self, dial: &Dial<'_>, mut first: Option<Pick>) -> Result<(Stream, Lease), Outcome> {
+    pub async fn connect(&self, dial: &Dial<'_>, mut first: Option<Pick>) -> Result<(Stream, Pick), Outcome> {
         let started = Instant::now();
         let mut tried = Vec::new();
         let mut outcome =
@@ -101,17 +101,23 @@ impl Connector {
         {
             dial.deadline.set(dial.timeout);
             let endpoint = pick.lease.endpoint();
-            let (reason, cause) = match dial.deadline.race(self.try_backend(&pick, dial)).await {
+            let phase = Cell::new(FailureKind::Connect);
+            let (reason, cause) = match dial.deadline.race(self.try_backend(&pick, dial, &phase)).await {
                 Ok(Ok(backend)) => {
                     if pick.connected() {
                         log::info!("backend {} is up again", endpoint.label);
                     }
                     self.duration.record(started.elapsed());
-                    return Ok((backend, pick.lease));
+                    return Ok((backend, pick));
                 }
-                Ok(Err(error)) => self.blame(&pick, error)?,
+                Ok(Err(error)) => self.blame(&pick, phase.get(), error)?,
                 Err(Interrupt::Stopped) => return Err(Reason::Shutdown.into()),
-                Err(_) => self.mark_down(&pick, Reason::BackendUnreachable, "no answer within timeouts.connect".into()),
+                Err(_) => self.mark_down(
+                    &pick,
+                    phase.get(),
+                    Reason::BackendUnreachable,
+                    "no answer within timeouts.connect".into(),
+                ),
             };
             // An IPv6 address on a host without IPv6 also gives ADDRNOTAVAIL, which must not hide a backend's failure.
             if reason != Reason::Descriptors || tried.is_empty() {
@@ -123,7 +129,7 @@ impl Connector {
     }
 
     /// Fails if no other backend would do better. Our own lack says nothing about a backend's health.
-    fn blame(&self, pick: &Pick, error: TryError) -> Result<(Reason, String), Outcome> {
+    fn blame(&self, pick: &Pick, kind: FailureKind, error: TryError) -> Result<(Reason, String), Outcome> {
         Ok(match error {
             TryError::Signing => return Err(Reason::SigningQueue.into()),
             TryError::Protocol => (
@@ -138,14 +144,13 @@ impl Connector {
                 (Reason::Descriptors, error.to_string())
             }
             TryError::Stream(Failure::Socket(error)) => {
-                self.mark_down(pick, Reason::BackendUnreachable, error.to_string())
+                self.mark_down(pick, kind, Reason::BackendUnreachable, error.to_string())
             }
-            TryError::Stream(failure) => self.mark_down(pick, Reason::BackendProtocol, failure.to_string()),
+            TryError::Stream(failure) => self.mark_down(pick, kind, Reason::BackendProtocol, failure.to_string()),
         })
     }
 
-    fn mark_down(&self, pick: &Pick, reason: Reason, cause: String) -> (Reason, String) {
-        let kind = if reason == Reason::BackendProtocol { FailureKind::Tls } else { FailureKind::Connect };
+    fn mark_down(&self, pick: &Pick, kind: FailureKind, reason: Reason, cause: String) -> (Reason, String) {
         if pick.failed(kind, deadline::now())
             && let Some(more) = self.throttle.borrow_mut().admit(deadline::now())
         {
@@ -154,12 +159,14 @@ impl Connector {
         (reason, cause)
     }
 
-    async fn try_backend(&self, pick: &Pick, dial: &Dial<'_>) -> Result<Stream, TryError> {
+    /// `phase` says how far it has got, also if it is cut short by the deadline.
+    async fn try_backend(&self, pick: &Pick, dial: &Dial<'_>, phase: &Cell<FailureKind>) -> Result<Stream, TryError> {
         let socket = self.open(pick.lease.endpoint()).await?;
         socket.write(dial.header);
         let Some((config, peer)) = dial.upstream.tls.as_deref().zip(pick.tls.as_deref()) else {
             return Ok(Stream::plain(socket, Vec::new()));
         };
+        phase.set(FailureKind::Tls);
         let mut config = config.clone();
         config.resumption = peer.sessions.clone();
         match dial.protocol {

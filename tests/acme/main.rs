@@ -44,7 +44,7 @@ fn one_command_orders_once_through_reloads_upgrades_and_restarts() {
     let start = || {
         let folder = Folder::new();
         let command = folder.command(&format!(
-            "serve --listen 127.0.0.1:{} --acme a.test --accept-terms --backend 127.0.0.1:9 --shards 1 \
+            "serve --listen 127.0.0.1:{} --acme a.test --accept-terms --mode http --backend 127.0.0.1:9 --shards 1 \
              --acme-directory {} --acme-ca {} --acme-storage {}",
             pebble.tls_port,
             pebble.directory,
@@ -64,6 +64,16 @@ fn one_command_orders_once_through_reloads_upgrades_and_restarts() {
     for file in ["account.json", "certificates/a.test.pem"] {
         assert_eq!(fs::metadata(stored(&pebble, file)).unwrap().permissions().mode() & 0o777, 0o600);
     }
+}
+
+#[test]
+#[ignore = "needs pebble"]
+fn http_is_tried_when_the_tls_port_cannot_be_reached() {
+    let pebble = Pebble::started();
+    let plain = format!("[[listener]]\naddress = '127.0.0.1:{}'\ntls = false\nredirect = 'https'", pebble.http_port);
+    let server = serve(&pebble, false, "", &plain);
+    wait_for_certificate(&server, "a.test");
+    assert!(server.log().contains("port 443 reaches Ringbolt"), "{}", server.log());
 }
 
 #[test]

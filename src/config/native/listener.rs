@@ -8,21 +8,50 @@ use toml::Spanned;
 
 use super::client_auth;
 use super::error::ConfigError;
+use super::http;
 use super::schema::{self, ClientVerify, ServiceKeys};
 use super::values::{Delay, Parsed, WireText};
 use crate::config::*;
+
+const REDIRECT_LOOP: &str =
+    "redirect = \"https\" would send clients of TLS round in a circle: add tls = false, or give a URL";
 
 pub fn read(spanned: &Spanned<schema::Listener>, folder: &Path) -> Result<Listener, ConfigError> {
     let table = spanned.get_ref();
     let mut listener = bare_listener(table, folder).map_err(ConfigError::at(spanned.span()))?;
     // Routes share these two lists with the listener, so they are not cloned with the other keys.
-    let inherited = ServiceKeys { certs: None, acme: None, backends: None, ..table.service_keys() };
+    let inherited = ServiceKeys {
+        certs: None,
+        acme: None,
+        backends: None,
+        request_headers: None,
+        response_headers: None,
+        ..table.service_keys()
+    };
     let mut claims = Claims::default();
     for spanned in table.route.iter().flatten() {
         let route = route(spanned.get_ref(), inherited.clone(), &listener, folder);
         let route = route.map_err(ConfigError::at(spanned.span()))?;
         claims.add(&route).map_err(ConfigError::at(spanned.span()))?;
         listener.routes.push(route);
+    }
+    let hosts = http::Hosts::of(&listener);
+    let mut policies = Vec::new();
+    for (index, (route, spanned)) in listener.routes.iter().zip(table.route.iter().flatten()).enumerate() {
+        if !route.paths.is_empty() {
+            policies
+                .push((index, hosts.handshake_of(route).map_err(ConfigError::at(spanned.span()))?.client_auth.clone()));
+        }
+    }
+    for (index, policy) in policies {
+        listener.routes[index].service.client_auth = policy;
+    }
+    let reads_headers = listener.services().any(|service| service.mode == Mode::Http);
+    if table.trusted_proxies.is_some()
+        && (!(listener.accept_proxy || reads_headers) || listener.trusted_proxies.is_empty())
+    {
+        let cause = "trusted_proxies needs at least one network, and accept_proxy = true or mode = \"http\"";
+        return Err(ConfigError::at(spanned.span())(cause.into()));
     }
     Ok(listener)
 }
@@ -34,6 +63,16 @@ struct Claims(HashSet<(Option<String>, Vec<String>)>);
 impl Claims {
     /// Fails if an earlier route would get the same clients.
     fn add(&mut self, route: &Route) -> Result<(), String> {
+        for path in &route.paths {
+            let mut names = route.names.iter().cloned().map(Some).chain(route.names.is_empty().then_some(None));
+            // No protocol starts with a slash, so paths and protocols can share the set.
+            if !names.all(|name| self.0.insert((name, vec![path.clone()]))) {
+                return Err(format!("an earlier route has the path {path} for the same name: keep it in one of them"));
+            }
+        }
+        if !route.paths.is_empty() {
+            return Ok(());
+        }
         let claim = |name: &String| (Some(name.clone()), route.protocols.clone());
         if let Some(name) = route.names.iter().find(|name| self.0.contains(&claim(name))) {
             return Err(format!("an earlier route has the name {name} too: keep it in one of them"));
@@ -64,14 +103,15 @@ fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, St
             Some(networks) => networks.iter().map(|network| network.0.0).collect(),
             None => private_networks(),
         },
+        trusted_forwarders: table.trusted_proxies.iter().flatten().map(|network| network.0.0).collect(),
         service: service(table.service_keys(), None, folder)?,
         routes: Vec::new(),
     };
     let has_routes = table.route.as_ref().is_some_and(|routes| !routes.is_empty());
     let service = &listener.service;
     let uses_tls = !service.certs.is_empty() || !service.alpn.is_empty() || service.client_auth.is_some();
-    if listener.tls.is_none() && (uses_tls || has_routes) {
-        return Err("a listener with tls = false cannot have certs, alpn, client_ca or routes: remove them".into());
+    if listener.tls.is_none() && (uses_tls || (has_routes && service.mode != Mode::Http)) {
+        return Err("a listener with tls = false cannot have certs, alpn, client_ca, or routes without mode = \"http\": remove them".into());
     }
     if listener.tls.is_some() && service.certs.is_empty() {
         return Err("this listener has no certificate: add certs = [\"site.pem\"] or acme = [\"example.com\"], or tls = false for plain TCP".into());
@@ -81,8 +121,14 @@ fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, St
             "this listener has nothing to serve: add backends = [\"127.0.0.1:8000\"] or root = \"/srv/www\"".into()
         );
     }
-    if table.trusted_proxies.is_some() && (!listener.accept_proxy || listener.trusted_proxies.is_empty()) {
-        return Err("trusted_proxies needs accept_proxy = true and at least one network".into());
+    if service.target == Target::Redirect(None) && listener.tls.is_some() {
+        return Err(REDIRECT_LOOP.into());
+    }
+    if service.mode == Mode::Passthrough {
+        return Err(
+            "mode = \"passthrough\" is for a route with names: move it there, or use tls = false to relay every client"
+                .into(),
+        );
     }
     check_forwarding(service, &listener)?;
     Ok(listener)
@@ -129,11 +175,38 @@ fn route(
     let own = table.service_keys();
     let names: Vec<String> = table.names.iter().flatten().map(|name| name.0.0.clone()).collect();
     let protocols = texts(&own.alpn);
-    if names.is_empty() && protocols.is_empty() && own.certs.is_none() && own.acme.is_none() {
+    let paths: Vec<String> = table.paths.iter().flatten().map(|path| path.0.0.clone()).collect();
+    let sets_handshake = own.certs.is_some()
+        || own.alpn.is_some()
+        || own.acme.is_some()
+        || client_auth::restricts(&own)
+        || own.client_crl.is_some()
+        || own.client_verify.is_some();
+    if sets_handshake && listener.tls.is_none() {
+        return Err(
+            "a route of a listener with tls = false cannot have certs, alpn or client_ keys: remove them".into()
+        );
+    }
+    if sets_handshake && !paths.is_empty() {
+        return Err("the handshake comes before any path is known, so a route with paths cannot have certs, alpn or client_ keys: move them to the listener, or to a route with names and no paths".into());
+    }
+    if table.strip_path.is_some() && paths.is_empty() {
+        return Err("strip_path needs paths: add paths = [\"/static/\"]".into());
+    }
+    if !protocols.is_empty() && own.mode == Some(Mode::Http) {
+        return Err("a route that alpn chooses is a relay: remove alpn or mode".into());
+    }
+    inherited.mode = Some(match () {
+        () if !protocols.is_empty() => Mode::Relay,
+        () if !paths.is_empty() || own.redirect.is_some() => Mode::Http,
+        () => listener.service.mode,
+    });
+    if names.is_empty() && protocols.is_empty() && paths.is_empty() && own.certs.is_none() && own.acme.is_none() {
         return Err("nothing chooses this route: add names = [\"api.example.com\"] or alpn = [\"h2\"]".into());
     }
-    if own.root.is_some() || own.backends.is_some() {
+    if own.root.is_some() || own.backends.is_some() || own.redirect.is_some() {
         inherited.root = None;
+        inherited.redirect = None;
     }
     // A route that names a CA must not be left open by its listener's "none".
     if client_auth::restricts(&own) && inherited.client_verify == Some(ClientVerify::None) {
@@ -143,11 +216,17 @@ fn route(
     if service.target == Target::Refuse {
         return Err("this route has nothing to serve: add backends or root, here or to its listener".into());
     }
-    if service.certs.is_empty() {
+    if service.certs.is_empty() && listener.tls.is_some() {
         return Err("certs is empty: name a certificate, or remove the key to use the listener's".into());
     }
     check_forwarding(&service, listener)?;
-    Ok(Route { names, protocols, service })
+    if service.mode != Mode::Http && listener.tls.is_none() {
+        return Err("without TLS, only a request can choose a route: remove this route's mode".into());
+    }
+    if service.target == Target::Redirect(None) && listener.tls.is_some() {
+        return Err(REDIRECT_LOOP.into());
+    }
+    Ok(Route { names, protocols, paths, strip_path: table.strip_path.unwrap_or(false), service })
 }
 
 fn check_forwarding(service: &Service, listener: &Listener) -> Result<(), String> {
@@ -164,10 +243,15 @@ fn service(keys: ServiceKeys, parent: Option<&Service>, folder: &Path) -> Result
     let client_auth = client_auth::read(&keys, folder)?;
     let members = match (&keys.backends, parent.map(|parent| &parent.target)) {
         (Some(tables), _) => Some(tables.iter().map(|table| backend(&table.0, folder)).collect()),
-        (None, Some(Target::Backends(inherited))) if keys.root.is_none() => Some(inherited.members.clone()),
+        (None, Some(Target::Backends(inherited))) if keys.root.is_none() && keys.redirect.is_none() => {
+            Some(inherited.members.clone())
+        }
         (None, _) => None,
     };
     let target = match (members, &keys.root) {
+        (Some(_), _) | (_, Some(_)) if keys.redirect.is_some() => {
+            return Err("redirect cannot stand beside backends or root: keep one, or give each a route".into());
+        }
         (Some(_), Some(_)) => return Err("both backends and root are set: keep one, or give each a route".into()),
         (Some(members), None) => Target::Backends(backends(members, &keys, folder)?),
         (None, Some(root)) => Target::Files(Files {
@@ -175,7 +259,9 @@ fn service(keys: ServiceKeys, parent: Option<&Service>, folder: &Path) -> Result
             cache_control: text(&keys.cache_control),
             precompressed: keys.precompressed.unwrap_or(false),
         }),
-        (None, None) => Target::Refuse,
+        (None, None) => {
+            keys.redirect.as_ref().map_or(Target::Refuse, |redirect| Target::Redirect(redirect.0.0.clone()))
+        }
     };
     let files = keys.certs.iter().flatten().map(|cert| cert_source(&cert.0, folder));
     let ordered = keys.acme.iter().flatten().map(|name| CertSource::acme(&name.0));
@@ -183,7 +269,25 @@ fn service(keys: ServiceKeys, parent: Option<&Service>, folder: &Path) -> Result
         true => files.chain(ordered).collect(),
         false => parent.map(|parent| parent.certs.clone()).unwrap_or_default(),
     };
-    Ok(Service { certs, alpn: texts(&keys.alpn), client_auth, target })
+    let service = Service {
+        certs,
+        alpn: texts(&keys.alpn),
+        client_auth,
+        target,
+        mode: keys.mode.unwrap_or(if keys.redirect.is_some() { Mode::Http } else { Mode::Relay }),
+        request_headers: http::header_rules(
+            "request_headers",
+            keys.request_headers.as_ref(),
+            parent.map_or(&[], |parent| &parent.request_headers),
+        )?,
+        response_headers: http::header_rules(
+            "response_headers",
+            keys.response_headers.as_ref(),
+            parent.map_or(&[], |parent| &parent.response_headers),
+        )?,
+    };
+    http::check_service(&service, [keys.request_headers.is_some(), keys.response_headers.is_some()])?;
+    Ok(service)
 }
 
 fn cert_source(table: &schema::Cert, folder: &Path) -> CertSource {

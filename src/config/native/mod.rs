@@ -4,6 +4,7 @@ mod acme;
 mod client_auth;
 mod error;
 mod hints;
+mod http;
 mod listener;
 mod schema;
 #[cfg(test)]
@@ -67,6 +68,7 @@ fn config(file: schema::File, folder: &Path) -> Result<Config, ConfigError> {
             connect: file.timeouts.connect.map_or(timeouts.connect, |period| period.0),
             idle: file.timeouts.idle.map_or(timeouts.idle, |period| period.0),
             request: file.timeouts.request.map_or(timeouts.request, |period| period.0),
+            response: file.timeouts.response.map_or(timeouts.response, |period| period.0),
             drain: file.timeouts.drain.map_or(timeouts.drain, |delay| delay.0),
             drain_delay: file.timeouts.drain_delay.map_or(timeouts.drain_delay, |delay| delay.0),
             upgrade_drain: file.timeouts.upgrade_drain.and_then(values::Delay::unless_zero),

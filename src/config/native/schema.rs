@@ -1,5 +1,6 @@
 //! Declares the tables and keys of the native file. Defaults and checks across keys are applied afterwards.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -9,7 +10,7 @@ use toml::Spanned;
 use super::values::*;
 use crate::config::{
     AccessFormat, AcmeChallenge, AcmeDirectory, AcmeName, BackendAddress, Balance, Cipher, Facility, Group, Ktls,
-    KtlsMode, LogLevel, ProxyField, Version,
+    KtlsMode, LogLevel, Mode, ProxyField, Version,
 };
 
 /// The top level of the file.
@@ -59,6 +60,7 @@ pub struct Timeouts {
     pub connect: Option<Period>,
     pub idle: Option<Period>,
     pub request: Option<Period>,
+    pub response: Option<Period>,
     pub drain: Option<Delay>,
     pub drain_delay: Option<Delay>,
     pub upgrade_drain: Option<Delay>,
@@ -176,6 +178,10 @@ service_tables! {
         root: PathBuf,
         cache_control: Parsed<WireText>,
         precompressed: bool,
+        mode: Mode,
+        redirect: Parsed<Redirect>,
+        request_headers: BTreeMap<String, String>,
+        response_headers: BTreeMap<String, String>,
     }
 
     pub struct Listener {
@@ -199,6 +205,8 @@ service_tables! {
 
     pub struct Route {
         names: Option<Vec<Parsed<RouteName>>>,
+        paths: Option<Vec<Parsed<RoutePath>>>,
+        strip_path: Option<bool>,
     }
 }
 

@@ -270,3 +270,38 @@ impl FromStr for WireText {
         Err(format!("{text:?} must be 1 to 255 printable ASCII characters"))
     }
 }
+
+/// A path prefix that a route claims, without escapes.
+#[derive(Clone)]
+pub struct RoutePath(pub String);
+
+impl FromStr for RoutePath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let has_dots = text.split('/').any(|segment| matches!(segment, "." | ".."));
+        if text.starts_with('/') && !has_dots && !text.contains("//") && !text.contains(['?', '#', '%', '*', ';', '\\'])
+        {
+            return Ok(Self(text.to_owned()));
+        }
+        Err(format!("{text:?} is not a path prefix: write it like \"/static/\", with no wildcard, query or escape"))
+    }
+}
+
+/// Where a redirect leads: a URL with no final slash, or `None` for the same host over HTTPS.
+#[derive(Clone)]
+pub struct Redirect(pub Option<String>);
+
+impl FromStr for Redirect {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse::<::http::Uri>() {
+            _ if text == "https" => Ok(Self(None)),
+            Ok(url) if matches!(url.scheme_str(), Some("http" | "https")) && !text.contains(['?', '#']) => {
+                Ok(Self(Some(text.trim_end_matches('/').to_owned())))
+            }
+            _ => Err(format!("{text:?} is no redirect: write \"https\", or a URL such as \"https://example.com\"")),
+        }
+    }
+}

@@ -1,49 +1,41 @@
 //! Follows one HTTP/1.1 reply to its end, without keeping its body.
 
-const MAX_HEAD: usize = 64 << 10;
-const MALFORMED: &str = "the reply is not well-formed HTTP/1.1";
+use crate::http::{BodyDecoder, Framing, Malformed, Response};
 
 #[derive(Default)]
 pub struct Reply {
-    stage: Stage,
-    /// The part of a head or of a chunk's line that has arrived.
+    /// The part of a head that has arrived.
     partial: Vec<u8>,
+    body: Option<BodyDecoder>,
     pub body_bytes: u64,
     /// The server will not take another request on this connection.
     pub is_last: bool,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Stage {
-    #[default]
-    Head,
-    Counted(u64),
-    UntilClose,
-    ChunkSize,
-    Chunk(u64),
-    ChunkEnd,
-    Trailer,
-    Done,
-}
-
 impl Reply {
     pub fn has_head(&self) -> bool {
-        self.stage != Stage::Head
+        self.body.is_some()
     }
 
     pub fn is_done(&self) -> bool {
-        self.stage == Stage::Done
+        self.body.as_ref().is_some_and(BodyDecoder::is_done)
     }
 
     /// Takes the next bytes. Any status but 2xx is an error.
     pub fn feed(&mut self, mut bytes: &[u8]) -> Result<(), String> {
         while !bytes.is_empty() {
-            let taken = match self.stage {
-                Stage::Counted(left) => self.take_body(bytes, left, Stage::Counted, Stage::Done),
-                Stage::Chunk(left) => self.take_body(bytes, left, Stage::Chunk, Stage::ChunkEnd),
-                Stage::UntilClose => self.take_body(bytes, u64::MAX, |_| Stage::UntilClose, Stage::Done),
-                Stage::Done => return Err("bytes came after the end of the reply".into()),
-                Stage::Head | Stage::ChunkSize | Stage::ChunkEnd | Stage::Trailer => self.take_line(bytes)?,
+            let taken = match &mut self.body {
+                None => self.read_head(bytes)?,
+                Some(body) if body.is_done() => return Err("bytes came after the end of the reply".into()),
+                Some(body) => {
+                    let mut count = body.content_ahead().min(bytes.len() as u64) as usize;
+                    body.skip(count);
+                    self.body_bytes += count as u64;
+                    if count == 0 {
+                        count = body.read_line(bytes).map_err(|Malformed(cause)| cause)?;
+                    }
+                    count
+                }
             };
             bytes = &bytes[taken..];
         }
@@ -53,73 +45,28 @@ impl Reply {
     /// The server has closed the connection.
     pub fn end(&mut self) -> Result<(), String> {
         self.is_last = true;
-        match self.stage {
-            Stage::UntilClose | Stage::Done => self.stage = Stage::Done,
-            Stage::Head if self.partial.is_empty() => return Err("closed without a reply".into()),
-            _ => return Err("closed in the middle of the reply".into()),
+        match self.body.as_mut().map(BodyDecoder::finish_at_close) {
+            Some(true) => Ok(()),
+            None if self.partial.is_empty() => Err("closed without a reply".into()),
+            _ => Err("closed in the middle of the reply".into()),
         }
-        Ok(())
     }
 
-    fn take_body(&mut self, bytes: &[u8], left: u64, more: fn(u64) -> Stage, after: Stage) -> usize {
-        let taken = left.min(bytes.len() as u64);
-        self.body_bytes += taken;
-        self.stage = if taken == left { after } else { more(left - taken) };
-        taken as usize
-    }
-
-    fn take_line(&mut self, bytes: &[u8]) -> Result<usize, String> {
-        let end = bytes.iter().position(|byte| *byte == b'\n');
-        let taken = end.map_or(bytes.len(), |end| end + 1);
-        self.partial.extend_from_slice(&bytes[..taken]);
-        if self.partial.len() > MAX_HEAD {
-            return Err("the head of the reply is over 64 KiB".into());
-        }
-        let head_is_whole = || self.partial.ends_with(b"\n\r\n") || self.partial.ends_with(b"\n\n");
-        if end.is_none() || (self.stage == Stage::Head && !head_is_whole()) {
-            return Ok(taken);
-        }
-        self.stage = match (self.stage, self.partial.trim_ascii().is_empty()) {
-            (Stage::Head, _) => self.read_head()?,
-            (Stage::ChunkSize, false) => match httparse::parse_chunk_size(&self.partial) {
-                Ok(httparse::Status::Complete((_, 0))) => Stage::Trailer,
-                Ok(httparse::Status::Complete((_, size))) => Stage::Chunk(size),
-                _ => return Err(MALFORMED.into()),
-            },
-            (Stage::ChunkEnd, true) => Stage::ChunkSize,
-            (Stage::Trailer, true) => Stage::Done,
-            (Stage::Trailer, false) => Stage::Trailer,
-            _ => return Err(MALFORMED.into()),
+    fn read_head(&mut self, bytes: &[u8]) -> Result<usize, String> {
+        let before = self.partial.len();
+        self.partial.extend_from_slice(bytes);
+        let Some((response, length)) = Response::parse(&self.partial).map_err(|Malformed(cause)| cause)? else {
+            return Ok(bytes.len());
         };
-        self.partial.clear();
-        Ok(taken)
-    }
-
-    fn read_head(&mut self) -> Result<Stage, String> {
-        let mut headers = [httparse::EMPTY_HEADER; 100];
-        let mut head = httparse::Response::new(&mut headers);
-        if !head.parse(&self.partial).is_ok_and(|status| status.is_complete()) {
-            return Err(MALFORMED.into());
+        self.partial = Vec::new();
+        if response.status >= 300 {
+            return Err(format!("HTTP status {}", response.status));
         }
-        let value = |name: &str| {
-            let header = head.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?;
-            Some(String::from_utf8_lossy(header.value).to_ascii_lowercase())
-        };
-        let stage = match head.code.unwrap_or(0) {
-            100..200 => return Ok(Stage::Head),
-            204 => Stage::Done,
-            200..300 if value("transfer-encoding").is_some_and(|coding| coding.contains("chunked")) => Stage::ChunkSize,
-            200..300 => match value("content-length").map(|length| length.trim().parse()) {
-                None => Stage::UntilClose,
-                Some(Ok(0)) => Stage::Done,
-                Some(Ok(length)) => Stage::Counted(length),
-                Some(Err(_)) => return Err(MALFORMED.into()),
-            },
-            status => return Err(format!("HTTP status {status}")),
-        };
-        let connection = value("connection").unwrap_or_default();
-        self.is_last = connection.contains("close") || (head.version == Some(0) && !connection.contains("keep-alive"));
-        Ok(stage)
+        if !response.is_interim() {
+            self.is_last = !response.keep_alive || response.framing == Framing::UntilClose;
+            self.body = Some(BodyDecoder::new(response.framing));
+        }
+        Ok(length - before)
     }
 }
 

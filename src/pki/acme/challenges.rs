@@ -23,6 +23,11 @@ impl Challenges {
         self.0.names.contains(name)
     }
 
+    /// Returns the body for HTTP-01, if `token` is that of the name's pending challenge.
+    pub fn http_answer(&self, name: &str, token: &str) -> Option<String> {
+        self.key_authorization(name).filter(|answer| answer.split_once('.').is_some_and(|(own, _)| own == token))
+    }
+
     /// Returns the certificate for TLS-ALPN-01 (RFC 8737, section 3), if the name has a pending challenge.
     pub fn tls_answer(&self, name: &str) -> Option<CertifiedKey> {
         let hash = digest(&SHA256, self.key_authorization(name)?.as_bytes());

@@ -1,7 +1,7 @@
 //! Finds what a path names below a root. This waits for the disk, so no shard calls it.
 
 use std::ffi::OsStr;
-use std::fmt::Write as _;
+
 use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -16,7 +16,7 @@ use super::confine::Root;
 use super::secrets::Secrets;
 use super::version::FileVersion;
 use crate::config::Files;
-use crate::http::Status;
+use crate::http::{Fields, Status};
 
 /// A file that fits in one record with its head is kept in memory.
 const SMALL_FILE: u64 = 15 << 10;
@@ -44,13 +44,13 @@ pub enum Found {
 pub struct Variant {
     pub coding: Option<&'static str>,
     pub size: u64,
-    /// In whole seconds, and never in the future.
+    /// This is in whole seconds, and never in the future.
     pub modified: SystemTime,
     pub etag: String,
-    /// Header lines for every reply, 304 included.
-    pub validators: String,
-    /// Header lines for a reply that stands for the content.
-    pub description: String,
+    /// The fields for every reply, 304 included.
+    pub validators: Fields,
+    /// The fields for a reply that stands for the content.
+    pub description: Fields,
     pub content: Content,
 }
 
@@ -146,16 +146,20 @@ impl Variant {
         let modified = SystemTime::UNIX_EPOCH + Duration::from_secs(now.min(seconds.max(0) as u64));
         // No inode in it, so that every node of a mirror gives the same tag.
         let etag = format!("\"{seconds:x}.{nanoseconds:x}-{size:x}{}\"", coding.unwrap_or(""));
-        let mut validators = format!("ETag: {etag}\r\nLast-Modified: {}\r\n", httpdate::fmt_http_date(modified));
-        let mut description = format!("Content-Type: {kind}\r\nAccept-Ranges: bytes\r\n");
+        let mut validators = Fields::default();
+        validators.push("ETag", &etag);
+        validators.push("Last-Modified", httpdate::fmt_http_date(modified));
         if let Some(value) = &site.cache_control {
-            let _ = write!(validators, "Cache-Control: {value}\r\n");
+            validators.push("Cache-Control", value);
         }
         if site.precompressed {
-            validators.push_str("Vary: Accept-Encoding\r\n");
+            validators.push("Vary", "Accept-Encoding");
         }
+        let mut description = Fields::default();
+        description.push("Content-Type", kind);
+        description.push("Accept-Ranges", "bytes");
         if let Some(coding) = coding {
-            let _ = write!(description, "Content-Encoding: {coding}\r\n");
+            description.push("Content-Encoding", coding);
         }
         Ok((Self { coding, size, modified, etag, validators, description, content }, version.modified))
     }
@@ -206,8 +210,8 @@ impl Found {
             size: PAGE.len() as u64,
             modified: SystemTime::UNIX_EPOCH,
             etag: String::new(),
-            validators: "Cache-Control: no-store\r\n".into(),
-            description: "Content-Type: text/html; charset=utf-8\r\n".into(),
+            validators: [("Cache-Control", "no-store")].into_iter().collect(),
+            description: [("Content-Type", "text/html; charset=utf-8")].into_iter().collect(),
             content: Content::Memory(PAGE.as_bytes().into()),
         }])
     }

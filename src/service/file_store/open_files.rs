@@ -9,7 +9,7 @@ use ahash::AHashMap;
 
 use super::site::Site;
 use crate::runtime::workers::Workers;
-use crate::service::admission::{Admission, FilePermit};
+use crate::service::admission::{Admission, DescriptorPermit};
 use crate::service::settings::Limits;
 
 /// One shard's open files, by device and inode. All downloads of a file share one descriptor, however long they last.
@@ -24,7 +24,7 @@ pub struct OpenFile {
     pub read_lane: u64,
     /// Fields drop in order. `Closer` must hold the last `Arc<File>`, so that close(2) runs on a worker.
     _closer: Closer,
-    _permit: FilePermit,
+    _permit: DescriptorPermit,
 }
 
 /// The last close of a replaced file frees all its blocks, which can take most of a second. So a worker does it.
@@ -45,7 +45,7 @@ impl OpenFiles {
         if let Some(open) = files.get(&inode).and_then(Weak::upgrade) {
             return Some(open);
         }
-        let permit = self.admission.file_permit(limits)?;
+        let permit = self.admission.descriptor_permit(limits)?;
         if files.len() == files.capacity() {
             files.retain(|_, open| open.strong_count() > 0);
             let live = files.len();

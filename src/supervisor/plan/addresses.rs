@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use crate::config::{BackendAddress, Backends, Config, Listener, Service, Target};
+use crate::config::{BackendAddress, Backends, Config, Listener, Mode, Service, Target};
 use crate::pki::trust::names::matches_host;
 
 /// A backend's address, in the one form that all its spellings share.
@@ -132,7 +132,9 @@ fn may_take_route(listener: &Listener, backends: &Backends) -> bool {
     });
     let sent: Vec<&String> = tls.name.as_ref().map_or_else(|| hosts.collect(), |name| vec![name]);
     listener.routes.iter().any(|route| {
+        // In HTTP mode the request's host chooses the route, whatever name the handshake had.
         route.names.is_empty()
+            || listener.service.mode == Mode::Http
             || route
                 .names
                 .iter()

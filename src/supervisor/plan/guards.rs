@@ -124,7 +124,8 @@ impl<'a> Entry<'a> {
             ProxyField::Tls | ProxyField::ClientCn | ProxyField::ClientCert => true,
             ProxyField::Alpn | ProxyField::Sni => false,
         };
-        backends.send_proxy == Some(SendProxy::V2) && backends.proxy_fields.iter().any(has_state)
+        self.service.mode == crate::config::Mode::Http
+            || backends.send_proxy == Some(SendProxy::V2) && backends.proxy_fields.iter().any(has_state)
     }
 
     /// Two listeners may each admit their own CA's clients to one backend. Within a listener, the same would make a
@@ -142,16 +143,14 @@ impl<'a> Entry<'a> {
                 members.flat_map(|member| addresses::destinations(&member.address)).map(Resource::Backend).collect()
             }
             Target::Files(files) => vec![Resource::Root(addresses::resolved(&config.outside_chroot(&files.root)))],
-            Target::Welcome | Target::Refuse => Vec::new(),
+            Target::Redirect(_) | Target::Welcome | Target::Refuse => Vec::new(),
         }
     }
 
     fn name(self) -> String {
         let listener = format!("listener {}", self.listener.address);
         let Some(route) = self.route else { return listener };
-        let certificate = || route.service.certs.first().map(|source| source.cert.display().to_string());
-        let label = route.names.first().or(route.protocols.first()).cloned().or_else(certificate);
-        format!("the route for {} on {listener}", label.unwrap_or_default())
+        format!("the route for {} on {listener}", route.label())
     }
 }
 

@@ -22,12 +22,12 @@ pub use self::credentials::LoadMode;
 use self::credentials::{BackendCredentials, BadFiles, Credentials, Loader};
 use self::review::Review;
 use crate::config;
-use crate::config::{Backends, CertSource, ClientAuth, Config, Listener, Sessions, SharedList, Tls};
+use crate::config::{Backends, CertSource, ClientAuth, Config, Listener, Mode, Sessions, SharedList, Tls};
 use crate::pki::acme::{Manager, Settings as AcmeSettings};
 use crate::pki::certs::{Certificate, Chooser};
 use crate::service::coalescing::Coalescing;
 use crate::service::file_store::Secrets;
-use crate::service::frontend::{Service, ServiceTls, Site, Target, Upstream};
+use crate::service::frontend::{Handler, HttpRoute, PolicyDigest, Service, ServiceTls, Site, Target, Upstream};
 use crate::service::routes::Routes;
 use crate::sys::disk::{Disk, Kind};
 use crate::tls::cache::Caches;
@@ -183,6 +183,7 @@ struct ServerTls {
     config: Arc<ServerConfig>,
     certificates: Arc<Chooser>,
     slow_lane: Option<u64>,
+    policy: Option<PolicyDigest>,
 }
 
 /// A plan that is being built.
@@ -206,16 +207,13 @@ struct PlanBuilder<'a> {
 impl PlanBuilder<'_> {
     fn listener(&mut self, listener: &Listener) -> Result<(Routes, Coalescing, Vec<Service>)> {
         self.server_tls.clear();
-        let labels =
-            std::iter::once(listener.address.to_string()).chain(listener.routes.iter().map(config::Route::label));
-        let services = listener
-            .services()
-            .zip(labels)
-            .map(|(service, label)| self.service(listener, service, label.into()))
-            .collect::<Result<_>>()?;
+        let routes = std::iter::once(None).chain(listener.routes.iter().map(Some));
+        let services = routes.map(|route| self.service(listener, route)).collect::<Result<_>>()?;
         let mut routes = Routes::default();
         for route in &listener.routes {
-            if route.names.is_empty() && route.protocols.is_empty() {
+            if !route.paths.is_empty() {
+                routes.add_paths(&route.names, &route.paths);
+            } else if route.names.is_empty() && route.protocols.is_empty() {
                 let certificates = self.loader.certificates(&route.service.certs)?;
                 let names: Vec<_> = certificates.iter().flat_map(|certificate| certificate.names.clone()).collect();
                 // A route with no names would claim every client. No client can agree on an empty protocol.
@@ -243,28 +241,48 @@ impl PlanBuilder<'_> {
         Ok(Coalescing::new(routes, destinations.collect(), lists.iter().flat_map(|list| list.iter())))
     }
 
-    fn service(&mut self, listener: &Listener, service: &config::Service, label: Arc<str>) -> Result<Service> {
-        let target = match &service.target {
-            config::Target::Backends(backends) => Target::Backends(self.upstream(backends)?),
+    fn service(&mut self, listener: &Listener, route: Option<&config::Route>) -> Result<Service> {
+        let service = route.map_or(&listener.service, |route| &route.service);
+        let label: Arc<str> = route.map_or_else(|| listener.address.to_string(), config::Route::label).into();
+        let handler = match &service.target {
+            config::Target::Backends(backends) => Handler::Proxy(self.upstream(backends)?),
             config::Target::Files(files) => {
                 let root = self.root(&files.root)?;
                 self.site(Some(config::Files { root, ..files.clone() }))
             }
             config::Target::Welcome => self.site(None),
-            config::Target::Refuse => Target::Refuse,
+            config::Target::Redirect(base) => Handler::Redirect(base.clone()),
+            config::Target::Refuse => Handler::NotFound,
+        };
+        let http_route = |handler| {
+            Arc::new(HttpRoute {
+                label: label.clone(),
+                handler,
+                strip_path: route.is_some_and(|route| route.strip_path),
+                request_headers: service.request_headers.iter().cloned().collect(),
+                response_headers: service.response_headers.iter().cloned().collect(),
+            })
+        };
+        let target = match (service.mode, handler) {
+            (Mode::Http, handler) => Target::Http(http_route(handler)),
+            (Mode::Relay, Handler::Proxy(upstream)) => Target::Relay(upstream),
+            (Mode::Passthrough, Handler::Proxy(upstream)) => Target::Passthrough(upstream),
+            (_, handler @ Handler::Files(_)) => Target::Files(http_route(handler)),
+            _ => Target::Refuse,
         };
         let Some(tls) = &listener.tls else { return Ok(Service { label, tls: None, target }) };
         // A client that offers only HTTP/1.0, as `curl -0` does, would otherwise be refused.
-        let http = ["http/1.1".to_owned(), "http/1.0".to_owned()];
-        let key = ServerTlsKey {
-            certs: service.certs.clone(),
-            alpn: if matches!(target, Target::Files(_)) { http.into() } else { service.alpn.clone() },
-            client_auth: service.client_auth.clone(),
+        let http = ["h2", "http/1.1", "http/1.0"].map(str::to_owned);
+        let alpn = match target {
+            Target::Files(_) => http[1..].to_vec(),
+            Target::Http(_) if service.alpn.is_empty() => http.to_vec(),
+            _ => service.alpn.clone(),
         };
-        let ServerTls { config, certificates, slow_lane } = self.server_tls(listener, tls, key)?;
+        let key = ServerTlsKey { certs: service.certs.clone(), alpn, client_auth: service.client_auth.clone() };
+        let ServerTls { config, certificates, slow_lane, policy } = self.server_tls(listener, tls, key)?;
         Ok(Service {
             label,
-            tls: Some(ServiceTls { config, certificates, groups: tls.groups.clone(), slow_lane }),
+            tls: Some(ServiceTls { config, certificates, groups: tls.groups.clone(), policy, slow_lane }),
             target,
         })
     }
@@ -282,14 +300,15 @@ impl PlanBuilder<'_> {
             sessions: &self.config.sessions,
             store: self.store,
         };
+        let policy = parts.clients.as_ref().map(|policy| policy.digest);
         let config = server::config(parts).with_context(|| format!("listener {}", listener.address))?;
         let slow_lane = certificates.slow_signing().and_then(signer::lane);
-        Ok(self.server_tls.entry(key).or_insert(ServerTls { config, certificates, slow_lane }).clone())
+        Ok(self.server_tls.entry(key).or_insert(ServerTls { config, certificates, slow_lane, policy }).clone())
     }
 
-    fn site(&mut self, files: Option<config::Files>) -> Target {
+    fn site(&mut self, files: Option<config::Files>) -> Handler {
         self.sites += 1;
-        Target::Files(Arc::new(Site::new(self.sites, files, self.secrets.clone())))
+        Handler::Files(Arc::new(Site::new(self.sites, files, self.secrets.clone())))
     }
 
     /// Checks that `root` is a folder, and returns its path as the serving process sees it.

@@ -12,7 +12,7 @@ use super::{LoadMode, Plan, Planner};
 use crate::config::watch::{Pipes, Recorder, Watch};
 use crate::config::{self, Config, native};
 use crate::pki::certs::samples::Sample;
-use crate::service::frontend::Target;
+use crate::service::frontend::{Handler, Target};
 use crate::sys::disk::{Contents, Disk, FileRole, LocalDisk, Stamp};
 
 const COUNT: usize = 200;
@@ -106,7 +106,10 @@ fn own_certificate(number: usize) -> String {
 
 fn site_ids(plan: &Plan) -> Vec<u64> {
     let sites = plan.listeners[0].2.iter().filter_map(|service| match &service.target {
-        Target::Files(site) => Some(site.id),
+        Target::Files(route) => match &route.handler {
+            Handler::Files(site) => Some(site.id),
+            _ => None,
+        },
         _ => None,
     });
     sites.collect()

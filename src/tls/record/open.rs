@@ -22,8 +22,8 @@ pub struct Opener {
 /// What [`Opener::open`] tells its caller, beside the data.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event<'a> {
-    /// The peer has asked us to change our key too.
-    KeyUpdateRequested,
+    /// The peer has changed its key, and with `is_request` asks us to change ours.
+    KeyUpdate { is_request: bool },
     /// A server has sent this NewSessionTicket, here without its message header.
     Ticket(&'a [u8]),
 }
@@ -72,9 +72,7 @@ impl Opener {
                     Control::KeyUpdate { is_request } => {
                         self.aead = None;
                         self.key.update()?;
-                        if is_request {
-                            on_event(Event::KeyUpdateRequested);
-                        }
+                        on_event(Event::KeyUpdate { is_request });
                     }
                 }
             }

@@ -49,7 +49,7 @@ impl Ours {
         for piece in wire.chunks(size) {
             self.unfinished.extend_from_slice(piece);
             let progress = self.opener.open(&self.unfinished, &mut output, &mut self.controls, |event| match event {
-                Event::KeyUpdateRequested => self.owes_update = true,
+                Event::KeyUpdate { is_request } => self.owes_update |= is_request,
                 Event::Ticket(_) => self.tickets += 1,
             });
             self.data.extend_from_slice(&output[..progress.data]);

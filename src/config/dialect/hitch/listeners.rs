@@ -121,10 +121,9 @@ impl Settings<'_> {
         let own = &frontend.scope;
         let service = |pem: &Pem, middle: &Verify| -> Result<Service> {
             Ok(Service {
-                certs: vec![pem.source.clone()].into(),
                 alpn: self.alpn.clone(),
                 client_auth: client_auth([&pem.verify, middle, &self.global.verify])?,
-                target: Target::Backends(self.backends.clone()),
+                ..Service::new(vec![pem.source.clone()], Target::Backends(self.backends.clone()))
             })
         };
         let mut ranked = own.pems.iter().rev().map(|pem| service(pem, &own.verify)).collect::<Result<Vec<_>>>()?;
@@ -154,7 +153,7 @@ impl Settings<'_> {
         // The default certificate is in a route too: else another route's wildcard would capture its exact names.
         let routes = ranked.chunk_by(|one, next| one.client_auth == next.client_auth).map(|alike| {
             let certs = alike.iter().flat_map(|service| service.certs.clone()).collect();
-            Route { names: Vec::new(), protocols: Vec::new(), service: Service { certs, ..alike[0].clone() } }
+            Route::new(Vec::new(), Service { certs, ..alike[0].clone() })
         });
         Ok((default, routes.collect()))
     }

@@ -81,7 +81,7 @@ fn add_listeners(family: &[&Options], config: &mut Config, disk: &dyn Disk, note
         }
         let names = route_names(slave, master, &routes, notes);
         if !names.is_empty() {
-            routes.push(Route { names, protocols: Vec::new(), service: own });
+            routes.push(Route::new(names, own));
         }
     }
     let text = accept.text();

@@ -132,7 +132,7 @@ fn service(service: &Service) -> Result<ServiceKeys> {
             precompressed: Some(files.precompressed),
             ..ServiceKeys::default()
         },
-        Target::Welcome | Target::Refuse => ServiceKeys::default(),
+        Target::Redirect(_) | Target::Welcome | Target::Refuse => ServiceKeys::default(),
     };
     keys.certs = Some(service.certs.iter().map(cert).collect::<Result<_>>()?);
     keys.alpn = Some(service.alpn.clone());

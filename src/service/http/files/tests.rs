@@ -1,9 +1,9 @@
 use std::os::unix::fs::symlink;
 
-use super::reply;
+use super::reply::{self, Body};
 use crate::config::Files;
-use crate::http::path::Target;
-use crate::http::{Status, request};
+use crate::http::path::FilePath;
+use crate::http::{Request, Status};
 use crate::service::file_store::{Found, lookup};
 
 struct Site {
@@ -37,19 +37,21 @@ fn site() -> Site {
     Site { _folder: folder, files: Files { root, cache_control: None, precompressed: true } }
 }
 
-fn exchange(site: &Site, bytes: &[u8]) -> Option<(reply::Reply, String)> {
-    let (request, mut head) = (request::parse(bytes).ok()??, Vec::new());
-    let reply = match Target::parse(request.target) {
-        Ok(target) => {
-            reply::answer(&request, &target, &lookup(&site.files, &Default::default(), target.relative()), &mut head)
-        }
-        Err(status) => reply::refuse(&request, status, &mut head),
-    };
-    Some((reply, String::from_utf8(head).unwrap()))
-}
-
-fn get(site: &Site, target: &str, headers: &str) -> (reply::Reply, String) {
-    exchange(site, format!("GET {target} HTTP/1.1\r\nHost: x\r\n{headers}\r\n\r\n").as_bytes()).unwrap()
+/// Returns the status, the range of the file that follows the head, and the head.
+fn get(site: &Site, target: &str, headers: &str) -> (u16, Option<std::ops::Range<u64>>, String) {
+    let parsed = Request::parse(format!("GET {target} HTTP/1.1\r\nHost: x\r\n{headers}\r\n\r\n").as_bytes());
+    let found = parsed.map(Option::unwrap).and_then(|(request, _)| {
+        Ok((lookup(&site.files, &Default::default(), FilePath::parse(&request.target)?.relative()), request))
+    });
+    let (found, request) = found.unwrap_or_else(|status| (Found::Nothing(status), Request::default()));
+    let (response, body) = reply::answer(&request, &request.target, &found);
+    let mut head = Vec::new();
+    response.write_head(request.version, &mut head);
+    (
+        response.status,
+        if let Body::File(_, range) = body { Some(range) } else { None },
+        String::from_utf8(head).unwrap(),
+    )
 }
 
 #[test]
@@ -61,7 +63,7 @@ fn only_visible_regular_files_below_the_root_are_found() {
         (400, "/../secret /%2e%2e%2fsecret /a.txt%00 *"),
     ] {
         for target in targets.split(' ') {
-            assert_eq!(get(&site, target, "").0.status.code, code, "{target}");
+            assert_eq!(get(&site, target, "").0, code, "{target}");
         }
     }
     assert!(matches!(lookup(&site.files, &Default::default(), b"../secret"), Found::Nothing(Status::NOT_FOUND)));
@@ -69,14 +71,14 @@ fn only_visible_regular_files_below_the_root_are_found() {
 
 #[test]
 fn a_redirect_stays_on_this_host_and_in_its_header() {
-    let head = get(&site(), "//d\\%20é?a=%0d%0a\"", "").1;
+    let head = get(&site(), "//d\\%20é?a=%0d%0a\"", "").2;
     assert!(head.contains("\r\nLocation: /d%5C%20%C3%A9/?a=%0d%0a%22\r\n"), "{head}");
 }
 
 #[test]
 fn conditions_and_ranges_follow_the_rfc() {
     let site = site();
-    let head = get(&site, "/a.txt", "").1;
+    let head = get(&site, "/a.txt", "").2;
     let header = |name: &str| head.lines().find_map(|line| line.strip_prefix(name)).unwrap();
     let (tag, date, long_ago) = (header("ETag: "), header("Last-Modified: "), "Sat, 01 Jan 2000 00:00:00 GMT");
     for (headers, code, part) in [
@@ -93,8 +95,8 @@ fn conditions_and_ranges_follow_the_rfc() {
         ("Range: bytes=0-1,4-5".into(), 200, Some(0..10)),
         ("Range: bytes=10-".into(), 416, None),
     ] {
-        let reply = get(&site, "/a.txt", &headers).0;
-        assert_eq!((reply.status.code, reply.body.map(|body| body.1)), (code, part), "{headers}");
+        let (status, range, _) = get(&site, "/a.txt", &headers);
+        assert_eq!((status, range), (code, part), "{headers}");
     }
 }
 
@@ -108,7 +110,7 @@ fn the_best_accepted_sibling_is_chosen() {
         ("zstd", None),
         ("identity, gzip;q=0.1", None),
     ] {
-        let head = get(&site, "/a.txt", &format!("Accept-Encoding: {accepted}")).1;
+        let head = get(&site, "/a.txt", &format!("Accept-Encoding: {accepted}")).2;
         assert_eq!(head.lines().find_map(|line| line.strip_prefix("Content-Encoding: ")), coding, "{accepted}");
         assert!(head.contains("Vary: Accept-Encoding") && head.contains("Content-Type: text/plain"));
     }
@@ -121,7 +123,7 @@ fn a_sibling_older_than_its_file_is_not_served() {
         let time = std::time::SystemTime::UNIX_EPOCH + std::time::Duration::from_millis(milliseconds);
         std::fs::File::open(site.files.root.join(name)).unwrap().set_modified(time).unwrap();
     }
-    assert!(get(&site, "/a.txt", "Accept-Encoding: br, gzip").1.contains("Content-Encoding: gzip"));
+    assert!(get(&site, "/a.txt", "Accept-Encoding: br, gzip").2.contains("Content-Encoding: gzip"));
 }
 
 #[test]
@@ -135,42 +137,7 @@ fn packages_and_video_segments_have_their_present_types() {
         ("a.svgz", "image/svg+xml"),
     ] {
         std::fs::write(site.files.root.join(name), "x").unwrap();
-        assert!(get(&site, &format!("/{name}"), "").1.contains(&format!("Content-Type: {kind}\r\n")), "{name}");
+        assert!(get(&site, &format!("/{name}"), "").2.contains(&format!("Content-Type: {kind}\r\n")), "{name}");
     }
-    assert!(get(&site, "/a.svgz", "").1.contains("Content-Encoding: gzip"));
-}
-
-#[test]
-fn a_request_with_a_body_is_the_last() {
-    let stays =
-        |rest: &str| request::parse(format!("GET / {rest}\r\n\r\n").as_bytes()).map(|head| head.unwrap().keep_alive);
-    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length: 0"), Ok(true));
-    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length: 0\r\nContent-Length: 5"), Err(Status::BAD_REQUEST));
-    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length: 5\r\nContent-Length: 5"), Ok(false));
-    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked, gzip"), Err(Status::BAD_REQUEST));
-    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\ntransfer-encoding: chunked"), Ok(false));
-    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length: -1"), Err(Status::BAD_REQUEST));
-    assert_eq!(stays("HTTP/1.1\r\nHost: x\r\nContent-Length : 5"), Err(Status::BAD_REQUEST));
-    assert_eq!(stays("HTTP/1.1"), Err(Status::BAD_REQUEST));
-    assert_eq!((stays("HTTP/1.0"), stays("HTTP/1.0\r\nConnection: Keep-Alive")), (Ok(false), Ok(true)));
-}
-
-#[test]
-fn damaged_requests_get_sound_replies() {
-    let (site, mut random) = (site(), fastrand::Rng::with_seed(7));
-    let samples =
-        ["GET /a.txt HTTP/1.1\r\nHost: x\r\nRange: bytes=1-8\r\n\r\n", "GET /d\\%20%C3%A9?q=%0a HTTP/1.0\r\n\r\n"];
-    for _ in 0..5000 {
-        let mut bytes = random.choice(samples).unwrap().as_bytes().to_vec();
-        for _ in 0..random.usize(1..3) {
-            bytes.insert(random.usize(..bytes.len()), random.choice(*b"/.%0-9, \r\n\xff").unwrap());
-        }
-        let Some((reply, head)) = exchange(&site, &bytes) else { continue };
-        assert!(reply.body.is_none_or(|(_, part)| part.start < part.end && part.end <= 10));
-        let lines = head.split_once("\r\n\r\n").unwrap().0.split("\r\n").skip(1);
-        assert!(
-            lines.into_iter().all(|line| line.contains(": ") && !line.contains(|c: char| c.is_control())),
-            "{head}"
-        );
-    }
+    assert!(get(&site, "/a.svgz", "").2.contains("Content-Encoding: gzip"));
 }

@@ -1,0 +1,245 @@
+//! Where a body ends, and the chunked coding (RFC 9112, sections 6 and 7).
+
+use std::io::Write as _;
+
+use super::fields::{Fields, Kind, MAX_FIELDS, MAX_HEAD};
+
+/// This bounds a chunk's size line with its extensions, which are dropped.
+const MAX_CHUNK_LINE: usize = 1024;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Framing {
+    /// There is no body, and the head does not mention one.
+    #[default]
+    None,
+    Length(u64),
+    /// The length is not known ahead. HTTP/1.1 sends such a body in chunks.
+    Chunked,
+    UntilClose,
+}
+
+/// What is wrong with a message, for the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed(pub &'static str);
+
+pub const UNKNOWN_CODING: Malformed = Malformed("it has a transfer coding other than chunked");
+
+impl Framing {
+    /// Reads what the fields declare. Whatever two readers could take differently is refused (RFC 9112, section 6.3).
+    pub fn declared(fields: &Fields) -> Result<Self, Malformed> {
+        if fields.has(Kind::TransferEncoding) {
+            let is_chunked = |coding: &[u8]| coding.eq_ignore_ascii_case(b"chunked");
+            let chunked = fields.list(Kind::TransferEncoding).filter(|coding| is_chunked(coding)).count();
+            return if fields.has(Kind::ContentLength) {
+                Err(Malformed("it has both Content-Length and Transfer-Encoding"))
+            } else if chunked != 1 || !fields.list(Kind::TransferEncoding).last().is_some_and(is_chunked) {
+                Err(Malformed("its Transfer-Encoding does not end with one chunked"))
+            } else if fields.list(Kind::TransferEncoding).count() > 1 {
+                Err(UNKNOWN_CODING)
+            } else {
+                Ok(Self::Chunked)
+            };
+        }
+        let mut lengths = fields.texts(Kind::ContentLength);
+        let Some(first) = lengths.next() else { return Ok(Self::None) };
+        let is_sound = first.bytes().all(|byte| byte.is_ascii_digit()) && lengths.all(|other| other == first);
+        let length = first.parse::<i64>().ok().filter(|_| is_sound);
+        length.map(|length| Self::Length(length as u64)).ok_or(Malformed("its Content-Length is not one number"))
+    }
+
+    pub fn is_empty(self) -> bool {
+        matches!(self, Self::None | Self::Length(0))
+    }
+
+    pub fn write_field(self, out: &mut Vec<u8>) {
+        match self {
+            Self::Length(length) => drop(write!(out, "Content-Length: {length}\r\n")),
+            Self::Chunked => out.extend_from_slice(b"Transfer-Encoding: chunked\r\n"),
+            Self::None | Self::UntilClose => {}
+        }
+    }
+}
+
+/// Follows one body to its end, however its bytes are split.
+#[derive(Clone, Debug)]
+pub struct BodyDecoder {
+    state: State,
+    /// The part of a line, or of the trailers, that has come.
+    partial: Vec<u8>,
+    trailers: Fields,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Counted(u64),
+    UntilClose,
+    ChunkSize,
+    Chunk(u64),
+    ChunkEnd,
+    Trailers,
+    Done,
+}
+
+impl BodyDecoder {
+    pub fn new(framing: Framing) -> Self {
+        let state = match framing {
+            Framing::None | Framing::Length(0) => State::Done,
+            Framing::Length(length) => State::Counted(length),
+            Framing::Chunked => State::ChunkSize,
+            Framing::UntilClose => State::UntilClose,
+        };
+        Self { state, partial: Vec::new(), trailers: Fields::default() }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.state == State::Done
+    }
+
+    /// Tells it that the peer has closed cleanly. Returns whether the body is whole.
+    pub fn finish_at_close(&mut self) -> bool {
+        if self.state == State::UntilClose {
+            self.state = State::Done;
+        }
+        self.is_done()
+    }
+
+    pub fn has_trailers(&self) -> bool {
+        !self.trailers.is_empty()
+    }
+
+    pub fn take_trailers(&mut self) -> Fields {
+        std::mem::take(&mut self.trailers)
+    }
+
+    /// How many of the next bytes are known to be content. They may bypass [`Self::decode`] through [`Self::skip`].
+    pub fn content_ahead(&self) -> u64 {
+        match self.state {
+            State::Counted(left) | State::Chunk(left) => left,
+            State::UntilClose => u64::MAX,
+            _ => 0,
+        }
+    }
+
+    pub fn skip(&mut self, count: usize) {
+        self.state = match (self.state, self.content_ahead() - count as u64) {
+            (State::Counted(_), 0) => State::Done,
+            (State::Counted(_), left) => State::Counted(left),
+            (State::Chunk(_), 0) => State::ChunkEnd,
+            (State::Chunk(_), left) => State::Chunk(left),
+            (state, _) => state,
+        };
+    }
+
+    /// Moves the content in `bytes` to its front. Returns the content's length, and how many bytes belonged to the body.
+    pub fn decode(&mut self, bytes: &mut [u8]) -> Result<(usize, usize), Malformed> {
+        let mut content = 0;
+        let mut consumed = 0;
+        while consumed < bytes.len() && !self.is_done() {
+            let count = self.content_ahead().min((bytes.len() - consumed) as u64) as usize;
+            if count == 0 {
+                consumed += self.read_line(&bytes[consumed..])?;
+                continue;
+            }
+            if content < consumed {
+                bytes.copy_within(consumed..consumed + count, content);
+            }
+            self.skip(count);
+            content += count;
+            consumed += count;
+        }
+        Ok((content, consumed))
+    }
+
+    /// Takes bytes of the framing, while no content is ahead, and returns how many.
+    ///
+    /// Lines must end with CR LF. Readers that also take a bare LF are how requests get smuggled.
+    pub fn read_line(&mut self, bytes: &[u8]) -> Result<usize, Malformed> {
+        const BAD_CHUNK: Malformed = Malformed("its chunked coding is malformed");
+        let end = bytes.iter().position(|&byte| byte == b'\n');
+        let taken = end.map_or(bytes.len(), |end| end + 1);
+        if self.partial.len() + taken > if self.state == State::Trailers { MAX_HEAD } else { MAX_CHUNK_LINE } {
+            return Err(BAD_CHUNK);
+        }
+        self.partial.extend_from_slice(&bytes[..taken]);
+        if end.is_none() {
+            return Ok(taken);
+        }
+        let line = self.partial.strip_suffix(b"\r\n").ok_or(BAD_CHUNK)?;
+        self.state = match self.state {
+            State::ChunkSize => match chunk_size(line).ok_or(BAD_CHUNK)? {
+                0 => State::Trailers,
+                size => State::Chunk(size),
+            },
+            State::ChunkEnd if line.is_empty() => State::ChunkSize,
+            State::Trailers if line.is_empty() => State::Done,
+            State::Trailers if line.ends_with(b"\r\n") => {
+                self.trailers = trailers(&self.partial).ok_or(Malformed("its trailers are malformed"))?;
+                State::Done
+            }
+            State::Trailers => return Ok(taken),
+            _ => return Err(BAD_CHUNK),
+        };
+        self.partial.clear();
+        Ok(taken)
+    }
+}
+
+fn chunk_size(line: &[u8]) -> Option<u64> {
+    let (digits, rest) = line.split_at(line.iter().take_while(|byte| byte.is_ascii_hexdigit()).count());
+    let has_control = rest.iter().any(|&byte| byte.is_ascii_control() && byte != b'\t');
+    let is_sound = !has_control && matches!(rest.trim_ascii_start(), [] | [b';', ..]);
+    u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok().filter(|_| is_sound)
+}
+
+fn trailers(section: &[u8]) -> Option<Fields> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_FIELDS];
+    let httparse::Status::Complete((length, headers)) = httparse::parse_headers(section, &mut headers).ok()? else {
+        return None;
+    };
+    (length == section.len()).then(|| Fields::from_parsed(headers, length))
+}
+
+/// Frames content for HTTP/1.x, and refuses any that does not fit the declared length.
+pub struct BodyEncoder {
+    framing: Framing,
+}
+
+impl BodyEncoder {
+    pub fn new(framing: Framing) -> Self {
+        Self { framing }
+    }
+
+    /// Whether content goes on the wire as it is.
+    pub fn is_transparent(&self) -> bool {
+        self.framing != Framing::Chunked
+    }
+
+    /// Appends to `out` what comes before `count` bytes of content. Returns what comes after them.
+    pub fn begin_part(&mut self, count: usize, out: &mut Vec<u8>) -> Result<&'static [u8], Malformed> {
+        match &mut self.framing {
+            _ if count == 0 => {}
+            Framing::Length(left) if *left >= count as u64 => *left -= count as u64,
+            Framing::None | Framing::Length(_) => return Err(Malformed("its body is longer than its Content-Length")),
+            Framing::Chunked => {
+                let _ = write!(out, "{count:x}\r\n");
+                return Ok(b"\r\n");
+            }
+            Framing::UntilClose => {}
+        }
+        Ok(b"")
+    }
+
+    /// Appends the end of the body. Only the chunked coding can carry trailers.
+    pub fn finish(&self, trailers: &Fields, out: &mut Vec<u8>) -> Result<(), Malformed> {
+        match self.framing {
+            Framing::Length(1..) => return Err(Malformed("its body is shorter than its Content-Length")),
+            Framing::Chunked => {
+                out.extend_from_slice(b"0\r\n");
+                trailers.write(out);
+                out.extend_from_slice(b"\r\n");
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

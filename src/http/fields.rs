@@ -1,0 +1,234 @@
+//! The header or trailer fields of a message, in their order and with the case of their names.
+
+use std::io::Write as _;
+
+/// The limit on a request's head, and on trailers.
+pub const MAX_HEAD: usize = 32 << 10;
+pub const MAX_FIELDS: usize = 128;
+
+/// The fields that we act on. A field is classified once, when it is added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    AcceptEncoding,
+    Connection,
+    ContentLength,
+    Date,
+    Host,
+    IfMatch,
+    IfModifiedSince,
+    IfNoneMatch,
+    IfRange,
+    IfUnmodifiedSince,
+    Range,
+    Te,
+    TransferEncoding,
+    Upgrade,
+    /// Another field that concerns only one connection (RFC 9110, section 7.6.1).
+    HopByHop,
+    /// A claim about who the client is, which only a trusted proxy may make.
+    Forwarded,
+    Other,
+}
+
+impl Kind {
+    pub fn of(name: &[u8]) -> Self {
+        let is = |known: &str| name.eq_ignore_ascii_case(known.as_bytes());
+        match name.len() {
+            2 if is("te") => Self::Te,
+            4 if is("host") => Self::Host,
+            4 if is("date") => Self::Date,
+            5 if is("range") => Self::Range,
+            7 if is("upgrade") => Self::Upgrade,
+            8 if is("if-match") => Self::IfMatch,
+            8 if is("if-range") => Self::IfRange,
+            9 if is("forwarded") || is_same_variable(name, b"x-real-ip") => Self::Forwarded,
+            10 if is("connection") => Self::Connection,
+            10 if is("keep-alive") => Self::HopByHop,
+            13 if is("if-none-match") => Self::IfNoneMatch,
+            14 if is("content-length") => Self::ContentLength,
+            // Some servers take these two for the fields with hyphens.
+            14 if is("content_length") || is("http2-settings") => Self::HopByHop,
+            17 if is("transfer_encoding") => Self::HopByHop,
+            15 if is("accept-encoding") => Self::AcceptEncoding,
+            16 if is("proxy-connection") => Self::HopByHop,
+            17 if is("transfer-encoding") => Self::TransferEncoding,
+            17 if is("if-modified-since") => Self::IfModifiedSince,
+            19 if is("if-unmodified-since") => Self::IfUnmodifiedSince,
+            11.. if is_same_variable(&name[..11], b"x-forwarded") => Self::Forwarded,
+            _ => Self::Other,
+        }
+    }
+
+    /// Whether the field is about one connection or its framing, and so is never passed on as it came.
+    pub fn is_hop_by_hop(self) -> bool {
+        matches!(
+            self,
+            Self::Connection | Self::ContentLength | Self::Te | Self::TransferEncoding | Self::Upgrade | Self::HopByHop
+        )
+    }
+}
+
+/// CGI, WSGI and Rack give `X_A` and `X-A` to an application as the same variable.
+pub fn is_same_variable(one: &[u8], other: &[u8]) -> bool {
+    let fold = |byte: &u8| if *byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+    one.len() == other.len() && one.iter().map(fold).eq(other.iter().map(fold))
+}
+
+/// Names must be tokens, and values must hold no line break. The parsers and the configuration see to that.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Fields {
+    /// The lines as HTTP/1.1 writes them. Those that were removed are still here.
+    text: Vec<u8>,
+    entries: Vec<Entry>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Entry {
+    kind: Kind,
+    start: u32,
+    colon: u32,
+    end: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Field<'a> {
+    pub kind: Kind,
+    pub name: &'a [u8],
+    pub value: &'a [u8],
+}
+
+impl Fields {
+    pub fn with_capacity(bytes: usize, count: usize) -> Self {
+        Self { text: Vec::with_capacity(bytes), entries: Vec::with_capacity(count) }
+    }
+
+    pub fn from_parsed(headers: &[httparse::Header<'_>], bytes: usize) -> Self {
+        // The spare room is for the fields that a proxy adds.
+        let mut fields = Self::with_capacity(bytes + 160, headers.len() + 5);
+        for header in headers {
+            fields.push(header.name, header.value.trim_ascii());
+        }
+        fields
+    }
+
+    pub fn push(&mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+        self.push_with(name.as_ref(), |text| text.extend_from_slice(value.as_ref()));
+    }
+
+    pub fn push_display(&mut self, name: &str, value: impl std::fmt::Display) {
+        self.push_with(name.as_bytes(), |text| drop(write!(text, "{value}")));
+    }
+
+    fn push_with(&mut self, name: &[u8], write_value: impl FnOnce(&mut Vec<u8>)) {
+        let start = self.text.len() as u32;
+        self.text.extend_from_slice(name);
+        self.text.extend_from_slice(b": ");
+        write_value(&mut self.text);
+        self.text.extend_from_slice(b"\r\n");
+        self.entries.push(Entry {
+            kind: Kind::of(name),
+            start,
+            colon: start + name.len() as u32,
+            end: self.text.len() as u32,
+        });
+    }
+
+    pub fn extend(&mut self, other: &Self) {
+        let shift = self.text.len() as u32;
+        self.text.extend_from_slice(&other.text);
+        let shifted = |entry: &Entry| Entry {
+            kind: entry.kind,
+            start: entry.start + shift,
+            colon: entry.colon + shift,
+            end: entry.end + shift,
+        };
+        self.entries.extend(other.entries.iter().map(shifted));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Field<'_>> {
+        self.entries.iter().map(|entry| entry.field(&self.text))
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn values(&self, kind: Kind) -> impl Iterator<Item = &[u8]> {
+        self.entries.iter().filter(move |entry| entry.kind == kind).map(|entry| entry.field(&self.text).value)
+    }
+
+    /// A value that is not text becomes one that matches nothing, which is the safe reading of every condition.
+    pub fn texts(&self, kind: Kind) -> impl Iterator<Item = &str> {
+        self.values(kind).map(|value| str::from_utf8(value).unwrap_or("?"))
+    }
+
+    /// The items of a list that may come in several lines (RFC 9110, section 5.6.1).
+    pub fn list(&self, kind: Kind) -> impl Iterator<Item = &[u8]> {
+        let items = self.values(kind).flat_map(|value| value.split(|&byte| byte == b','));
+        items.map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
+    }
+
+    pub fn lists(&self, kind: Kind, item: &str) -> bool {
+        self.list(kind).any(|listed| listed.eq_ignore_ascii_case(item.as_bytes()))
+    }
+
+    pub fn has(&self, kind: Kind) -> bool {
+        self.entries.iter().any(|entry| entry.kind == kind)
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(Field<'_>) -> bool) {
+        self.entries.retain(|entry| keep(entry.field(&self.text)));
+    }
+
+    /// Removes the fields that concern one connection, with those that `Connection` names (RFC 9110, section 7.6.1).
+    pub fn remove_hop_by_hop(&mut self) {
+        let is_usual = |item: &&[u8]| item.eq_ignore_ascii_case(b"keep-alive") || item.eq_ignore_ascii_case(b"close");
+        let named: ahash::HashSet<Vec<u8>> =
+            self.list(Kind::Connection).filter(|item| !is_usual(item)).map(<[u8]>::to_ascii_lowercase).collect();
+        self.retain(|field| {
+            !field.kind.is_hop_by_hop() && (named.is_empty() || !named.contains(&field.name.to_ascii_lowercase()))
+        });
+    }
+
+    /// Replaces the fields that have the names of `rules`. A rule with an empty value only removes.
+    pub fn apply(&mut self, rules: &Self) {
+        if rules.is_empty() {
+            return;
+        }
+        self.retain(|field| !rules.iter().any(|rule| is_same_variable(rule.name, field.name)));
+        for rule in rules.iter().filter(|rule| !rule.value.is_empty()) {
+            self.push(rule.name, rule.value);
+        }
+    }
+
+    /// Writes the lines, without the empty one that ends them.
+    pub fn write(&self, out: &mut Vec<u8>) {
+        for entry in &self.entries {
+            out.extend_from_slice(&self.text[entry.start as usize..entry.end as usize]);
+        }
+    }
+}
+
+impl<N: AsRef<[u8]>, V: AsRef<[u8]>> FromIterator<(N, V)> for Fields {
+    fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
+        let mut fields = Self::default();
+        for (name, value) in pairs {
+            fields.push(name, value);
+        }
+        fields
+    }
+}
+
+impl Entry {
+    fn field<'a>(&self, text: &'a [u8]) -> Field<'a> {
+        Field {
+            kind: self.kind,
+            name: &text[self.start as usize..self.colon as usize],
+            value: &text[self.colon as usize + 2..self.end as usize - 2],
+        }
+    }
+}

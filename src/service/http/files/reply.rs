@@ -1,0 +1,124 @@
+//! Decides the reply to a request for a file (RFC 9110, sections 12.5.3, 13 and 14). It does no I/O.
+
+use std::ops::Range;
+
+use ::http::Method;
+
+use crate::http::path::FilePath;
+use crate::http::{Framing, Kind, Request, Response, Status};
+use crate::service::file_store::{Found, Variant};
+use crate::service::http::exchange::plain;
+
+/// What must follow the head.
+pub enum Body<'a> {
+    Text(String),
+    /// The range is not empty.
+    File(&'a Variant, Range<u64>),
+}
+
+/// `target` is the one that the client sent, which a redirect starts from.
+pub fn answer<'a>(request: &Request, target: &str, found: &'a Found) -> (Response, Body<'a>) {
+    let with_field = |status, name, value: Option<String>| {
+        let (mut response, text) = plain(status);
+        if let Some(value) = value {
+            response.fields.push(name, value);
+        }
+        (response, Body::Text(text))
+    };
+    let refuse = |status| with_field(status, "", None);
+    let variant = match found {
+        Found::File(variants) => negotiate(request, variants),
+        Found::Folder => {
+            let redirect =
+                |path: FilePath<'_>| with_field(Status::MOVED_PERMANENTLY, "Location", Some(path.with_final_slash()));
+            return FilePath::parse(target).map_or_else(refuse, redirect);
+        }
+        Found::Nothing(status) | Found::Trouble(status, _) => return refuse(*status),
+    };
+    let (status, part) = match evaluate_conditions(request, variant) {
+        Ok(None) => (Status::OK, 0..variant.size),
+        Ok(Some(part)) => (Status::PARTIAL_CONTENT, part),
+        Err(Status::NOT_MODIFIED) => {
+            let mut response = Response::new(Status::NOT_MODIFIED, Framing::None);
+            response.fields.extend(&variant.validators);
+            return (response, Body::Text(String::new()));
+        }
+        Err(status @ Status::RANGE_NOT_SATISFIABLE) => {
+            return with_field(status, "Content-Range", Some(format!("bytes */{}", variant.size)));
+        }
+        Err(status) => return refuse(status),
+    };
+    let mut response = Response::new(status, Framing::Length(part.end - part.start));
+    response.fields.extend(&variant.validators);
+    response.fields.extend(&variant.description);
+    if status == Status::PARTIAL_CONTENT {
+        response
+            .fields
+            .push_display("Content-Range", format_args!("bytes {}-{}/{}", part.start, part.end - 1, variant.size));
+    }
+    let body = if response.has_body(&request.method) { Body::File(variant, part) } else { Body::Text(String::new()) };
+    (response, body)
+}
+
+fn negotiate<'a>(request: &Request, variants: &'a [Variant]) -> &'a Variant {
+    let offers = variants[1..].iter().filter_map(|variant| Some((quality(request, variant.coding?), variant)));
+    let wanted = offers.filter(|&(offered, _)| offered > 0 && offered >= quality(request, "identity"));
+    // Of equals `max_by_key` keeps the last, and we prefer the first.
+    wanted.rev().max_by_key(|&(quality, _)| quality).map_or(&variants[0], |(_, variant)| variant)
+}
+
+/// The quality, in thousandths, that Accept-Encoding gives to `coding`.
+fn quality(request: &Request, coding: &str) -> u16 {
+    let listed = |wanted: &str| {
+        request.fields.texts(Kind::AcceptEncoding).flat_map(|line| line.split(',')).find_map(|item| {
+            let (name, parameter) = item.split_once(';').unwrap_or((item, "q=1"));
+            let quality = parameter.split_once('=').and_then(|(_, value)| value.trim().parse::<f32>().ok());
+            name.trim().eq_ignore_ascii_case(wanted).then(|| (quality.unwrap_or(0.0) * 1000.0) as u16)
+        })
+    };
+    listed(coding).or_else(|| listed("*")).unwrap_or(0)
+}
+
+/// Gives the range to send, or `None` for all, in the order of RFC 9110, section 13.2.2.
+fn evaluate_conditions(request: &Request, variant: &Variant) -> Result<Option<Range<u64>>, Status> {
+    let fields = &request.fields;
+    let date = |kind| httpdate::parse_http_date(fields.texts(kind).last()?).ok();
+    let lists = |kind, is_weak: bool| {
+        let matches = |tag: &[u8]| {
+            tag == b"*" || tag.strip_prefix(b"W/").filter(|_| is_weak).unwrap_or(tag) == variant.etag.as_bytes()
+        };
+        fields.has(kind).then(|| fields.list(kind).any(matches))
+    };
+    let is_unchanged =
+        lists(Kind::IfMatch, false).or_else(|| date(Kind::IfUnmodifiedSince).map(|since| variant.modified <= since));
+    if is_unchanged == Some(false) {
+        return Err(Status::PRECONDITION_FAILED);
+    }
+    let is_known =
+        lists(Kind::IfNoneMatch, true).or_else(|| date(Kind::IfModifiedSince).map(|since| variant.modified <= since));
+    if is_known == Some(true) {
+        return Err(Status::NOT_MODIFIED);
+    }
+    let is_same = || {
+        fields
+            .texts(Kind::IfRange)
+            .last()
+            .is_none_or(|tag| tag == variant.etag || date(Kind::IfRange) == Some(variant.modified))
+    };
+    match fields.texts(Kind::Range).last() {
+        Some(header) if is_same() && request.method == Method::GET => range(header, variant.size),
+        _ => Ok(None),
+    }
+}
+
+/// A header that is malformed or asks for several ranges may be ignored, and is.
+fn range(header: &str, size: u64) -> Result<Option<Range<u64>>, Status> {
+    let Ok(ranges) = http_range_header::parse_range_header_with_max_ranges(header, std::num::NonZero::<usize>::MIN)
+    else {
+        return Ok(None);
+    };
+    match ranges.validate(size) {
+        Ok(valid) => Ok(valid.first().map(|range| *range.start()..range.end() + 1)),
+        Err(_) => Err(Status::RANGE_NOT_SATISFIABLE),
+    }
+}
