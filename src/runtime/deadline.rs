@@ -77,13 +77,6 @@ impl Deadline {
         }
     }
 
-    /// Like [`Self::set`], unless the deadline is sooner already.
-    pub fn bring_forward(&self, wait: Duration) {
-        if self.0.due.get().saturating_duration_since(now()) > wait {
-            self.set(wait);
-        }
-    }
-
     pub fn poll(&self, context: &Context<'_>) -> Poll<Interrupt> {
         self.0.waker.get_or_init(|| context.waker().clone());
         self.0.interrupt.get().map_or(Poll::Pending, Poll::Ready)
