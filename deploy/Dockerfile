@@ -7,7 +7,7 @@
 FROM rust:1-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --bin ringbolt
+RUN cargo build --profile dist --locked --bin ringbolt
 
 FROM debian:bookworm-slim
 # The system's CAs verify backends that are reached over TLS.
@@ -15,7 +15,7 @@ RUN apt-get update \
  && apt-get install -y --no-install-recommends ca-certificates \
  && rm -rf /var/lib/apt/lists/*
 COPY LICENSE-APACHE LICENSE-MIT /usr/share/doc/ringbolt/
-COPY --from=build /src/target/release/ringbolt /usr/local/bin/ringbolt
+COPY --from=build /src/target/dist/ringbolt /usr/local/bin/ringbolt
 USER 65532:65532
 EXPOSE 8443 9464
 ENTRYPOINT ["ringbolt"]

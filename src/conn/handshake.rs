@@ -55,7 +55,8 @@ pub async fn run<'a>(
                 socket.write(&UNRECOGNIZED_NAME_ALERT);
                 return Err(Outcome::because(Reason::UnknownName, "no ACME challenge is pending for it"));
             };
-            let runner = StepRunner { connection, limiter, config, groups: [None; 2], slow_lane: None, dialled: None };
+            let runner =
+                StepRunner { connection, limiter, config, groups: [None; 2], signing_lane: None, dialled: None };
             negotiate(&runner, &socket, &mut received, &offer, peer).await?;
             // The handshake is the whole answer, so this connection never reaches a service.
             return Err(Reason::Completed.into());
@@ -78,7 +79,7 @@ pub async fn run<'a>(
             limiter,
             config,
             groups: groups::choose(&tls.groups, &offer),
-            slow_lane: tls.slow_lane,
+            signing_lane: tls.signing_lane,
             dialled: (name.is_none() && tls.certificates.has_addresses())
                 .then(|| peer.destination(connection, &socket).ip().to_canonical()),
         };
@@ -196,7 +197,7 @@ struct StepRunner<'a> {
     config: Arc<ServerConfig>,
     groups: [Option<Group>; 2],
     /// This is set if any of the service's keys is slow.
-    slow_lane: Option<u64>,
+    signing_lane: Option<u64>,
     dialled: Option<IpAddr>,
 }
 
@@ -205,7 +206,7 @@ impl StepRunner<'_> {
     async fn first_step(&self, hello: &[u8]) -> Result<Step, Outcome> {
         self.connection.deadline.race(self.limiter.wait_for_budget()).await.map_err(interrupted)?;
         let step = self.on_shard(self.begin()?, hello);
-        match step.handshake.context.slow_lane {
+        match step.handshake.context.signing_lane {
             Some(lane) => self.on_worker(lane, self.begin()?, hello).await,
             None => Ok(step),
         }
@@ -214,7 +215,7 @@ impl StepRunner<'_> {
     async fn next_step(&self, handshake: Box<Handshake>, received: &[u8]) -> Result<Step, Outcome> {
         if handshake.awaits_second_hello() {
             // After a HelloRetryRequest there is no starting again, so this step cannot be tried on the shard first.
-            if let Some(lane) = self.slow_lane {
+            if let Some(lane) = self.signing_lane {
                 return self.on_worker(lane, handshake, received).await;
             }
             self.connection.deadline.race(self.limiter.wait_for_budget()).await.map_err(interrupted)?;

@@ -40,7 +40,7 @@ pub fn malformed_hello(socket: &Socket) -> Outcome {
     Outcome::because(Reason::ClientProtocol, "its first message is not a valid ClientHello")
 }
 
-/// Also returns whether HTTP/2 must not be agreed, because a browser would send other routes' requests over it.
+/// Returns the service, and whether to disable HTTP/2 because a browser would send other routes' requests over it.
 pub fn choose_service<'a>(frontend: &'a Frontend, name: Option<&str>, hello: &ClientHello<'_>) -> (&'a Service, bool) {
     let offered: Vec<&[u8]> = hello.protocols().collect();
     let index = |route: Option<usize>| route.map_or(0, |route| route + 1);

@@ -33,7 +33,7 @@ pub struct HandshakeLimiter {
     usual_cost: Cell<Duration>,
 }
 
-/// A waiter's waker is taken when its turn has come.
+/// A queued handshake's waker, which is taken when the handshake may proceed.
 type Waiter = Cell<Option<Waker>>;
 
 /// A handshake counts as in progress until this is dropped.
@@ -97,18 +97,18 @@ impl HandshakeLimiter {
     pub fn begin_turn(&self, busy: Duration) {
         let budget = MIN_BUDGET.max(busy.saturating_sub(self.spent.take()));
         let mut waiting = self.waiting.borrow_mut();
-        let mut promised = Duration::ZERO;
+        let mut reserved = Duration::ZERO;
         while let Some((since, oldest)) = waiting.front()
-            && promised < budget
+            && reserved < budget
         {
             let is_behind = oldest.strong_count() > 0 && deadline::now() - *since > NEWEST_FIRST_AFTER;
             let next = if is_behind { waiting.pop_back() } else { waiting.pop_front() };
             if let Some(waker) = next.and_then(|(_, waiter)| waiter.upgrade()?.take()) {
                 waker.wake();
-                promised += self.usual_cost.get();
+                reserved += self.usual_cost.get();
             }
         }
-        self.budget.set(budget.saturating_sub(promised));
+        self.budget.set(budget.saturating_sub(reserved));
     }
 }
 

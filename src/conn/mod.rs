@@ -1,4 +1,4 @@
-//! One connection, from accept to close: admit it, read its PROXY header and its hello, shake hands, and serve it.
+//! Handles one connection: admission, PROXY header, ClientHello, TLS handshake and service.
 
 mod handshake;
 mod hello;
@@ -24,23 +24,23 @@ pub async fn run(connection: &Connection, socket: Socket, frontend: Arc<Frontend
     let outcome = panic::contain_panic(async || {
         // The boxes keep each step's state out of the task, which is all that an idle connection holds.
         let (mut client, mut purpose) = Box::pin(open(connection, socket, frontend, limiter)).await?;
-        if let Purpose::Http(session) = &purpose {
+        if let ConnectionHandler::Http(session) = &purpose {
             if session.is_http2() {
                 return Box::pin(http::http2::serve(connection, &mut client, session)).await;
             }
             let Some(upgraded) = http::http1::serve(connection, &mut client, session).await? else { return Ok(()) };
             connection.backend.replace(Some(upgraded.lease));
-            purpose = Purpose::Relay(upgraded.backend);
+            purpose = ConnectionHandler::Relay(upgraded.backend);
         }
-        let Purpose::Relay(backend) = &mut purpose else { return Ok(()) };
+        let ConnectionHandler::Relay(backend) = &mut purpose else { return Ok(()) };
         relay::run(connection, &mut client, backend).await
     })
     .await;
     connection.finish(outcome.err().unwrap_or(Reason::Completed.into()));
 }
 
-/// What an established connection is served by.
-enum Purpose {
+/// The backend stream or HTTP session that serves an established connection.
+enum ConnectionHandler {
     Relay(Stream),
     Http(Box<Session>),
 }
@@ -51,7 +51,7 @@ async fn open(
     socket: Socket,
     frontend: Arc<Frontend>,
     limiter: Rc<HandshakeLimiter>,
-) -> Result<(Stream, Purpose), Outcome> {
+) -> Result<(Stream, ConnectionHandler), Outcome> {
     if connection.permit.borrow().is_none() {
         socket.reset();
         return Err(Reason::ConnectionLimit.into());
@@ -63,9 +63,11 @@ async fn open(
     connection.route.get_or_init(|| service.label.clone());
     let purpose = match &service.target {
         Target::Relay(upstream) | Target::Passthrough(upstream) => {
-            Purpose::Relay(relay::connect(connection, &mut client, upstream, &peer).await?)
+            ConnectionHandler::Relay(relay::connect(connection, &mut client, upstream, &peer).await?)
         }
-        Target::Files(_) | Target::Http(_) => Purpose::Http(Session::new(connection, &client.socket, service, peer)),
+        Target::Files(_) | Target::Http(_) => {
+            ConnectionHandler::Http(Session::new(connection, &client.socket, service, peer))
+        }
         Target::Refuse => return Err(Reason::UnknownName.into()),
     };
     Ok((client, purpose))

@@ -9,7 +9,7 @@ use crate::service::frontend::Frontend;
 use crate::service::peer::PeerInfo;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 
-/// Applies the limit for each client too. Also returns the bytes that came after the header.
+/// Reads any PROXY header and applies the limit for each client. Returns the peer's details and the remaining bytes.
 pub async fn read(
     connection: &Connection,
     socket: &Socket,

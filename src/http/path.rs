@@ -58,6 +58,11 @@ pub fn readings(path: &str) -> Result<[Cow<'_, [u8]>; 2], Status> {
     if !path.contains(['%', '\\', ';']) && !path.contains("//") && !path.contains("/.") {
         return Ok([path.as_bytes(); 2].map(Cow::Borrowed));
     }
+    // Some backends drop a parameter before they decode it, and others after, so a slash in one is ambiguous.
+    let mut parameters = path.split('/').filter_map(|segment| Some(segment.split_once(';')?.1));
+    if parameters.any(|parameter| percent_decode_str(parameter).any(|byte| matches!(byte, b'/' | b'\\'))) {
+        return Err(Status::BAD_REQUEST);
+    }
     let decoded: Vec<u8> = percent_decode_str(path).collect();
     let mut lenient = Vec::new();
     let mut ends_in_slash = false;

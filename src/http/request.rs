@@ -60,6 +60,8 @@ impl Request {
         };
         // RFC 9112, section 3.2.2: the authority of a whole URL counts, and `Host` is then ignored.
         let (authority, target) = match split_url(target) {
+            // RFC 9110, section 4.2.1.
+            Some(("", _)) => return Err(Status::BAD_REQUEST),
             Some((authority, rest)) => {
                 (authority, if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") })
             }
@@ -69,6 +71,14 @@ impl Request {
             && (version == Version::Http11 || fields.lists(Kind::Connection, "keep-alive"));
         let request = Self { method, target, authority: authority.to_owned(), version, fields, framing, keep_alive };
         if is_sound { request.validate().map(|request| Some((request, length))) } else { Err(Status::BAD_REQUEST) }
+    }
+
+    /// Whether it logs in by NTLM or Negotiate, which authenticate the connection that carries it (RFC 4559, section 6).
+    pub fn has_connection_login(&self) -> bool {
+        self.fields.iter().filter(|field| field.name.eq_ignore_ascii_case(b"authorization")).any(|field| {
+            let scheme = field.value.split(u8::is_ascii_whitespace).next().unwrap_or_default();
+            scheme.eq_ignore_ascii_case(b"ntlm") || scheme.eq_ignore_ascii_case(b"negotiate")
+        })
     }
 
     /// Applies the checks that all versions share.

@@ -61,6 +61,7 @@ fn ambiguous_requests_are_refused() {
         "GET / HTTP/1.1",
         "GET / HTTP/1.0\r\nTransfer-Encoding: chunked",
         "GET a HTTP/1.0",
+        "GET http:///a HTTP/1.0",
         "GET /#a HTTP/1.0",
         "GET * HTTP/1.0",
     ] {
@@ -141,8 +142,8 @@ fn paths_have_a_strict_and_a_lenient_reading() {
     let read =
         |path| path::readings(path).ok().map(|both| both.map(|it| String::from_utf8(it.into()).unwrap()).join(" "));
     assert_eq!(read("/%61/b").as_deref(), Some("/a/b /a/b"));
-    assert_eq!(read("//a%2fb;x\\./").as_deref(), Some("//a%2Fb;x\\./ /a/b/"));
-    for bad in ["/a/../b", "/a/%2e%2e/b", "/a/..;/b", "/a\\..", "/a%2F..", "/%00"] {
+    assert_eq!(read("//a%2fb\\.;x/").as_deref(), Some("//a%2Fb\\.;x/ /a/b/"));
+    for bad in ["/a/../b", "/a/%2e%2e/b", "/a/..;/b", "/a\\..", "/a%2F..", "/%00", "/;x%2Fy/a", "/;x\\y/a"] {
         assert_eq!(read(bad), None, "{bad}");
     }
     for (target, segments, rest) in

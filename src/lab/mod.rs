@@ -1,4 +1,4 @@
-//! Instruments for tuning a node: a load generator, experiments that use it, and their reports.
+//! Provides a load generator, tuning experiments and their reports.
 //!
 //! Nothing here uses the server's ring or executor, so a flaw in those cannot hide in the measurement.
 

@@ -61,7 +61,7 @@ pub struct ServiceTls {
     pub groups: Vec<Group>,
     pub policy: Option<PolicyDigest>,
     /// A lane of the signing pool, if any of its keys needs one.
-    pub slow_lane: Option<u64>,
+    pub signing_lane: Option<u64>,
 }
 
 /// What answers a connection.

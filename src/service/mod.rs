@@ -1,4 +1,4 @@
-//! What a connection is for: relaying it, or answering its HTTP requests.
+//! Serves an established connection by relaying it or answering its HTTP requests.
 //!
 //! The types that every service needs are here too: a listener's [`frontend`], the facts about one [`connection`], and
 //! the shard's [`context`].

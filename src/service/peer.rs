@@ -40,6 +40,7 @@ impl PeerInfo {
         &self,
         connection: &Connection,
         upstream: &Upstream,
+        with_certificate: bool,
         destination: impl FnOnce() -> SocketAddr,
     ) -> Vec<u8> {
         let kind = match upstream.send_proxy {
@@ -52,7 +53,7 @@ impl PeerInfo {
             protocol: self.protocol.as_deref(),
             cipher: negotiated.cipher,
             resumed: negotiated.resumed,
-            certificate: self.certificate.as_ref(),
+            certificate: self.certificate.as_ref().filter(|_| with_certificate),
         });
         let ends = Ends { source: connection.client.get(), destination: destination() };
         outgoing::header(kind, &upstream.proxy_fields, ends, session.as_ref())

@@ -29,7 +29,7 @@ pub async fn connect(
     let dial = Dial {
         upstream,
         client: connection.client.get().ip(),
-        header: &peer.outgoing_header(connection, upstream, || peer.destination(connection, &client.socket)),
+        header: &peer.outgoing_header(connection, upstream, true, || peer.destination(connection, &client.socket)),
         protocol: peer.protocol.as_deref(),
         deadline: &connection.deadline,
         timeout: connection.settings.timeouts.connect,

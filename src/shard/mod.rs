@@ -1,4 +1,4 @@
-//! One core: a pinned thread with its executor, its ring and its share of the connections.
+//! Runs a shard: a pinned thread with its own executor, io_uring and connections.
 //!
 //! Other threads reach a shard only through a [`Shard`], by sending it a [`Command`].
 

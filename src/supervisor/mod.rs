@@ -39,7 +39,7 @@ pub fn serve(source: &dyn Source, on_ready: &dyn Fn(&[SocketAddr]) -> Result<()>
 }
 
 /// What `ringbolt check` reports about a configuration that loads.
-pub struct Checked {
+pub struct CheckReport {
     /// What cannot work, though `serve` would start and serve the rest.
     pub faults: Vec<String>,
     pub crls: Vec<CrlStatus>,
@@ -48,7 +48,7 @@ pub struct Checked {
 }
 
 /// Loads all that `serve` would, and binds nothing.
-pub fn check(source: &dyn Source) -> Result<Checked> {
+pub fn check(source: &dyn Source) -> Result<CheckReport> {
     crate::telemetry::log::init();
     crate::telemetry::log::set_level(LogLevel::Warn);
     let disk = crate::config::watch::Recorder::new(&LocalDisk, crate::config::watch::Pipes::default());
@@ -70,5 +70,5 @@ pub fn check(source: &dyn Source) -> Result<Checked> {
     {
         warnings.push(format!("the folder of the pidfile {} does not exist yet", pidfile.display()));
     }
-    Ok(Checked { faults, crls: plan.review.crls, warnings, certificates: plan.certificates })
+    Ok(CheckReport { faults, crls: plan.review.crls, warnings, certificates: plan.certificates })
 }

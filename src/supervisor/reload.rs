@@ -51,7 +51,7 @@ pub struct RunningConfig {
 }
 
 /// A configuration that has been loaded and bound, so that committing it cannot fail.
-pub struct Change {
+pub struct PreparedConfig {
     pub config: Config,
     pub plan: Plan,
     pub ports: Ports,
@@ -90,7 +90,7 @@ impl RunningConfig {
         if config.ktls != self.config.ktls {
             log::info!("{policy}");
         }
-        self.commit(Change { config, plan, ports });
+        self.commit(PreparedConfig { config, plan, ports });
         Ok(())
     }
 
@@ -116,7 +116,7 @@ impl RunningConfig {
         }
         let result = planned.map(|plan| {
             self.watch = watch;
-            self.commit(Change { config: self.config.clone(), plan, ports: self.ports.clone() });
+            self.commit(PreparedConfig { config: self.config.clone(), plan, ports: self.ports.clone() });
         });
         let cause = match changed {
             Some(path) => format!("{} changed", path.display()),
@@ -127,7 +127,7 @@ impl RunningConfig {
         self.reload_status.report_files(result, &cause);
     }
 
-    pub fn commit(&mut self, Change { config, plan, ports }: Change) {
+    pub fn commit(&mut self, PreparedConfig { config, plan, ports }: PreparedConfig) {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let (limits, too_many) = limits::derive(&config, self.shards.len(), descriptors);
         for warning in plan.warnings.iter().chain(&plan.review.faults).chain(&plan.review.warnings).chain(&too_many) {

@@ -15,7 +15,7 @@ use super::listeners::Ports;
 use super::reload::RunningConfig;
 use super::upgrade::InheritedState;
 use crate::admin::control::protocol::{Done, Reply, Retry};
-use crate::admin::control::server::{Handler, Order};
+use crate::admin::control::server::{ControlRequest, Handler};
 use crate::config::Source;
 use crate::privsep::{Notice, Request};
 use crate::shard::Command;
@@ -32,8 +32,8 @@ pub enum Event {
     /// An upgrade has ended. A success carries the successor's process id.
     Upgraded(Result<u32>),
     ShardDied(usize),
-    /// An order from the control socket, whose client waits for the reply.
-    Order(Order, Sender<Reply>),
+    /// A request from the control socket, whose client waits for the reply.
+    Control(ControlRequest, Sender<Reply>),
 }
 
 /// Where the process is between serving and exiting.
@@ -61,7 +61,7 @@ pub struct Supervisor {
     awaiting_reload: Vec<Sender<Reply>>,
     awaiting_upgrade: Option<Sender<Reply>>,
     /// Orders wait here during an upgrade, because the new process would not know of their effect.
-    deferred: Vec<(Order, Sender<Reply>)>,
+    deferred: Vec<(ControlRequest, Sender<Reply>)>,
 }
 
 impl Supervisor {
@@ -91,9 +91,9 @@ impl Supervisor {
         self.running.admin = None;
         self.running.ports.control = None;
         self.control.close(&self.running.privileged);
-        // A client whose order came too late is answered, or sent on to the successor.
+        // A client whose request came too late is answered, or sent on to the successor.
         while let Ok(event) = self.inbox.try_recv() {
-            if let Event::Order(_, client) = event {
+            if let Event::Control(_, client) = event {
                 let _ = client.send(self.refusal());
             }
         }
@@ -147,11 +147,11 @@ impl Supervisor {
             Event::Upgrade => self.start_upgrade().or_else(|error| self.handle(Event::Upgraded(Err(error))))?,
             Event::Upgraded(result) => {
                 self.end_upgrade(result);
-                for (order, client) in std::mem::take(&mut self.deferred) {
-                    self.obey(order, client)?;
+                for (request, client) in std::mem::take(&mut self.deferred) {
+                    self.obey(request, client)?;
                 }
             }
-            Event::Order(order, client) => self.obey(order, client)?,
+            Event::Control(request, client) => self.obey(request, client)?,
             Event::Stop if self.is_stopping => self.drain(Some(Duration::ZERO)),
             Event::Stop => self.stop(),
             Event::ShardDied(index) => bail!("shard {index} has died; please report the message above"),
@@ -159,22 +159,22 @@ impl Supervisor {
         Ok(())
     }
 
-    fn obey(&mut self, order: Order, client: Sender<Reply>) -> Result<()> {
-        match order {
+    fn obey(&mut self, request: ControlRequest, client: Sender<Reply>) -> Result<()> {
+        match request {
             _ if self.phase != Phase::Serving => drop(client.send(self.refusal())),
-            Order::Upgrade if self.is_upgrading => {
+            ControlRequest::Upgrade if self.is_upgrading => {
                 let _ = client.send(Reply::Error("an upgrade is under way already".into()));
             }
-            order if self.is_upgrading => self.deferred.push((order, client)),
-            Order::Reload => {
+            request if self.is_upgrading => self.deferred.push((request, client)),
+            ControlRequest::Reload => {
                 self.has_pending_reload = true;
                 self.awaiting_reload.push(client);
             }
-            Order::Upgrade => {
+            ControlRequest::Upgrade => {
                 self.awaiting_upgrade = Some(client);
                 self.handle(Event::Upgrade)?;
             }
-            Order::SetDrained { backend, is_drained } => {
+            ControlRequest::SetDrained { backend, is_drained } => {
                 let RunningConfig { planner, config, .. } = &self.running;
                 let _ = client.send(Reply::of(control::set_drained(&planner.registry, config, &backend, is_drained)));
             }
@@ -192,7 +192,7 @@ impl Supervisor {
 
     fn serve_control(&mut self) {
         let events = self.events.clone();
-        let submit = move |order, client| drop(events.send(Event::Order(order, client)));
+        let submit = move |request, client| drop(events.send(Event::Control(request, client)));
         let RunningConfig { ports, privileged, status, .. } = &self.running;
         self.control.serve(ports.control.as_ref(), privileged, Handler::new(status.clone(), submit));
     }

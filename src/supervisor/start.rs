@@ -13,7 +13,7 @@ use super::ktls_policy;
 use super::listeners::Ports;
 use super::logs::Logs;
 use super::plan::{LoadMode, Planner};
-use super::reload::{Change, RunningConfig};
+use super::reload::{PreparedConfig, RunningConfig};
 use super::server::{Event, Supervisor};
 use super::upgrade::{InheritedState, Predecessor};
 use crate::admin::doctor;
@@ -36,6 +36,7 @@ use crate::telemetry::log as logging;
 use crate::tls::tickets::Rotator;
 use crate::transport::ktls::KtlsSupport;
 
+/// Receives the listeners' bound addresses once the server is ready.
 type OnReady<'a> = &'a dyn Fn(&[SocketAddr]) -> Result<()>;
 
 pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Supervisor> {
@@ -138,7 +139,7 @@ fn start_with(
         has_lost_helper: false,
     };
     running.check_helper();
-    running.commit(Change { config, plan, ports });
+    running.commit(PreparedConfig { config, plan, ports });
     let addresses: Vec<String> = addresses.iter().map(SocketAddr::to_string).collect();
     log::info!(
         "ringbolt {} serves {} (pid {}, shards: {count})",

@@ -30,7 +30,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 #[derive(Serialize, Deserialize)]
 pub struct Offer {
     version: u32,
-    /// Each takes that many of the descriptors, in order.
+    /// Each port takes the next `sockets` descriptors, in order.
     ports: Vec<OfferedPort>,
     ticket_keys: Vec<RandomKey>,
     pipes: Pipes,

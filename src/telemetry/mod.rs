@@ -1,4 +1,4 @@
-//! What the operator is told: logs, the access log and metrics.
+//! Writes the logs and records metrics.
 
 pub mod access;
 pub mod catalog;

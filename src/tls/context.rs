@@ -15,10 +15,10 @@ use crate::telemetry::shard::TicketResult;
 
 #[derive(Default)]
 pub struct HandshakeContext {
-    /// The caller sets this on a shard. A slow key then refuses to sign, and sets `slow_lane`.
+    /// The caller sets this on a shard. A slow key then refuses to sign, and sets `signing_lane`.
     pub must_not_block: bool,
     /// The lane of the signing pool that this step has to be repeated on.
-    pub slow_lane: Option<u64>,
+    pub signing_lane: Option<u64>,
     /// The address that a client without a server name has dialled.
     pub dialled: Option<IpAddr>,
     /// The certificate that has been chosen for the client.

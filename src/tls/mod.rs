@@ -1,4 +1,4 @@
-//! TLS without sockets: bytes and time in, answers out.
+//! Implements TLS handshakes, records and resumption without socket I/O.
 
 pub mod cache;
 pub mod client;

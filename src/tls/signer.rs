@@ -54,8 +54,8 @@ impl Signer for Watched<Box<dyn Signer>> {
         let put_off = context::with(|context| {
             // A signature means a full handshake, whatever session was offered.
             context.resumed = None;
-            context.slow_lane = self.lane.filter(|_| context.must_not_block);
-            context.slow_lane.is_some()
+            context.signing_lane = self.lane.filter(|_| context.must_not_block);
+            context.signing_lane.is_some()
         });
         if put_off {
             return Err(Error::General("this key is too slow for a shard".into()));

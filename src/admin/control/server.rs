@@ -25,7 +25,7 @@ const MAX_CLIENTS: usize = 16;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A change that only the control thread can make.
-pub enum Order {
+pub enum ControlRequest {
     Reload,
     Upgrade,
     SetDrained { backend: String, is_drained: bool },
@@ -34,7 +34,7 @@ pub enum Order {
 /// Answers requests, and passes orders on together with the sender for their reply.
 pub struct Handler {
     status: Arc<Status>,
-    submit: Box<dyn Fn(Order, Sender<Reply>) + Send + Sync>,
+    submit: Box<dyn Fn(ControlRequest, Sender<Reply>) + Send + Sync>,
     waiting: AtomicUsize,
 }
 
@@ -96,7 +96,7 @@ fn accept(listener: &UnixListener, stop: &PipeReader, handler: &Arc<Handler>) {
 }
 
 impl Handler {
-    pub fn new(status: Arc<Status>, submit: impl Fn(Order, Sender<Reply>) + Send + Sync + 'static) -> Self {
+    pub fn new(status: Arc<Status>, submit: impl Fn(ControlRequest, Sender<Reply>) + Send + Sync + 'static) -> Self {
         Self { status, submit: Box::new(submit), waiting: 0.into() }
     }
 
@@ -107,22 +107,24 @@ impl Handler {
             Err(error) => Reply::Error(format!("{error:#}")),
             Ok(Request::Status) => Reply::of(Ok(self.status.snapshot())),
             Ok(Request::Connections(query)) => Reply::of(connections::list(&self.status.shards, query)),
-            Ok(Request::Reload) => self.wait_for(Order::Reload, evictable),
-            Ok(Request::Upgrade) => self.wait_for(Order::Upgrade, evictable),
-            Ok(Request::Drain { backend }) => self.wait_for(Order::SetDrained { backend, is_drained: true }, evictable),
+            Ok(Request::Reload) => self.wait_for(ControlRequest::Reload, evictable),
+            Ok(Request::Upgrade) => self.wait_for(ControlRequest::Upgrade, evictable),
+            Ok(Request::Drain { backend }) => {
+                self.wait_for(ControlRequest::SetDrained { backend, is_drained: true }, evictable)
+            }
             Ok(Request::Enable { backend }) => {
-                self.wait_for(Order::SetDrained { backend, is_drained: false }, evictable)
+                self.wait_for(ControlRequest::SetDrained { backend, is_drained: false }, evictable)
             }
         };
         client.deadline = Instant::now() + TIMEOUT;
         client.write_all(&protocol::encode(&reply)?)
     }
 
-    fn wait_for(&self, order: Order, evictable: Arc<Socket>) -> Reply {
+    fn wait_for(&self, request: ControlRequest, evictable: Arc<Socket>) -> Reply {
         drop(evictable);
         let reply = if self.waiting.fetch_add(1, Relaxed) < MAX_CLIENTS {
             let (sender, replies) = mpsc::channel();
-            (self.submit)(order, sender);
+            (self.submit)(request, sender);
             replies.recv().unwrap_or_else(|_| Reply::Error("the server stopped first".into()))
         } else {
             Reply::Error(format!("{MAX_CLIENTS} commands are waiting already; try again when they have ended"))

@@ -103,7 +103,10 @@ fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, St
             Some(networks) => networks.iter().map(|network| network.0.0).collect(),
             None => private_networks(),
         },
-        trusted_forwarders: table.trusted_proxies.iter().flatten().map(|network| network.0.0).collect(),
+        // Taking PROXY headers from everyone relies on a firewall, which does not keep out the clients that they name.
+        trusted_forwarders: (table.trusted_proxies.iter().flatten().map(|network| network.0.0))
+            .filter(|network| network.prefix_len() > 0 || table.accept_proxy != Some(true))
+            .collect(),
         service: service(table.service_keys(), None, folder)?,
         routes: Vec::new(),
     };

@@ -55,9 +55,11 @@ async fn handle<'a, C: Client>(
     let (route, has_own_policy) =
         match exchange.route.map_or_else(|| choose_route(exchange, frontend), |route| Ok((route, false))) {
             Ok(chosen) => chosen,
-            Err(status) => return exchange.refuse(status).await.map(completed),
+            Err(Status::MISDIRECTED) => return exchange.refuse(Status::MISDIRECTED).await.map(completed),
+            Err(status) => return exchange.refuse(status).await.map(|()| Answered::Whole(Reason::BadRequest.into())),
         };
     exchange.route = Some(route);
+    exchange.has_own_policy = has_own_policy;
     match &route.handler {
         Handler::Files(site) => files::serve(exchange, site).await.map(completed),
         Handler::Redirect(base) => redirect(exchange, base.as_deref(), frontend).await.map(completed),
@@ -70,7 +72,7 @@ async fn handle<'a, C: Client>(
                 is_trusted: frontend.is_some_and(|frontend| {
                     frontend.trusted_forwarders.iter().any(|network| network.contains(&address))
                 }),
-                // A name counts only for a route that trusts the CA behind it.
+
                 certificate_name: exchange.session.certificate_name.as_deref().filter(|_| has_own_policy),
             };
             Ok(match proxy::serve(exchange, upstream, &origin, &route.request_headers).await? {

@@ -24,6 +24,8 @@ pub struct Exchange<'a, C> {
     pub client: C,
     /// This is `None` until a route has been chosen.
     pub route: Option<&'a HttpRoute>,
+    /// Whether that route asks for client certificates. Another route's CA proves nothing to its backends.
+    pub has_own_policy: bool,
     /// This is `None` until the reply has begun.
     pub status: Option<u16>,
     /// For the access log: the backend, and the target if `strip_path` has changed it.
@@ -49,6 +51,7 @@ impl<'a, C: Client> Exchange<'a, C> {
             request,
             client,
             route: None,
+            has_own_policy: false,
             status: None,
             backend: None,
             original_target: None,

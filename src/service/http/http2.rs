@@ -83,12 +83,15 @@ async fn exchange_frames(connection: &Connection, session: &Session, wire: &RefC
     let mut poll = |context: &mut Context<'_>| {
         if let Poll::Ready(interrupt) = connection.deadline.poll(context) {
             let quiet = wire.borrow().stream.socket.since_peer_took_data();
+            let has_output = queue.is_backed_up() || wire.borrow().stream.socket.staged() > 0;
             match interrupt {
                 Interrupt::Stopped => return Poll::Ready(Err(Reason::Shutdown.into())),
                 _ if is_going_away && streams.is_empty() && quiet >= timeouts.request => {
                     return Poll::Ready(Err(Reason::Idle.into()));
                 }
-                // Pings do not keep a connection without requests open.
+                // Our answers to pings count as data that the client takes, so they must not keep the connection open.
+                _ if is_going_away && streams.is_empty() && !has_output => return Poll::Ready(Ok(())),
+
                 _ if streams.is_empty() => {
                     frames.graceful_shutdown();
                     is_going_away = true;

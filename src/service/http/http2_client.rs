@@ -17,6 +17,9 @@ use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::TransferMethod;
 use crate::transport::Stream;
 
+/// Cancelled streams leave their wakers behind. This is twice the streams that can be open, so waking all clears those.
+const MAX_WAITERS: usize = 256;
+
 /// The content that all streams of one connection have queued in the crate. It bounds what a stalled client holds.
 #[derive(Default)]
 pub struct SendQueue {
@@ -35,7 +38,7 @@ impl SendQueue {
 
     /// Wakes the streams that wait, in the order in which they began to, once a good part of the queue is free.
     pub fn wake_waiters(&self) {
-        if self.room() >= MAX_BATCH / 2 {
+        if self.room() >= MAX_BATCH / 2 || self.waiters.borrow().len() > MAX_WAITERS {
             for waiter in self.waiters.take() {
                 waiter.wake();
             }

@@ -1,6 +1,6 @@
 //! What the requests of one connection have in common.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -19,8 +19,10 @@ pub struct Session {
     pub certificate_name: Option<String>,
     pub peer: PeerInfo,
     pub destination: SocketAddr,
-    /// Connections that began with this client's PROXY header can serve no other.
-    pub(super) own_backends: OnceCell<Box<IdleBackends>>,
+    /// Whether the client has used a login scheme that authenticates a backend connection instead of a request.
+    pub(super) has_connection_login: Cell<bool>,
+    /// Connections with this client's PROXY header or login serve no other. The second list's headers name its certificate.
+    pub(super) own_backends: OnceCell<Box<[IdleBackends; 2]>>,
 }
 
 impl Session {
@@ -28,9 +30,10 @@ impl Session {
         Box::new(Self {
             fixed_route: if let Target::Files(route) = &service.target { Some(route.clone()) } else { None },
             policy: service.policy(),
-            certificate_name: peer.certificate.as_ref().and_then(client_auth::common_name),
+            certificate_name: peer.certificate.as_ref().and_then(client_auth::client_name).map(String::from),
             destination: peer.destination(connection, socket),
             peer,
+            has_connection_login: Cell::new(false),
             own_backends: OnceCell::new(),
         })
     }

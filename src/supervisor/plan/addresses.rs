@@ -45,17 +45,17 @@ pub fn resolved(path: &Path) -> PathBuf {
     path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.into())
 }
 
-type ListenersByPort<'a> = HashMap<u16, Vec<(&'a Listener, Bound)>>;
+type ListenersByPort<'a> = HashMap<u16, Vec<(&'a Listener, BindAddress)>>;
 
 /// Refuses an admin address that a listener takes, and a listener that relays to itself.
 pub fn check(config: &Config) -> Result<()> {
     let mut by_port = ListenersByPort::new();
     for listener in &config.listeners {
-        by_port.entry(listener.address.port()).or_default().push((listener, Bound::of(listener, config)));
+        by_port.entry(listener.address.port()).or_default().push((listener, BindAddress::of(listener, config)));
     }
     for listener in &config.listeners {
         if let Some(address) = config.admin
-            && (Bound { address, ipv6_only: false }).overlaps(Bound::of(listener, config))
+            && (BindAddress { address, ipv6_only: false }).overlaps(BindAddress::of(listener, config))
         {
             bail!("the admin address {address} is on the port of listener {}: give it another port", listener.address);
         }
@@ -72,8 +72,8 @@ pub fn check(config: &Config) -> Result<()> {
 
 /// A reload can add such a listener, but a start cannot bind both.
 pub fn overlapping_listeners(config: &Config) -> Option<String> {
-    let mut by_port: HashMap<u16, Vec<Bound>> = HashMap::new();
-    for bound in config.listeners.iter().map(|listener| Bound::of(listener, config)) {
+    let mut by_port: HashMap<u16, Vec<BindAddress>> = HashMap::new();
+    for bound in config.listeners.iter().map(|listener| BindAddress::of(listener, config)) {
         let earlier = by_port.entry(bound.address.port()).or_default();
         if let Some(other) = earlier.iter().find(|other| other.overlaps(bound)) {
             return Some(format!(
@@ -144,12 +144,12 @@ fn may_take_route(listener: &Listener, backends: &Backends) -> bool {
 
 /// The address that a listener would bind, and whether it would take IPv4 clients too.
 #[derive(Clone, Copy)]
-struct Bound {
+struct BindAddress {
     address: SocketAddr,
     ipv6_only: bool,
 }
 
-impl Bound {
+impl BindAddress {
     fn of(listener: &Listener, config: &Config) -> Self {
         Self { address: listener.address, ipv6_only: config.is_ipv6_only(listener) }
     }

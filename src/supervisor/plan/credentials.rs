@@ -34,6 +34,7 @@ pub enum LoadMode {
 
 /// The files that were skipped, each with what is wrong with it.
 pub type BadFiles = BTreeMap<PathBuf, String>;
+/// The metadata of each trust's files, for detecting changes.
 type TrustStamps = HashMap<TrustFiles, Vec<Option<Stamp>>>;
 type Certificates = Arc<[Arc<Certificate>]>;
 
@@ -55,7 +56,7 @@ pub struct Credentials {
     placeholders: HashMap<String, Arc<Certificate>>,
     /// The last good contents of CA, CRL and ticket key files. The store does the same for certificates.
     last_good: HashMap<PathBuf, Arc<Contents>>,
-    /// A CA and a CRL can each be good and still not fit together.
+    /// The last valid trusts are kept, because a CA and a CRL can each be valid and still not match.
     last_trusts: HashMap<TrustFiles, Arc<Trust>>,
     /// The metadata of the files behind each trust that loaded without a problem.
     trust_stamps: TrustStamps,

@@ -21,7 +21,7 @@ enum Resource {
 
 /// A listener's own service, or one of its routes.
 #[derive(Clone, Copy)]
-struct Entry<'a> {
+struct AccessPath<'a> {
     listener: &'a Listener,
     route: Option<&'a Route>,
     service: &'a Service,
@@ -29,16 +29,16 @@ struct Entry<'a> {
     guard: Option<usize>,
 }
 
-/// A sample of the entries that reach one resource. It includes a bypass of any entry that has one.
+/// A sample of the access paths to one resource, sufficient to find any bypass of a client policy.
 #[derive(Default)]
-struct Users<'a> {
-    unguarded: Vec<Entry<'a>>,
-    guarded: HashMap<*const Listener, Vec<Entry<'a>>>,
+struct AccessPathSample<'a> {
+    unguarded: Vec<AccessPath<'a>>,
+    guarded: HashMap<*const Listener, Vec<AccessPath<'a>>>,
 }
 
-impl<'a> Users<'a> {
+impl<'a> AccessPathSample<'a> {
     /// Two different guards of each kind are enough, since any guard differs from one of them.
-    fn add(&mut self, entry: Entry<'a>) {
+    fn add(&mut self, entry: AccessPath<'a>) {
         let sample = match entry.guard {
             Some(_) => self.guarded.entry(entry.listener).or_default(),
             None => &mut self.unguarded,
@@ -49,7 +49,7 @@ impl<'a> Users<'a> {
         }
     }
 
-    fn bypass_of(&self, guarded: Entry<'a>) -> Option<Entry<'a>> {
+    fn bypass_of(&self, guarded: AccessPath<'a>) -> Option<AccessPath<'a>> {
         let same_listener = self.guarded.get(&ptr::from_ref(guarded.listener)).into_iter().flatten();
         self.unguarded.iter().chain(same_listener).copied().find(|other| other.bypasses(guarded))
     }
@@ -57,7 +57,7 @@ impl<'a> Users<'a> {
 
 /// Describes the first bypass, with the fix.
 pub fn find_auth_bypass(config: &Config) -> Option<String> {
-    let mut entries: Vec<Entry<'_>> = config.listeners.iter().flat_map(Entry::all_of).collect();
+    let mut entries: Vec<AccessPath<'_>> = config.listeners.iter().flat_map(AccessPath::all_of).collect();
     let mut as_written = HashMap::new();
     let mut numbers = HashMap::new();
     for entry in &mut entries {
@@ -72,7 +72,7 @@ pub fn find_auth_bypass(config: &Config) -> Option<String> {
     // Thousands of routes may inherit one target, and one route of each kind is enough.
     let mut kinds = HashSet::new();
     entries.retain(|entry| kinds.insert((ptr::from_ref(entry.listener), entry.guard, &entry.service.target)));
-    let mut index: HashMap<Resource, Users<'_>> = HashMap::new();
+    let mut index: HashMap<Resource, AccessPathSample<'_>> = HashMap::new();
     for &entry in &entries {
         for resource in entry.resources(config) {
             index.entry(resource).or_default().add(entry);
@@ -111,7 +111,7 @@ fn normalised(auth: &ClientAuth) -> ClientAuth {
     }
 }
 
-impl<'a> Entry<'a> {
+impl<'a> AccessPath<'a> {
     fn all_of(listener: &'a Listener) -> impl Iterator<Item = Self> {
         let routes =
             listener.routes.iter().map(move |it| Self { listener, route: Some(it), service: &it.service, guard: None });

@@ -45,12 +45,12 @@ pub struct Planner {
     credentials: Credentials,
     /// The number of site ids that have been given out.
     sites: u64,
-    in_force: Targets,
+    in_force: ReusableState,
 }
 
-/// The pools and file caches of a plan. A change of certificates leaves them as they are.
+/// A plan's backend groups and base site id, which are reused when only credentials change.
 #[derive(Default)]
-pub struct Targets {
+pub struct ReusableState {
     groups: HashMap<Backends, (Arc<Group>, Option<BackendCredentials>)>,
     /// Sites are numbered on from this id, in the order of the configuration. File caches are keyed by the number.
     site_base: u64,
@@ -63,7 +63,7 @@ pub struct Plan {
     pub groups: Vec<Arc<Group>>,
     /// Whether `groups` differs from the plan in force.
     pub has_new_groups: bool,
-    pub targets: Targets,
+    pub targets: ReusableState,
     pub certificates: Vec<Arc<Certificate>>,
     pub ticket_keys: Option<FileKeys>,
     pub acme: Option<Arc<AcmeSettings>>,
@@ -100,7 +100,7 @@ impl Planner {
             registry: Arc::default(),
             credentials: Credentials::default(),
             sites: 0,
-            in_force: Targets::default(),
+            in_force: ReusableState::default(),
         }
     }
 
@@ -125,7 +125,7 @@ impl Planner {
             groups: Vec::new(),
             new_groups: Vec::new(),
             reusable,
-            targets: Targets { groups: HashMap::new(), site_base },
+            targets: ReusableState { groups: HashMap::new(), site_base },
             sites: site_base,
             server_tls: HashMap::new(),
             secrets: Arc::default(),
@@ -162,7 +162,7 @@ impl Planner {
     }
 
     /// Records the plan that is now in force, and forgets what it does not use.
-    pub fn commit(&mut self, targets: Targets, groups: &[Arc<Group>]) {
+    pub fn commit(&mut self, targets: ReusableState, groups: &[Arc<Group>]) {
         self.in_force = targets;
         self.credentials.sweep();
         self.registry.sweep(groups);
@@ -182,7 +182,7 @@ struct ServerTlsKey {
 struct ServerTls {
     config: Arc<ServerConfig>,
     certificates: Arc<Chooser>,
-    slow_lane: Option<u64>,
+    signing_lane: Option<u64>,
     policy: Option<PolicyDigest>,
 }
 
@@ -195,8 +195,8 @@ struct PlanBuilder<'a> {
     /// The groups that were not taken over from the plan in force.
     new_groups: Vec<Arc<Group>>,
     /// The targets of the plan in force, if only credentials have changed since.
-    reusable: Option<&'a Targets>,
-    targets: Targets,
+    reusable: Option<&'a ReusableState>,
+    targets: ReusableState,
     /// The id of the last site.
     sites: u64,
     /// The TLS settings that the present listener's services use.
@@ -279,10 +279,10 @@ impl PlanBuilder<'_> {
             _ => service.alpn.clone(),
         };
         let key = ServerTlsKey { certs: service.certs.clone(), alpn, client_auth: service.client_auth.clone() };
-        let ServerTls { config, certificates, slow_lane, policy } = self.server_tls(listener, tls, key)?;
+        let ServerTls { config, certificates, signing_lane, policy } = self.server_tls(listener, tls, key)?;
         Ok(Service {
             label,
-            tls: Some(ServiceTls { config, certificates, groups: tls.groups.clone(), policy, slow_lane }),
+            tls: Some(ServiceTls { config, certificates, groups: tls.groups.clone(), policy, signing_lane }),
             target,
         })
     }
@@ -302,8 +302,8 @@ impl PlanBuilder<'_> {
         };
         let policy = parts.clients.as_ref().map(|policy| policy.digest);
         let config = server::config(parts).with_context(|| format!("listener {}", listener.address))?;
-        let slow_lane = certificates.slow_signing().and_then(signer::lane);
-        Ok(self.server_tls.entry(key).or_insert(ServerTls { config, certificates, slow_lane, policy }).clone())
+        let signing_lane = certificates.slow_signing().and_then(signer::lane);
+        Ok(self.server_tls.entry(key).or_insert(ServerTls { config, certificates, signing_lane, policy }).clone())
     }
 
     fn site(&mut self, files: Option<config::Files>) -> Handler {

@@ -151,7 +151,10 @@ impl Download {
             return exchange.client.send_interim(&response).map(|()| true).map_err(ProxyError::of_client);
         }
         let framing = response.body_framing(&exchange.request.method);
-        self.is_reusable = response.keep_alive && framing != Framing::UntilClose;
+        // A backend that has not read a body would take it for the next request, and answer that to another client.
+        let request = &exchange.request;
+        let may_be_unread = !is_upload_whole || (request.method.is_safe() && !request.framing.is_empty());
+        self.is_reusable = response.keep_alive && framing != Framing::UntilClose && !may_be_unread;
         // A client that is refused may stop sending, and then its connection has no next request.
         response.keep_alive = is_upload_whole || response.status < 300;
         self.state = match exchange.begin(&mut response).map_err(ProxyError::of_client)? {

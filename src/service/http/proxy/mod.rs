@@ -77,10 +77,7 @@ async fn attempt<C: Client>(
     may_reuse: bool,
 ) -> Result<Ending, ProxyError> {
     let connection = exchange.connection;
-    let (idle, idle_limit): (&IdleBackends, _) = match upstream.send_proxy {
-        None => (&connection.shard.idle_backends, connection.settings.limits.idle_backends_per_shard),
-        Some(_) => (exchange.session.own_backends.get_or_init(Box::default), MAX_OWN_IDLE),
-    };
+    let (idle, idle_limit) = idle_backends(exchange, upstream);
     // RFC 9110, section 9.2.2. A body is streamed, so it cannot be sent again.
     let is_repeatable = exchange.request.method.is_idempotent() && exchange.request.framing.is_empty();
     let max_idle = if is_repeatable { MAX_IDLE } else { MAX_IDLE_WITHOUT_RETRY };
@@ -116,6 +113,20 @@ async fn attempt<C: Client>(
     }
 }
 
+/// Returns the idle connections that this request may use, and how many of them may be kept.
+fn idle_backends<'a, C>(exchange: &Exchange<'a, C>, upstream: &Upstream) -> (&'a IdleBackends, usize) {
+    let Exchange { connection, session, .. } = *exchange;
+    if exchange.request.has_connection_login() {
+        session.has_connection_login.set(true);
+    }
+    if upstream.send_proxy.is_none() && !session.has_connection_login.get() {
+        return (&connection.shard.idle_backends, connection.settings.limits.idle_backends_per_shard);
+    }
+    let own = &session.own_backends.get_or_init(Box::default)[usize::from(exchange.has_own_policy)];
+    own.evict_expired(deadline::now());
+    (own, MAX_OWN_IDLE)
+}
+
 async fn connect<C: Client>(
     exchange: &mut Exchange<'_, C>,
     upstream: &Upstream,
@@ -129,7 +140,7 @@ async fn connect<C: Client>(
     let dial = Dial {
         upstream,
         client: connection.client.get().ip(),
-        header: &session.peer.outgoing_header(connection, upstream, || session.destination),
+        header: &session.peer.outgoing_header(connection, upstream, exchange.has_own_policy, || session.destination),
         protocol: Some(b"http/1.1"),
         deadline: exchange.deadline,
         timeout: connection.settings.timeouts.connect,
