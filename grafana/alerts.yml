@@ -67,6 +67,35 @@ groups:
           summary: "{{ $value | humanizePercentage }} of replies for files are errors on {{ $labels.instance }}"
           description: Check the disk behind `root`, and the descriptor limit.
 
+      # The floors keep a few bad requests on a quiet route from firing these two.
+      - alert: RingboltRequestErrors
+        expr: |
+          (sum by (job, instance, listener, route) (rate(ringbolt_requests_total{status=~"5.."}[5m])) > 0.1)
+          / sum by (job, instance, listener, route) (rate(ringbolt_requests_total[5m]))
+          > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.route }} get a 5xx on {{ $labels.instance }}"
+          description: The dashboard's Failed requests panel gives the reason. If it has none, read the application's log.
+
+      # A reply that is cut off keeps its status, so the alert above does not see it.
+      - alert: RingboltRequestsFailing
+        expr: |
+          (
+            sum by (job, instance, listener, route, reason) (
+              rate(ringbolt_request_failures_total{reason=~"backend_.+"}[5m])
+            ) > 0.01
+          )
+          / on (job, instance, listener, route) group_left
+          sum by (job, instance, listener, route) (rate(ringbolt_requests_total[5m]))
+          > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.route }} end with {{ $labels.reason }}"
+          description: "The log of {{ $labels.instance }} says what the backend did."
+
       - alert: RingboltBackendDown
         expr: ringbolt_backend_up == 0
         for: 2m

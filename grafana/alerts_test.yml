@@ -586,3 +586,49 @@ tests:
             exp_annotations:
               summary: bad has failed for an hour to get a certificate for a.test
               description: Its log gives the CA's reason, and what to check.
+
+  - name: a route's errors, but not a small share or a few on a quiet route
+    interval: 1m
+    input_series:
+      - series: ringbolt_requests_total{job="ringbolt", instance="bad", listener="l", route="/api/", status="200"}
+        values: 0+540x20
+      - series: ringbolt_requests_total{job="ringbolt", instance="bad", listener="l", route="/api/", status="502"}
+        values: 0+60x20
+      - series: ringbolt_requests_total{job="ringbolt", instance="bad", listener="l", route="/static/", status="200"}
+        values: 0+6000x20
+      - series: ringbolt_requests_total{job="ringbolt", instance="bad", listener="l", route="/static/", status="503"}
+        values: 0+60x20
+      - series: ringbolt_requests_total{job="ringbolt", instance="quiet", listener="l", route="/api/", status="500"}
+        values: 0+1x20
+    alert_rule_test:
+      - {alertname: RingboltRequestErrors, eval_time: 4m, exp_alerts: []}
+      - alertname: RingboltRequestErrors
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ringbolt, instance: bad, listener: l, route: /api/}
+            exp_annotations:
+              summary: 10% of requests for /api/ get a 5xx on bad
+              description: The dashboard's Failed requests panel gives the reason. If it has none, read the application's log.
+
+  - name: replies that a backend cuts off, but not clients that leave
+    interval: 1m
+    input_series:
+      - series: ringbolt_requests_total{job="ringbolt", instance="bad", listener="l", route="/api/", status="200"}
+        values: 0+600x20
+      - series: ringbolt_request_failures_total{job="ringbolt", instance="bad", listener="l", route="/api/", reason="backend_response"}
+        values: 0+30x20
+      - series: ringbolt_requests_total{job="ringbolt", instance="good", listener="l", route="/api/", status="200"}
+        values: 0+600x20
+      - series: ringbolt_request_failures_total{job="ringbolt", instance="good", listener="l", route="/api/", reason="client_reset"}
+        values: 0+60x20
+      - series: ringbolt_request_failures_total{job="ringbolt", instance="good", listener="l", route="/api/", reason="backend_reset"}
+        values: 0+3x20
+    alert_rule_test:
+      - {alertname: RingboltRequestsFailing, eval_time: 9m, exp_alerts: []}
+      - alertname: RingboltRequestsFailing
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ringbolt, instance: bad, listener: l, route: /api/, reason: backend_response}
+            exp_annotations:
+              summary: 5% of requests for /api/ end with backend_response
+              description: The log of bad says what the backend did.

@@ -20,6 +20,7 @@ SHARD = f'{PROCESS}, shard=~"$shard"'
 
 ENDED = "ringbolt_connections_ended_total"
 HANDSHAKES = "ringbolt_handshakes_total"
+REQUESTS = "ringbolt_requests_total"
 CERTIFICATE_LEFT = f"ringbolt_certificate_expiry_timestamp_seconds{{{PROCESS}}} - time()"
 STAPLE_LEFT = f"ringbolt_ocsp_staple_expiry_timestamp_seconds{{{PROCESS}}} - time()"
 CRL_LEFT = f"ringbolt_crl_expiry_timestamp_seconds{{{PROCESS}}} - time()"
@@ -412,7 +413,7 @@ def backends() -> list[Panel]:
         ),
         split(
             "Replies for files",
-            "HTTP replies from listeners with a root. Replies from backends are not parsed.",
+            "HTTP replies from a root. The Requests and listeners row has those from backends too.",
             "reqps",
             "ringbolt_http_responses_total",
             "status",
@@ -559,6 +560,61 @@ def shards() -> list[Panel]:
     ]
 
 
+def requests() -> list[Panel]:
+    duration = "ringbolt_request_duration_seconds"
+    return [
+        split("Requests by route", "Requests in the HTTP mode, and for files.", "reqps", REQUESTS, "route"),
+        split(
+            "Requests by status",
+            "The status of each reply. A request that ended before its reply began has none.",
+            "reqps",
+            REQUESTS,
+            "status",
+        ),
+        graph(
+            "Failed requests",
+            "Requests that failed or were cut off. An application's own 500 is not here. Empty while none fail.",
+            "reqps",
+            {"{{route}}: {{reason}}": rate("ringbolt_request_failures_total", by="route, reason")},
+            stacked=True,
+        ),
+        graph(
+            "Request time",
+            "From the head of a request to the end of its reply. Downloads and event streams raise it.",
+            "s",
+            percentiles(duration),
+            width=12,
+        ),
+        graph(
+            "Request time by route, p99",
+            "The slowest requests of each route. The histogram ends at 10 seconds.",
+            "s",
+            {"{{route}}": quantile(0.99, duration, by="route")},
+            width=12,
+        ),
+        split(
+            "New connections by listener",
+            "Connections accepted on each address.",
+            "cps",
+            "ringbolt_listener_connections_total",
+            "listener",
+        ),
+        graph(
+            "Open connections by listener",
+            "Client connections that are open on each address.",
+            "short",
+            {"{{listener}}": f"sum by (listener) (ringbolt_listener_connections_open{{{SHARD}}})"},
+            stacked=True,
+        ),
+        graph(
+            "Throughput by listener",
+            "Plaintext from (in) and to (out) the clients of each address.",
+            "Bps",
+            {"{{listener}} {{direction}}": rate("ringbolt_listener_bytes_total", by="listener, direction")},
+        ),
+    ]
+
+
 def variable(name: str, series: str) -> dashboard.QueryVariable:
     values = f"label_values({series}, {name})"
     return (
@@ -605,6 +661,7 @@ def build() -> model.Dashboard:
         "Backends": backends(),
         "Certificates": certificates(),
         "Shards": shards(),
+        "Requests and listeners": requests(),
     }
     # Links to a panel use its id, so a new panel should not renumber the other rows.
     for place, (title, panels) in enumerate(rows.items(), 1):

@@ -191,6 +191,9 @@ impl Site {
         self.send(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n");
         // With no backend the client is reset, perhaps before it has seen its handshake end.
         _ = Offer::new().connect(self.server.addresses[2]).and_then(|mut client| client.try_echo(b"anyone there?"));
+        if let Ok(mut client) = Offer::new().connect(self.server.address()) {
+            _ = client.write_all(b"not HTTP\r\n\r\n").and_then(|()| client.read_to_end(&mut Vec::new()));
+        }
     }
 
     fn send(&self, bytes: &[u8]) -> TcpStream {
