@@ -156,7 +156,7 @@ fn finish(
     if connection.settings.access_log.is_some()
         && let Some(name) = peer.certificate.as_ref().and_then(client_auth::client_name)
     {
-        connection.client_name.get_or_init(|| name);
+        connection.client_name.get_or_init(|| name.chars().take(256).collect());
     }
 
     let metrics = &connection.shard.metrics;

@@ -71,11 +71,10 @@ pub fn common_name(cert: &CertificateDer<'_>) -> Option<String> {
     CertInfo::parse(cert)?.common_name
 }
 
-/// Names a client in the access log: by its common name, or else by its first DNS name or URI.
-pub fn client_name(cert: &CertificateDer<'_>) -> Option<Box<str>> {
+/// Names a client in the access log and to HTTP backends: by its common name, or else by its first DNS name or URI.
+pub fn client_name(cert: &CertificateDer<'_>) -> Option<String> {
     let info = CertInfo::parse(cert)?;
-    let name = info.common_name.into_iter().chain(info.dns_names).chain(info.uris).next()?;
-    Some(name.chars().take(256).collect::<String>().into())
+    info.common_name.into_iter().chain(info.dns_names).chain(info.uris).next()
 }
 
 /// Says in plain words why a client's certificate was refused. `None` if `error` is not about one.

@@ -30,7 +30,7 @@ impl Session {
         Box::new(Self {
             fixed_route: if let Target::Files(route) = &service.target { Some(route.clone()) } else { None },
             policy: service.policy(),
-            certificate_name: peer.certificate.as_ref().and_then(client_auth::client_name).map(String::from),
+            certificate_name: peer.certificate.as_ref().and_then(client_auth::client_name),
             destination: peer.destination(connection, socket),
             peer,
             has_connection_login: Cell::new(false),
