@@ -1,0 +1,116 @@
+//! HTTP/2 clients that break the rules or pass the limits.
+
+use crate::frames::*;
+use crate::origin::Origin;
+
+const PROTOCOL_ERROR: u32 = 1;
+const REFUSED_STREAM: u32 = 7;
+const CANCEL: u32 = 8;
+const ENHANCE_YOUR_CALM: u32 = 11;
+
+#[test]
+fn what_http1_cannot_carry_reaches_no_backend() {
+    let origin = Origin::new("app");
+    let server = origin.behind("", "");
+    let bad_fields = [
+        ("x", "a\r\nx-injected: 1"),
+        ("x", "a\0b"),
+        ("x", " padded"),
+        ("x y", "1"),
+        ("x:y", "1"),
+        ("Upper", "1"),
+        ("transfer-encoding", "chunked"),
+        ("connection", "close"),
+        ("te", "gzip"),
+        ("content-length", "5"),
+        ("content-length", "+0"),
+        ("host", "other.test"),
+        (":path", "/second"),
+    ];
+    let bad_lines = [("GET", "/a b"), ("GET", "/a\r\nx: y"), ("GET", "relative"), ("GET", ""), ("GET /", "/")];
+    let cases = bad_fields.map(|field| ("GET", "/", field)).into_iter();
+    for (method, path, field) in cases.chain(bad_lines.map(|(method, path)| (method, path, ("x", "1")))) {
+        let mut frames = Frames::connect(&server);
+        frames.open(method, path, &[field], END_STREAM);
+        let frame = std::iter::repeat_with(|| frames.read())
+            .find(|frame| matches!(frame.kind, DATA | RST_STREAM | GOAWAY))
+            .unwrap();
+        let is_refused = match frame.kind {
+            DATA => String::from_utf8_lossy(&frame.payload).contains("Bad Request"),
+            _ => frame.error_code() == PROTOCOL_ERROR,
+        };
+        assert!(is_refused, "{method:?} {path:?} {field:?}: {frame:?}");
+    }
+    assert!(Frames::connect(&server).fetch("/good").starts_with("app GET /good "));
+    assert_eq!(origin.heads().len(), 1, "{:?}", origin.heads());
+}
+
+#[test]
+fn a_body_longer_than_declared_is_no_second_request() {
+    let origin = Origin::new("app");
+    let server = origin.behind("", "");
+    let mut frames = Frames::connect(&server);
+    let stream = frames.open("POST", "/", &[("content-length", "1")], 0);
+    server.wait_until("the head has reached the backend", || origin.heads().len() == 1);
+    frames.send(DATA, END_STREAM, stream, b"xGET /hidden HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    assert_eq!(frames.body(stream), Err(PROTOCOL_ERROR));
+    assert!(frames.fetch("/next").starts_with("app GET /next "));
+    assert_eq!(origin.heads().len(), 2, "{:?}", origin.heads());
+}
+
+#[test]
+fn the_stream_past_128_is_refused() {
+    let origin = Origin::new("app");
+    let server = origin.behind("", "");
+    let mut frames = Frames::connect(&server);
+    // These are SETTINGS_MAX_CONCURRENT_STREAMS of 128 and SETTINGS_MAX_HEADER_LIST_SIZE of 32 KiB.
+    for setting in [[0, 3, 0, 0, 0, 128], [0, 6, 0, 0, 128, 0]] {
+        assert!(frames.settings.chunks(6).any(|found| found == setting), "{:?}", frames.settings);
+    }
+    let held: Vec<_> = (0..128).map(|_| frames.get("/hang")).collect();
+    server.wait_until("all have reached the backend", || origin.heads().len() == 128);
+    let extra = frames.get("/");
+    assert_eq!(frames.body(extra), Err(REFUSED_STREAM));
+
+    frames.send(RST_STREAM, 0, held[0], &CANCEL.to_be_bytes());
+    server.wait_for_metric("ringbolt_request_failures_total client_reset", 1);
+    assert!(frames.fetch("/").starts_with("app "));
+    drop(frames);
+    server.wait_for_metric("ringbolt_backend_connections_open", 0);
+}
+
+#[test]
+fn a_client_may_cancel_512_streams_and_no_more() {
+    let origin = Origin::new("app");
+    let server = origin.behind("", "");
+    let mut frames = Frames::connect(&server);
+    let cancel = |frames: &mut Frames, count: usize| {
+        let expected = origin.heads().len() + count;
+        let streams: Vec<_> = (0..count).map(|_| frames.get("/hang")).collect();
+        server.wait_until("they have reached the backend", || origin.heads().len() == expected);
+        for stream in streams {
+            frames.send(RST_STREAM, 0, stream, &CANCEL.to_be_bytes());
+        }
+        server.wait_for_metric("ringbolt_request_failures_total client_reset", expected);
+    };
+    for _ in 0..8 {
+        cancel(&mut frames, 64);
+    }
+    frames.ping();
+    cancel(&mut frames, 1);
+    assert_eq!(frames.wait_for(GOAWAY).error_code(), ENHANCE_YOUR_CALM);
+    drop(frames);
+    server.wait_for_metric("ringbolt_connections_ended_total flood", 1);
+    server.wait_for_metric("ringbolt_backend_connections_open", 0);
+}
+
+#[test]
+fn a_slow_backend_and_a_stalled_upload_end_only_their_streams() {
+    let origin = Origin::new("app");
+    let server = origin.behind("timeouts.response = '1s'", "");
+    let mut frames = Frames::connect(&server);
+    assert!(frames.fetch("/hang").contains("Gateway Timeout"));
+    let stalled = frames.open("POST", "/", &[("content-length", "9")], 0);
+    assert!(frames.body(stalled).unwrap().contains("Request Timeout"));
+    assert!(frames.fetch("/").starts_with("app "));
+}
