@@ -23,16 +23,16 @@ use crate::transport::Stream;
 pub async fn run(connection: &Connection, socket: Socket, frontend: Arc<Frontend>, limiter: Rc<HandshakeLimiter>) {
     let outcome = panic::contain_panic(async || {
         // The boxes keep each step's state out of the task, which is all that an idle connection holds.
-        let (mut client, mut purpose) = Box::pin(open(connection, socket, frontend, limiter)).await?;
-        if let ConnectionHandler::Http(session) = &purpose {
+        let (mut client, mut handler) = Box::pin(open(connection, socket, frontend, limiter)).await?;
+        if let ConnectionHandler::Http(session) = &handler {
             if session.is_http2() {
                 return Box::pin(http::http2::serve(connection, &mut client, session)).await;
             }
             let Some(upgraded) = http::http1::serve(connection, &mut client, session).await? else { return Ok(()) };
             connection.backend.replace(Some(upgraded.lease));
-            purpose = ConnectionHandler::Relay(upgraded.backend);
+            handler = ConnectionHandler::Relay(upgraded.backend);
         }
-        let ConnectionHandler::Relay(backend) = &mut purpose else { return Ok(()) };
+        let ConnectionHandler::Relay(backend) = &mut handler else { return Ok(()) };
         relay::run(connection, &mut client, backend).await
     })
     .await;
@@ -61,7 +61,7 @@ async fn open(
     let (mut client, service) = handshake::run(connection, socket, received, &frontend, &limiter, &mut peer).await?;
     drop(permit);
     connection.route.get_or_init(|| service.label.clone());
-    let purpose = match &service.target {
+    let handler = match &service.target {
         Target::Relay(upstream) | Target::Passthrough(upstream) => {
             ConnectionHandler::Relay(relay::connect(connection, &mut client, upstream, &peer).await?)
         }
@@ -70,5 +70,5 @@ async fn open(
         }
         Target::Refuse => return Err(Reason::UnknownName.into()),
     };
-    Ok((client, purpose))
+    Ok((client, handler))
 }

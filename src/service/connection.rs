@@ -22,7 +22,7 @@ use crate::telemetry::outcome::{Fault, Outcome, Reason, Stage};
 use crate::telemetry::shard::{Direction, Negotiated, TransferMethod};
 use crate::transport::ktls::OffloadTerms;
 use crate::transport::{Failure, Stream};
-use crate::upstream::endpoint::Lease;
+use crate::upstream::endpoint::{Endpoint, Lease};
 
 /// The facts about a connection. Its streams are not here: they belong to the step that is running.
 pub struct Connection {
@@ -44,6 +44,8 @@ pub struct Connection {
     pub client_name: OnceCell<Box<str>>,
     pub negotiated: Cell<Option<Negotiated>>,
     pub backend: RefCell<Option<Lease>>,
+    /// The backend of each HTTP request that is under way.
+    pub request_backends: RefCell<Vec<Arc<Endpoint>>>,
     /// These two are indexed by [`Direction`].
     bytes: [Cell<u64>; 2],
     offload: [Cell<Offload>; 2],
@@ -71,6 +73,7 @@ impl Connection {
         listener_metrics.open.increment(1);
         Self {
             listener_metrics,
+            request_backends: RefCell::default(),
             deadline: Deadline::after(settings.timeouts.handshake),
             shard,
             settings,

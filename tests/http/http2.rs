@@ -1,5 +1,7 @@
 //! HTTP/2 clients that break the rules or pass the limits.
 
+use std::io::{Read, Write};
+
 use crate::frames::*;
 use crate::origin::Origin;
 
@@ -113,4 +115,15 @@ fn a_slow_backend_and_a_stalled_upload_end_only_their_streams() {
     let stalled = frames.open("POST", "/", &[("content-length", "9")], 0);
     assert!(frames.body(stalled).unwrap().contains("Request Timeout"));
     assert!(frames.fetch("/").starts_with("app "));
+}
+
+#[test]
+fn pings_do_not_keep_an_idle_connection_open() {
+    let origin = Origin::new("app");
+    let server = origin.behind("[timeouts]\nidle = '500ms'\nrequest = '500ms'", "");
+    let mut client = Frames::connect(&server).client;
+    let ping = [&[0, 0, 8, PING, 0, 0, 0, 0, 0][..], &[0; 8]].concat();
+    server.wait_until("the connection is closed", || {
+        client.write_all(&ping).is_err() || !matches!(client.read(&mut [0; 1024]), Ok(1..))
+    });
 }

@@ -8,6 +8,7 @@ mod http2;
 mod operations;
 mod origin;
 mod real_clients;
+mod reuse;
 mod routing;
 #[path = "../support/mod.rs"]
 mod support;

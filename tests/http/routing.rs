@@ -1,5 +1,7 @@
 //! Which route a request takes, and what that route does to its headers.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
 use rustls::pki_types::pem::PemObject;
@@ -117,6 +119,9 @@ fn a_route_with_a_client_policy_needs_its_own_handshake() {
     let [app, vault] = ["app", "vault"].map(Origin::new);
     let policy = format!("names = ['vault.test']\nclient_ca = '{}'", pki.path("ca.crt").display());
     let routes = route(&policy, &vault.setting()) + &route("names = ['vault.test']\npaths = ['/a/']", &vault.setting());
+    let proxied = TcpListener::bind("127.0.0.1:0").unwrap();
+    let with_header = format!("backends = ['{}']\nsend_proxy = 'v2'", proxied.local_addr().unwrap());
+    let routes = routes + &route("names = ['vault.test', 'open.test']\npaths = ['/proxied']", &with_header);
     let server = app.behind("", &routes);
     for (host, path) in
         [("vault.test", "/"), ("VAULT.test.:443", "/"), ("vault.test", "/a/"), ("a", "https://vault.test/")]
@@ -136,6 +141,22 @@ fn a_route_with_a_client_policy_needs_its_own_handshake() {
     }
     let elsewhere = get(&mut client, "localhost", "/").body;
     assert!(elsewhere.starts_with("app ") && !elsewhere.contains("alice"), "{elsewhere}");
+
+    for (host, is_named) in [("vault.test", true), ("open.test", false)] {
+        client = alice.connect(server.address()).unwrap();
+        client.write_all(request(host, "/proxied").as_bytes()).unwrap();
+        let head = raw_head(&mut proxied.accept().unwrap().0);
+        assert_eq!(head.matches("alice").count(), if is_named { 2 } else { 0 }, "{head:?}");
+    }
+}
+
+/// Reads a PROXY header of version 2 and the request after it.
+fn raw_head(socket: &mut TcpStream) -> String {
+    let mut fixed = [0; 16];
+    socket.read_exact(&mut fixed).unwrap();
+    let mut fields = vec![0; u16::from_be_bytes([fixed[14], fixed[15]]).into()];
+    socket.read_exact(&mut fields).unwrap();
+    String::from_utf8_lossy(&fields).into_owned() + &read_head(socket).unwrap()
 }
 
 #[test]

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::service::connection::Connection;
 use crate::shard::{Command, OpenConnections, Shard};
 use crate::telemetry::shard::Direction;
+use crate::upstream::endpoint::{Endpoint, Lease};
 
 pub const DEFAULT_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 10_000;
@@ -117,7 +118,16 @@ impl Search {
             && self.query.min_age_seconds.is_none_or(|least| self.age(connection) >= least)
             && passes(&self.query.name, connection.name())
             && passes(&self.query.route, connection.route.get().map(|route| &**route))
-            && passes(&self.query.backend, connection.backend.borrow().as_ref().map(|lease| &*lease.endpoint().label))
+            && (self.query.backend.is_none() || self.backend(connection).is_some())
+    }
+
+    /// An HTTP/2 connection can use several backends at once. This is the first that the query asks for.
+    fn backend(&self, connection: &Connection) -> Option<Arc<Endpoint>> {
+        let relayed = connection.backend.borrow();
+        let requested = connection.request_backends.borrow();
+        let mut backends = relayed.iter().map(Lease::endpoint).chain(requested.iter());
+        let wanted = self.query.backend.as_ref();
+        backends.find(|backend| wanted.is_none_or(|wanted| backend.label.eq_ignore_ascii_case(wanted))).cloned()
     }
 
     fn row(&self, connection: &Connection) -> Row {
@@ -126,7 +136,7 @@ impl Search {
             listener: connection.settings.listener,
             name: connection.name().map(Into::into),
             route: connection.route.get().map(ToString::to_string),
-            backend: connection.backend.borrow().as_ref().map(|lease| lease.endpoint().label.clone()),
+            backend: self.backend(connection).map(|backend| backend.label.clone()),
             stage: connection.stage.get().name().into(),
             age_seconds: self.age(connection),
             bytes_in: connection.bytes(Direction::In),

@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use h2::RecvStream;
@@ -29,6 +30,9 @@ const STREAM_WINDOW: u32 = 512 << 10;
 const CONNECTION_WINDOW: u32 = 1 << 20;
 /// Each cancelled stream can cost a backend connection. A client may cancel this many, and one more for each reply.
 const MAX_CANCELLED: u32 = 4 * MAX_STREAMS;
+
+/// A client has this long after a whole reply to end its upload. Then its stream is reset (RFC 9113, section 8.1).
+const UPLOAD_LINGER: Duration = Duration::from_secs(1);
 
 pub async fn serve(connection: &Connection, client: &mut Stream, session: &Session) -> Result<(), Outcome> {
     connection.stage.set(Stage::Http);
@@ -140,7 +144,7 @@ async fn exchange_frames(connection: &Connection, session: &Session, wire: &RefC
 
     // The streams that are left now fail at their next step, and each is logged.
     drop(frames);
-    connection.deadline.set(std::time::Duration::from_millis(100));
+    connection.deadline.set(Duration::from_millis(100));
     let _ = connection.deadline.race(async { while streams.next().await.is_some() {} }).await;
     ending
 }
@@ -170,7 +174,13 @@ async fn serve_stream(
     let mut exchange = Exchange::new(connection, session, &deadline, request, Http2Client::new(body, responder, queue));
     let outcome = match dispatch::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await
     {
-        Ok(Answered::Whole(outcome)) => outcome,
+        Ok(Answered::Whole(outcome)) => {
+            if !exchange.client.has_upload_ended() {
+                deadline.set(UPLOAD_LINGER);
+                let _ = deadline.race(exchange.client.discard_upload()).await;
+            }
+            outcome
+        }
         // HTTP/2 requests offer no upgrade.
         Ok(Answered::Upgraded(_)) => Reason::Completed.into(),
         Err(outcome) => {

@@ -104,6 +104,20 @@ impl Http2Client {
         self.responder.send_reset(h2::Reason::INTERNAL_ERROR);
     }
 
+    /// Discards the rest of the upload. Dropping it resets the stream, and curl then loses a reply that came early.
+    pub async fn discard_upload(&mut self) {
+        let mut count = std::mem::take(&mut self.unread).len();
+        while self.body.flow_control().release_capacity(count).is_ok()
+            && let Some(Ok(data)) = self.body.data().await
+        {
+            count = data.len();
+        }
+    }
+
+    pub fn has_upload_ended(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
     fn reply(&mut self) -> &mut SendStream<Chunk> {
         self.reply.as_mut().expect("the reply has begun")
     }

@@ -5,6 +5,7 @@ mod error;
 mod upload;
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -17,11 +18,12 @@ use crate::http::forward::{self, Origin};
 use crate::http::{Fields, Status};
 use crate::runtime::buffers;
 use crate::runtime::deadline::{self, Interrupt};
+use crate::service::connection::Connection;
 use crate::service::idle_backends::{BackendConnection, IdleBackends, MAX_IDLE};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::transport::Stream;
 use crate::upstream::connect::{Dial, Upstream};
-use crate::upstream::endpoint::Lease;
+use crate::upstream::endpoint::{Endpoint, Lease};
 
 /// A request that cannot be repeated takes no older connection, since the backend may be about to close that.
 const MAX_IDLE_WITHOUT_RETRY: Duration = Duration::from_secs(1);
@@ -41,6 +43,28 @@ pub enum Ending {
 pub struct Upgraded {
     pub backend: Stream,
     pub lease: Lease,
+}
+
+/// Keeps a request's backend in its connection's list, for the `connections` command, until it is dropped.
+struct ListedBackend<'a> {
+    connection: &'a Connection,
+    endpoint: *const Endpoint,
+}
+
+impl<'a> ListedBackend<'a> {
+    fn new(connection: &'a Connection, endpoint: &Arc<Endpoint>) -> Self {
+        connection.request_backends.borrow_mut().push(endpoint.clone());
+        Self { connection, endpoint: Arc::as_ptr(endpoint) }
+    }
+}
+
+impl Drop for ListedBackend<'_> {
+    fn drop(&mut self) {
+        let mut backends = self.connection.request_backends.borrow_mut();
+        if let Some(index) = backends.iter().position(|backend| Arc::as_ptr(backend) == self.endpoint) {
+            backends.swap_remove(index);
+        }
+    }
 }
 
 pub async fn serve<C: Client>(
@@ -93,6 +117,7 @@ async fn attempt<C: Client>(
         exchange.backend = Some(lease.endpoint().clone());
     }
 
+    let _listed = ListedBackend::new(connection, lease.endpoint());
     let mut download = Download::new(offers_upgrade);
     match stream_both_ways(exchange, &mut backend.stream, &mut download, rules).await {
         Ok(_) if download.has_switched_protocols() => Ok(Ending::Upgraded(Upgraded { backend: backend.stream, lease })),
