@@ -88,7 +88,7 @@ reasons! {
     ConnectionLimit "connection_limit" Ringbolt "shed: limits.connections is reached",
     ClientLimit "client_limit" Client "shed: this address has reached limits.connections_per_client",
     HandshakeLimit "handshake_limit" Ringbolt "shed: it was the oldest handshake when limits.handshakes was reached",
-    SigningQueue "signing_lane" Ringbolt "shed: too many handshakes are waiting for this key to sign",
+    SigningQueue "signing_queue" Ringbolt "shed: too many handshakes are waiting for this key to sign",
 
     ProxyHeader "proxy_header" Client "no valid PROXY header, which accept_proxy requires",
     ProxyUntrusted "proxy_untrusted" Client "this address is not in trusted_proxies",

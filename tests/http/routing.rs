@@ -121,7 +121,7 @@ fn a_route_with_a_client_policy_needs_its_own_handshake() {
     let routes = route(&policy, &vault.setting()) + &route("names = ['vault.test']\npaths = ['/a/']", &vault.setting());
     let proxied = TcpListener::bind("127.0.0.1:0").unwrap();
     let with_header = format!("backends = ['{}']\nsend_proxy = 'v2'", proxied.local_addr().unwrap());
-        let with_header = |name| route(&format!("names = ['{name}']\npaths = ['/proxied']"), &with_header);
+    let with_header = |name| route(&format!("names = ['{name}']\npaths = ['/proxied']"), &with_header);
     let routes = routes + &with_header("vault.test") + &with_header("open.test");
     let server = app.behind("", &routes);
     for (host, path) in

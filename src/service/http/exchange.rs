@@ -67,6 +67,9 @@ impl<'a, C: Client> Exchange<'a, C> {
         }
         let has_body = response.has_body(&self.request.method);
         self.status = Some(response.status);
+        if self.is_for_files() {
+            self.connection.shard.metrics.response(response.status);
+        }
         self.client.begin(response, has_body).map(|()| has_body)
     }
 
@@ -124,9 +127,7 @@ impl<'a, C: Client> Exchange<'a, C> {
         let metrics = &self.connection.listener_metrics;
         let count = |label: &Arc<str>| metrics.request(label, self.status, reason, self.started.elapsed());
         self.route.map_or_else(|| NO_ROUTE.with(count), |route| count(&route.label));
-        if let Some(status) = self.status.filter(|_| self.is_for_files()) {
-            self.connection.shard.metrics.response(status);
-        }
+
         if self.connection.settings.access_log.is_none() {
             return;
         }

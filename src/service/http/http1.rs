@@ -86,6 +86,7 @@ async fn answer(
     wait_for_room(connection, client).await?;
     // A body that has come with its head is checked at once, so that no backend is troubled with a bad one.
     let has_bad_chunk = request.framing == Framing::Chunked
+        && session.fixed_route.is_none()
         && BodyDecoder::new(Framing::Chunked).decode(&mut client.buffered().to_vec()).is_err();
     let refusal = refusal.or(has_bad_chunk.then_some(Status::BAD_REQUEST));
     let frontend = connection.shard.frontend(connection.settings.listener);

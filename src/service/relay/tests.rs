@@ -100,8 +100,10 @@ fn a_backend_that_cannot_be_written_to_still_gets_its_reply_through() {
 fn a_client_that_breaks_never_looks_finished_to_the_backend() {
     let mut relay = Relay::new(LONG);
     relay.streams[0].socket.inject([Fault::Error(Errno::CONNRESET)]);
+    // The kernel reports a reset once. After a write has taken it, a read finds what looks like a clean end.
+    relay.streams[0].socket.write(b"response");
+    relay.streams[0].socket.flush_now(false);
     relay.send_and_close(0, b"half");
-    relay.send_and_close(1, b"response");
     let (reason, [_, backend]) = relay.run();
     assert_eq!((reason, backend), (Reason::ClientReset, (b"half".to_vec(), false)));
 }
