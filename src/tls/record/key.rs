@@ -77,6 +77,8 @@ impl TrafficKey {
     }
 
     /// Returns the expanded key, which is made if `cache` is empty.
+    ///
+    /// Callers keep it for one batch of records, since two of them would be a third of an idle connection's memory.
     pub(super) fn aead_key<'a>(&self, cache: &'a mut Option<AeadKey>) -> Result<&'a AeadKey, TlsError> {
         if cache.is_none() {
             *cache = AeadKey::new(self.cipher.aead, self.bytes());

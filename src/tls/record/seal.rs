@@ -16,16 +16,13 @@ const FIRST_RECORD: usize = 1360;
 #[derive(Serialize, Deserialize)]
 pub struct Sealer {
     key: TrafficKey,
-    /// This is made from `key` when it is first needed.
-    #[serde(skip)]
-    aead: Option<AeadKey>,
     /// The plaintext sent so far, which decides the size of records.
     sent: u32,
 }
 
 impl Sealer {
     pub fn new(key: TrafficKey) -> Self {
-        Self { key, aead: None, sent: 0 }
+        Self { key, sent: 0 }
     }
 
     pub fn into_key(self) -> TrafficKey {
@@ -41,11 +38,12 @@ impl Sealer {
         if must_update || self.key.would_exceed(MAX_BLOCKS_PER_KEY, data.len()) {
             length = self.update_key(wire)?;
         }
+        let mut aead = None;
         while !data.is_empty() {
             // A peer can use no byte of a record until all of it has come, so records grow with the congestion window.
             let size = (self.sent as usize / 8).clamp(FIRST_RECORD, MAX_PLAINTEXT);
             let (content, rest) = data.split_at(size.min(data.len()));
-            length += self.seal(APPLICATION_DATA, content, &mut wire[length..])?;
+            length += self.seal(&mut aead, APPLICATION_DATA, content, &mut wire[length..])?;
             self.sent = self.sent.saturating_add(content.len() as u32);
             data = rest;
         }
@@ -53,7 +51,7 @@ impl Sealer {
     }
 
     pub fn seal_alert(&mut self, alert: [u8; 2], wire: &mut [u8]) -> Result<usize, TlsError> {
-        self.seal(ALERT, &alert, wire)
+        self.seal(&mut None, ALERT, &alert, wire)
     }
 
     /// The message leaves under the old key, and every later record under the new one.
@@ -61,13 +59,18 @@ impl Sealer {
         if !self.key.is_tls13() {
             return Err(TlsError::KeyExhausted);
         }
-        let length = self.seal(HANDSHAKE, &KEY_UPDATE, wire)?;
-        self.aead = None;
+        let length = self.seal(&mut None, HANDSHAKE, &KEY_UPDATE, wire)?;
         self.key.update()?;
         Ok(length)
     }
 
-    fn seal(&mut self, kind: u8, content: &[u8], wire: &mut [u8]) -> Result<usize, TlsError> {
+    fn seal(
+        &mut self,
+        aead: &mut Option<AeadKey>,
+        kind: u8,
+        content: &[u8],
+        wire: &mut [u8],
+    ) -> Result<usize, TlsError> {
         let (sequence, nonce) = self.key.next_record()?;
         self.key.count_sent(content.len(), 1);
         let explicit = self.key.explicit_nonce_length();
@@ -80,10 +83,7 @@ impl Sealer {
         start[HEADER_LENGTH..].copy_from_slice(&nonce[nonce.len() - explicit..]);
         let tls12_data = tls12_additional_data(sequence, kind, content.len());
         let additional_data = if self.key.is_tls13() { &*start } else { &tls12_data };
-        self.key
-            .aead_key(&mut self.aead)?
-            .seal(nonce, additional_data, content, suffix, output)
-            .ok_or(TlsError::Internal)?;
+        self.key.aead_key(aead)?.seal(nonce, additional_data, content, suffix, output).ok_or(TlsError::Internal)?;
         Ok(HEADER_LENGTH + length)
     }
 
@@ -95,6 +95,6 @@ impl Sealer {
     /// Seals any record, for a fuzz target to play the peer with.
     #[cfg(any(test, feature = "internals"))]
     pub fn seal_any(&mut self, kind: u8, content: &[u8], wire: &mut [u8]) -> Result<usize, TlsError> {
-        self.seal(kind, content, wire)
+        self.seal(&mut None, kind, content, wire)
     }
 }
