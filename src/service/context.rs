@@ -20,6 +20,9 @@ use crate::telemetry::shard::ShardMetrics;
 use crate::transport::ktls::KtlsSupport;
 use crate::upstream::connect::Connector;
 
+/// Each request holds its frontend, and the `Rc` spares it an atomic that all shards share.
+type LocalFrontend = Rc<Arc<Frontend>>;
+
 /// What all shards share.
 pub struct ProcessContext {
     pub admission: Arc<Admission>,
@@ -37,8 +40,8 @@ pub struct ShardContext {
     pub connector: Connector,
     pub idle_backends: IdleBackends,
     pub is_draining: Cell<bool>,
-    /// The configuration in force, by listener. The `Rc` keeps requests off a count that all shards would share.
-    frontends: RefCell<AHashMap<SocketAddr, Rc<Arc<Frontend>>>>,
+    /// The configuration in force, by listener.
+    frontends: RefCell<AHashMap<SocketAddr, LocalFrontend>>,
     listener_metrics: RefCell<AHashMap<SocketAddr, Rc<ListenerMetrics>>>,
     open: Cell<u32>,
     throttles: RefCell<AHashMap<Reason, Throttle>>,
@@ -72,7 +75,7 @@ impl ShardContext {
     }
 
     /// Returns `None` if a reload has removed the listener.
-    pub fn frontend(&self, listener: SocketAddr) -> Option<Rc<Arc<Frontend>>> {
+    pub fn frontend(&self, listener: SocketAddr) -> Option<LocalFrontend> {
         self.frontends.borrow().get(&listener).cloned()
     }
 

@@ -30,11 +30,12 @@ pub struct BackendConnection {
 
 /// The addresses of an endpoint and, where TLS or a PROXY header makes pools differ, of a pool.
 type Key = (usize, usize);
+/// Connections with the time of their last use, oldest first.
+type IdleList = VecDeque<(Instant, Box<BackendConnection>)>;
 
 #[derive(Default)]
 pub struct IdleBackends {
-    /// Each list holds its connections with the time of their last use, oldest first.
-    lists: RefCell<AHashMap<Key, VecDeque<(Instant, Box<BackendConnection>)>>>,
+        lists: RefCell<AHashMap<Key, IdleList>>,
     count: Cell<usize>,
     next_sweep: Cell<Option<Instant>>,
 }
@@ -45,7 +46,7 @@ impl BackendConnection {
     }
 
     /// Ends the connection with a FIN. Dropping it would send a reset, which backends log as an error.
-    pub fn close(mut self: Box<Self>) {
+    pub fn close(mut self) {
         let _ = self.stream.poll_close(&Context::from_waker(Waker::noop()), End::Clean, true);
     }
 
