@@ -35,7 +35,7 @@ type IdleList = VecDeque<(Instant, Box<BackendConnection>)>;
 
 #[derive(Default)]
 pub struct IdleBackends {
-        lists: RefCell<AHashMap<Key, IdleList>>,
+    lists: RefCell<AHashMap<Key, IdleList>>,
     count: Cell<usize>,
     next_sweep: Cell<Option<Instant>>,
 }

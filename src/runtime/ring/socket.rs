@@ -125,6 +125,9 @@ impl Socket {
             (!slot.input_ended).then(|| {
                 let result = read(slot.descriptor.as_fd());
                 slot.readable = !matches!(result, Err(Errno::AGAIN));
+                if result.is_ok() {
+                    slot.held_until = None;
+                }
                 result
             })
         })
