@@ -1,40 +1,20 @@
 //! Serves `/metrics`, `/healthz` and `/readyz` on the admin address. Each request has a thread, so none waits for
 //! another. Clients are not authenticated, so their number and time are limited.
 
-use std::collections::VecDeque;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::net::Shutdown;
+use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::Errno;
 use socket2::{SockRef, Socket};
 
+use super::accept;
 use super::scrape::Status as State;
 use crate::http::{Request, Response, Status};
 use crate::sys::timed::Timed;
 
-const MAX_CLIENTS: usize = 16;
 const TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Each request holds a clone, so the count of references tells how many are under way.
-static REQUESTS_IN_FLIGHT: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
-
-/// The process waits briefly for the result to be dropped before it exits.
-pub(super) fn request_in_flight() -> Arc<()> {
-    REQUESTS_IN_FLIGHT.clone()
-}
-
-/// Waits briefly before the process exits, so that a probe accepted just before an upgrade still gets its answer.
-pub fn let_requests_finish() {
-    let deadline = Instant::now() + Duration::from_millis(500);
-    while Arc::strong_count(&REQUESTS_IN_FLIGHT) > 1 && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(2));
-    }
-}
 
 /// The admin server, which accepts connections until it is dropped.
 pub struct Admin {
@@ -47,41 +27,13 @@ impl Admin {
         SockRef::from(&socket).set_nonblocking(true)?;
         let (stop, running) = io::pipe()?;
         let listener = socket.clone();
-        std::thread::Builder::new().name("admin".into()).spawn(move || accept(&listener, &stop, &state))?;
-        Ok(Self { socket, _running: running })
-    }
-}
-
-fn accept(listener: &OwnedFd, stop: &PipeReader, state: &Arc<State>) {
-    let in_flight = REQUESTS_IN_FLIGHT.clone();
-    let mut clients: VecDeque<Weak<Socket>> = VecDeque::new();
-    loop {
-        let mut events = [PollFd::new(listener, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
-        if poll(&mut events, None).is_ok() && !events[1].revents().is_empty() {
-            return;
-        }
-        let socket = match SockRef::from(listener).accept() {
-            Ok((socket, _)) => Arc::new(socket),
-            Err(error) => {
-                if Errno::from_io_error(&error) != Some(Errno::AGAIN) {
-                    std::thread::sleep(Duration::from_millis(100));
-                }
-                continue;
-            }
-        };
-        clients.retain(|client| client.strong_count() > 0);
-        if clients.len() == MAX_CLIENTS
-            && let Some(oldest) = clients.pop_front().and_then(|oldest| oldest.upgrade())
-        {
-            let _ = oldest.shutdown(Shutdown::Both);
-        }
-        clients.push_back(Arc::downgrade(&socket));
-        let state = state.clone();
-        let in_flight = in_flight.clone();
-        let _ = std::thread::Builder::new().name("admin-request".into()).spawn(move || {
-            let _in_flight = in_flight;
+        let serve = move |socket: Arc<Socket>| {
             serve_client(Timed { socket: socket.try_clone()?, deadline: Instant::now() + TIMEOUT }, &state)
-        });
+        };
+        std::thread::Builder::new()
+            .name("admin".into())
+            .spawn(move || accept::run(&listener, &stop, "admin-request", serve))?;
+        Ok(Self { socket, _running: running })
     }
 }
 

@@ -97,7 +97,7 @@ impl Supervisor {
                 let _ = client.send(self.refusal());
             }
         }
-        crate::admin::http::let_requests_finish();
+        crate::admin::accept::let_requests_finish();
         let _ = self.running.privileged.perform(Request::RemovePidfile);
         served
     }

@@ -1,27 +1,22 @@
 //! Serves the control socket. Each request has a thread, so questions are answered while the control thread is busy.
 
-use std::collections::VecDeque;
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Write};
-use std::net::Shutdown;
+use std::io::{self, PipeWriter, Write};
 use std::os::unix::net::UnixListener;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, poll};
-use socket2::{SockRef, Socket};
+use socket2::Socket;
 
 use super::connections;
 use super::protocol::{self, Reply, Request};
-use crate::admin::http::request_in_flight;
+use crate::admin::accept::{self, MAX_CLIENTS};
 use crate::admin::scrape::Status;
 use crate::sys::timed::Timed;
 
-/// This many clients may be sending or receiving, and as many again may wait for the control thread.
-const MAX_CLIENTS: usize = 16;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A change that only the control thread can make.
@@ -31,7 +26,7 @@ pub enum ControlRequest {
     SetDrained { backend: String, is_drained: bool },
 }
 
-/// Answers requests, and passes orders on together with the sender for their reply.
+/// Answers requests, and passes changes on together with the sender for their reply.
 pub struct Handler {
     status: Arc<Status>,
     submit: Box<dyn Fn(ControlRequest, Sender<Reply>) + Send + Sync>,
@@ -48,7 +43,10 @@ impl ControlServer {
         listener.set_nonblocking(true)?;
         let (stop, running) = io::pipe()?;
         let handler = Arc::new(handler);
-        let thread = thread::Builder::new().name("control".into()).spawn(move || accept(&listener, &stop, &handler))?;
+        let serve = move |socket| handler.serve(socket);
+        let thread = thread::Builder::new()
+            .name("control".into())
+            .spawn(move || accept::run(&listener, &stop, "control-request", serve))?;
         Ok(Self { running: Some((running, thread)) })
     }
 }
@@ -60,38 +58,6 @@ impl Drop for ControlServer {
             drop(running);
             let _ = thread.join();
         }
-    }
-}
-
-fn accept(listener: &UnixListener, stop: &PipeReader, handler: &Arc<Handler>) {
-    let mut clients: VecDeque<Weak<Socket>> = VecDeque::new();
-    loop {
-        let mut events = [PollFd::new(listener, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
-        if poll(&mut events, None).is_ok() && !events[1].revents().is_empty() {
-            return;
-        }
-        let socket = match SockRef::from(listener).accept() {
-            Ok((socket, _)) => Arc::new(socket),
-            Err(error) => {
-                if error.kind() != ErrorKind::WouldBlock {
-                    thread::sleep(Duration::from_millis(100));
-                }
-                continue;
-            }
-        };
-        clients.retain(|client| client.strong_count() > 0);
-        if clients.len() == MAX_CLIENTS
-            && let Some(oldest) = clients.pop_front().and_then(|oldest| oldest.upgrade())
-        {
-            let _ = oldest.shutdown(Shutdown::Both);
-        }
-        clients.push_back(Arc::downgrade(&socket));
-        let handler = handler.clone();
-        let in_flight = request_in_flight();
-        let _ = thread::Builder::new().name("control-request".into()).spawn(move || {
-            let _in_flight = in_flight;
-            handler.serve(socket)
-        });
     }
 }
 
