@@ -143,7 +143,12 @@ fn finish(
     peer: &mut PeerInfo,
 ) -> Result<Established, Outcome> {
     let Step { handshake, mut reply, .. } = step;
-    if negotiated.cipher.version == Version::Tls13 {
+    let is_tls13 = negotiated.cipher.version == Version::Tls13;
+    if (is_tls13 || reply.is_empty()) && !handshake.has_received_more() {
+        // Nothing is sent now, and a client without TCP_NODELAY holds its request until its Finished is acknowledged.
+        let _ = socket.with_descriptor(|socket| rustix::net::sockopt::set_tcp_quickack(socket, true));
+    }
+    if is_tls13 {
         // What follows a TLS 1.3 client's Finished is our tickets.
         socket.write_with_next(&reply, !handshake.has_received_more());
     } else {

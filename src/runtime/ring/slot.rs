@@ -15,7 +15,7 @@ use crate::runtime::{buffers, deadline};
 /// At most one of each is in flight for a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
-    /// One receive into a provided buffer. The multishot kind has no back-pressure.
+    /// One receive into a provided buffer. The multishot kind has no back-pressure, and can lose a stream's end.
     Receive,
     /// An edge-triggered poll for input, where the reader makes its own system calls.
     Watch,
