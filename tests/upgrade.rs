@@ -38,9 +38,8 @@ fn upgrades_under_load_lose_nothing_whatever_the_shard_count() {
     load.finish();
     assert!(offer.connect(server.address()).unwrap().is_resumed());
     assert!(server.admin_address() == admin && server.admin("/readyz").contains("200 OK"));
-    held.echo(b"after");
-    drop(held);
     assert!(server.exit_status().success());
+    held.echo(b"after");
     assert!(server.folder.path("pid").exists(), "the old process removed its successor's pidfile");
 }
 
@@ -73,11 +72,11 @@ fn a_failed_upgrade_leaves_the_old_process_serving() {
 #[test]
 fn the_old_process_has_a_deadline_of_its_own() {
     let backend = EchoBackend::new();
-    let mut server = Ringbolt::start("timeouts.upgrade_drain = '200ms'", &backend.setting());
-    let mut held = server.connect();
-    held.echo(b"x");
+    let mut server = Ringbolt::start("timeouts.upgrade_drain = '200ms'\ntimeouts.handshake = '1h'", &backend.setting());
+    let _silent = std::net::TcpStream::connect(server.address()).unwrap();
+    server.wait_for_metric("ringbolt_handshakes_in_progress", 1);
     assert!(server.upgrade() && server.exit_status().success());
-    assert!(!held.read_rest().1);
+    server.wait_for_metric("ringbolt_connections_ended_total shutdown", 1);
     server.connect().echo(b"x");
 }
 

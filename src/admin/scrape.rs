@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::SystemTime;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use rustix::process::{Resource, getrlimit};
 
-use super::snapshot::{BackendState, BackendStatus, CertificateStatus, LastReload, Layout, Snapshot};
+use super::snapshot::{BackendState, BackendStatus, CertificateStatus, LastReload, Layout, OldProcess, Snapshot};
 use crate::config::{Config, Target};
 use crate::pki::acme::{Manager, NameStatus};
 use crate::pki::certs::Certificate;
@@ -19,6 +19,7 @@ use crate::pki::trust::CrlStatus;
 use crate::shard::Shard;
 use crate::sys::clock::unix_seconds;
 use crate::sys::process;
+use crate::telemetry::carried::{self, Samples, Series};
 use crate::telemetry::catalog::*;
 use crate::telemetry::registry::Scrape;
 use crate::tls::resumption::SessionStore;
@@ -32,12 +33,21 @@ pub struct Status {
     pub is_ready: AtomicBool,
     pub in_force: ArcSwap<InForce>,
     pub last_reload: ArcSwapOption<LastReload>,
+    /// This is set once an old process's counters have come. A scrape before that would look like a reset.
+    pub has_counters: OnceLock<()>,
+    old_processes: Mutex<BTreeMap<u32, Draining>>,
     store: Arc<SessionStore>,
-    registry: Arc<BackendRegistry>,
-    pub(super) shards: Vec<Shard>,
+    pub registry: Arc<BackendRegistry>,
+    pub shards: Vec<Shard>,
     started: SystemTime,
     /// `/proc/self/stat` is held open, because a chroot hides it.
     stat: Option<File>,
+}
+
+/// What is still open in a process from before an upgrade.
+pub struct Draining {
+    pub connections: u64,
+    pub gauges: Samples,
 }
 
 #[derive(Default)]
@@ -85,6 +95,8 @@ impl Status {
             is_ready: true.into(),
             in_force: ArcSwap::default(),
             last_reload: ArcSwapOption::empty(),
+            has_counters: OnceLock::new(),
+            old_processes: Mutex::default(),
             store,
             registry,
             shards,
@@ -93,7 +105,36 @@ impl Status {
         }
     }
 
+    /// The keys are process ids.
+    pub fn old_processes(&self) -> MutexGuard<'_, BTreeMap<u32, Draining>> {
+        self.old_processes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns the connections of this process alone.
+    pub fn own_connections(&self) -> u64 {
+        self.shards.iter().map(|shard| u64::from(shard.open_connections())).sum()
+    }
+
+    /// Returns every counter but those of the backends and of the process, with what earlier processes have counted.
+    pub fn totals(&self) -> HashMap<Series, f64> {
+        let mut totals = carried::totals();
+        let mut add = |series, value: f64| *totals.entry(series).or_default() += value;
+        for (index, (Shard { thread, .. }, cache)) in self.shards.iter().zip(self.store.caches.usage()).enumerate() {
+            let shard = [("shard", &*index.to_string())];
+            add(SHARD_BUSY.series(&shard), process::thread_cpu_time(*thread).unwrap_or_default().as_secs_f64());
+            add(CACHE_EVICTIONS.series(&shard), cache.evictions as f64);
+        }
+        if let Some(acme) = &self.in_force.load().acme {
+            add(ACME_ATTEMPTS.series(&[("result", "ok")]), acme.attempts(true) as f64);
+            add(ACME_ATTEMPTS.series(&[("result", "failed")]), acme.attempts(false) as f64);
+        }
+        totals
+    }
+
     pub fn snapshot(&self) -> Snapshot {
+        self.has_counters.wait();
+        let describe = |(&pid, draining): (&u32, &Draining)| OldProcess { pid, connections_open: draining.connections };
+        let old_processes: Vec<_> = self.old_processes().iter().map(describe).collect();
         let in_force = self.in_force.load_full();
         Snapshot {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -101,7 +142,9 @@ impl Status {
             uptime_seconds: self.started.elapsed().unwrap_or_default().as_secs(),
             ready: self.is_ready.load(Relaxed),
             shards: self.shards.len(),
-            connections_open: self.shards.iter().map(|shard| u64::from(shard.open_connections())).sum(),
+            connections_open: self.own_connections()
+                + old_processes.iter().map(|old| old.connections_open).sum::<u64>(),
+            old_processes,
             layout: in_force.layout.clone(),
             backends: self.backends(&in_force),
             certificates: CertificateStatus::list(&in_force.certificates),
@@ -114,6 +157,7 @@ impl Status {
     }
 
     pub fn render(&self) -> String {
+        self.has_counters.wait();
         let scrape = Scrape::begin();
         let in_force = self.in_force.load_full();
         scrape.add(BUILD_INFO, &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
@@ -122,12 +166,13 @@ impl Status {
             &[],
             unix_seconds(SystemTime::now()).saturating_sub(self.store.keys.load().since) as f64,
         );
-        for (index, (Shard { thread, .. }, cache)) in self.shards.iter().zip(self.store.caches.usage()).enumerate() {
-            let shard = [("shard", &*index.to_string())];
-            scrape.add(SHARD_BUSY, &shard, process::thread_cpu_time(*thread).unwrap_or_default().as_secs_f64());
-            scrape.add(CACHE_ENTRIES, &shard, cache.entries as f64);
-            scrape.add(CACHE_EVICTIONS, &shard, cache.evictions as f64);
+        for (index, cache) in self.store.caches.usage().enumerate() {
+            scrape.add(CACHE_ENTRIES, &[("shard", &index.to_string())], cache.entries as f64);
         }
+        for (series, value) in self.totals().into_iter().chain(carried::open()) {
+            scrape.increase(series, value);
+        }
+        self.add_old_processes(&scrape);
         add_backends(&scrape, &self.backends(&in_force));
         scrape.add(CERTIFICATES, &[], in_force.certificates.len() as f64);
         add_soonest(&scrape, CERTIFICATE_EXPIRY, &in_force.certificates, |certificate| Some(certificate.not_after));
@@ -142,6 +187,15 @@ impl Status {
         }
         self.add_process(&scrape);
         scrape.render()
+    }
+
+    fn add_old_processes(&self, scrape: &Scrape) {
+        let old_processes = self.old_processes();
+        scrape.add(OLD_PROCESSES, &[], old_processes.len() as f64);
+        scrape.add(CONNECTIONS_DRAINING, &[], old_processes.values().map(|old| old.connections).sum::<u64>() as f64);
+        for (series, value) in old_processes.values().flat_map(|old| &old.gauges) {
+            scrape.increase(series.clone(), *value);
+        }
     }
 
     fn add_process(&self, scrape: &Scrape) {
@@ -181,8 +235,6 @@ fn add_backends(scrape: &Scrape, backends: &[BackendStatus]) {
 }
 
 fn add_acme(scrape: &Scrape, acme: &Manager) {
-    scrape.add(ACME_ATTEMPTS, &[("result", "ok")], acme.attempts(true) as f64);
-    scrape.add(ACME_ATTEMPTS, &[("result", "failed")], acme.attempts(false) as f64);
     for NameStatus { name, failures, renew_at } in acme.statuses() {
         scrape.add(ACME_FAILURES, &[("name", &name)], failures.into());
         if renew_at > 0 {

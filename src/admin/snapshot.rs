@@ -22,13 +22,23 @@ pub struct Snapshot {
     pub uptime_seconds: u64,
     pub ready: bool,
     pub shards: usize,
+    /// This includes those of the old processes.
     pub connections_open: u64,
+    #[serde(default)]
+    pub old_processes: Vec<OldProcess>,
     #[serde(flatten)]
     pub layout: Layout,
     pub backends: Vec<BackendStatus>,
     /// The one that expires soonest comes first.
     pub certificates: Vec<CertificateStatus>,
     pub last_reload: Option<LastReload>,
+}
+
+/// A process from before an upgrade that is still draining.
+#[derive(Serialize, Deserialize)]
+pub struct OldProcess {
+    pub pid: u32,
+    pub connections_open: u64,
 }
 
 /// The part of a snapshot that only a reload changes.

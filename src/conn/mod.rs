@@ -1,8 +1,10 @@
 //! Handles one connection: admission, PROXY header, ClientHello, TLS handshake and service.
 
+mod handler;
 mod handshake;
 mod hello;
 mod limiter;
+mod moving;
 mod panic;
 mod proxy_header;
 mod receive;
@@ -12,37 +14,41 @@ use std::sync::Arc;
 
 pub use limiter::HandshakeLimiter;
 
+use self::handler::Handler;
 use crate::runtime::ring::Socket;
-use crate::service::connection::Connection;
+use crate::service::connection::{Connection, Served};
 use crate::service::frontend::{Frontend, Target};
-use crate::service::http::{self, Session};
-use crate::service::relay;
+use crate::service::http::Session;
+use crate::service::http::http1::Next;
+use crate::service::moving::state::Detached;
+use crate::service::relay::{self, Relay};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::transport::Stream;
 
-pub async fn run(connection: &Connection, socket: Socket, frontend: Arc<Frontend>, limiter: Rc<HandshakeLimiter>) {
+/// How a connection has come to this shard.
+pub enum Origin {
+    Accepted(Socket, Arc<Frontend>, Rc<HandshakeLimiter>),
+    /// It was established in the process before an upgrade.
+    Moved(Box<Detached>),
+}
+
+pub async fn run(connection: &Connection, origin: Origin) {
     let outcome = panic::contain_panic(async || {
         // The boxes keep each step's state out of the task, which is all that an idle connection holds.
-        let (mut client, mut handler) = Box::pin(open(connection, socket, frontend, limiter)).await?;
-        if let ConnectionHandler::Http(session) = &handler {
-            if session.is_http2() {
-                return Box::pin(http::http2::serve(connection, &mut client, session)).await;
+        let (mut client, mut handler) = match origin {
+            Origin::Accepted(socket, frontend, limiter) => {
+                Box::pin(open(connection, socket, frontend, limiter)).await?
             }
-            let Some(upgraded) = http::http1::serve(connection, &mut client, session).await? else { return Ok(()) };
-            connection.backend.replace(Some(upgraded.lease));
-            handler = ConnectionHandler::Relay(upgraded.backend);
+            Origin::Moved(detached) => moving::resume(connection, *detached),
+        };
+        while handler.serve(connection, &mut client).await? == Served::Paused {
+            let Some(kept) = Box::pin(moving::offer(connection, client, handler)).await? else { return Ok(()) };
+            (client, handler) = kept;
         }
-        let ConnectionHandler::Relay(backend) = &mut handler else { return Ok(()) };
-        relay::run(connection, &mut client, backend).await
+        Ok(())
     })
     .await;
     connection.finish(outcome.err().unwrap_or(Reason::Completed.into()));
-}
-
-/// The backend stream or HTTP session that serves an established connection.
-enum ConnectionHandler {
-    Relay(Stream),
-    Http(Box<Session>),
 }
 
 /// This consumes the frontend, so that a long connection keeps no old certificates alive after a reload.
@@ -51,7 +57,7 @@ async fn open(
     socket: Socket,
     frontend: Arc<Frontend>,
     limiter: Rc<HandshakeLimiter>,
-) -> Result<(Stream, ConnectionHandler), Outcome> {
+) -> Result<(Stream, Handler), Outcome> {
     if connection.permit.borrow().is_none() {
         socket.reset();
         return Err(Reason::ConnectionLimit.into());
@@ -63,10 +69,11 @@ async fn open(
     connection.route.get_or_init(|| service.label.clone());
     let handler = match &service.target {
         Target::Relay(upstream) | Target::Passthrough(upstream) => {
-            ConnectionHandler::Relay(relay::connect(connection, &mut client, upstream, &peer).await?)
+            let backend = relay::connect(connection, &mut client, upstream, &peer).await?;
+            Handler::Relay(Relay::start(connection, backend))
         }
         Target::Files(_) | Target::Http(_) => {
-            ConnectionHandler::Http(Session::new(connection, &client.socket, service, peer))
+            Handler::Http(Session::new(connection, &client.socket, service, peer), Next::Request)
         }
         Target::Refuse => return Err(Reason::UnknownName.into()),
     };

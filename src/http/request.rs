@@ -3,12 +3,14 @@
 use std::mem::MaybeUninit;
 
 use ::http::Method;
+use serde::{Deserialize, Serialize};
 
 use super::body::{Framing, UNKNOWN_CODING};
 use super::fields::{Fields, Kind, MAX_FIELDS, MAX_HEAD};
 use super::status::Status;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Version {
     Http10,
     #[default]

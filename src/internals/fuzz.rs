@@ -234,9 +234,9 @@ pub fn tickets(bytes: &[u8]) {
 pub fn upgrade(bytes: &[u8]) {
     let Ok(offer) = serde_json::from_slice::<Offer>(bytes) else { return };
     let (reader, writer) = io::pipe().expect("there are descriptors");
-    if let Ok(estate) = offer.accept(vec![reader.into(), writer.into()]) {
-        assert!(estate.ports.all().all(|port| !port.sockets.is_empty()));
-        crate::tls::tickets::Rotator::inherit(estate.ticket_keys).keys(&Default::default(), 1 << 31);
+    if let Ok(inherited) = offer.accept(vec![reader.into(), writer.into()]) {
+        assert!(inherited.ports.all().all(|port| !port.sockets.is_empty()));
+        crate::tls::tickets::Rotator::inherit(inherited.ticket_keys).keys(&Default::default(), 1 << 31);
     }
 }
 

@@ -21,6 +21,11 @@ pub fn now() -> Instant {
     NOW.get()
 }
 
+/// The time that lies `age` before this turn, as far as the clock reaches back.
+pub fn before_now(age: Duration) -> Instant {
+    now().checked_sub(age).unwrap_or_else(now)
+}
+
 /// Moves the clock on, and fires the timers that are then due.
 #[cfg(test)]
 pub fn advance(time: Duration) {
@@ -75,6 +80,10 @@ impl Deadline {
         if timer.filed.get().is_none_or(|filed| filed > due) {
             TIMERS.with_borrow_mut(|timers| file(timers, timer, Some(due)));
         }
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.0.due.get().saturating_duration_since(now())
     }
 
     pub fn poll(&self, context: &Context<'_>) -> Poll<Interrupt> {

@@ -1,9 +1,12 @@
 //! How other threads reach a shard, which may be blocked in its ring.
 
 use std::cell::RefCell;
+use std::future::poll_fn;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Poll, Waker};
 
 use rustix::event::EventfdFlags;
 use slab::Slab;
@@ -85,4 +88,23 @@ pub fn reply_to<T: Send + 'static>(callback: impl FnOnce(T) + 'static) -> impl F
         let _ = sender.send(value);
         notifier.post(move || CALLBACKS.with_borrow_mut(|callbacks| callbacks.remove(key))());
     }
+}
+
+/// Returns a function for another thread to call once, and a future for the value that it is called with.
+pub fn one_reply<T: Send + 'static>() -> (impl FnOnce(T) + Send, impl Future<Output = T>) {
+    let shared = Rc::new(RefCell::new((None, None::<Waker>)));
+    let target = shared.clone();
+    let reply = reply_to(move |result| {
+        let (value, waker) = &mut *target.borrow_mut();
+        *value = Some(result);
+        if let Some(waker) = waker.take() {
+            waker.wake();
+        }
+    });
+    let value = poll_fn(move |context| {
+        let (value, waker) = &mut *shared.borrow_mut();
+        *waker = Some(context.waker().clone());
+        value.take().map_or(Poll::Pending, Poll::Ready)
+    });
+    (reply, value)
 }

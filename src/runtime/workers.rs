@@ -2,13 +2,11 @@
 //!
 //! A thread is started only when a job finds none idle, and it ends after a while without work.
 
-use std::cell::RefCell;
-use std::future::poll_fn;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::rc::Rc;
+
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::task::{Poll, Waker};
+
 use std::time::Duration;
 
 use rustix::thread::CpuSet;
@@ -67,22 +65,9 @@ impl Workers {
     ) -> Result<T, Failed> {
         let wanted = Arc::new(());
         let still_wanted = Arc::downgrade(&wanted);
-        let shared = Rc::new(RefCell::new((None, None::<Waker>)));
-        let target = shared.clone();
-        let on_done = move |result: Result<Option<T>, Failed>| {
-            let (value, waker) = &mut *target.borrow_mut();
-            *value = result.transpose();
-            if let Some(waker) = waker.take() {
-                waker.wake();
-            }
-        };
-        self.submit(lane, move || still_wanted.upgrade().map(|_| job()), on_done);
-        poll_fn(|context| {
-            let (value, waker) = &mut *shared.borrow_mut();
-            *waker = Some(context.waker().clone());
-            value.take().map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
+        let (reply, result) = inbox::one_reply();
+        self.enqueue(lane, move || still_wanted.upgrade().map(|_| job()), reply);
+        result.await.map(|value| value.expect("the job is wanted for as long as this runs"))
     }
 
     /// `on_done` runs on the calling shard, in a later turn.
@@ -92,7 +77,15 @@ impl Workers {
         job: impl FnOnce() -> T + Send + 'static,
         on_done: impl FnOnce(Result<T, Failed>) + 'static,
     ) {
-        let reply = inbox::reply_to(on_done);
+        self.enqueue(lane, job, inbox::reply_to(on_done));
+    }
+
+    fn enqueue<T: Send + 'static>(
+        self: &Arc<Self>,
+        lane: u64,
+        job: impl FnOnce() -> T + Send + 'static,
+        reply: impl FnOnce(Result<T, Failed>) + Send + 'static,
+    ) {
         let mut state = self.lock();
         if (state.threads == 0 && !self.add_thread(&mut state))
             || state.queue.lane(lane).len() >= self.size.waiting_per_lane

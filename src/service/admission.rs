@@ -46,6 +46,12 @@ impl Admission {
         (self.descriptors.fetch_add(1, Ordering::Relaxed) + self.open() < limits.descriptors).then_some(permit)
     }
 
+    /// Counts a descriptor that is open already, whatever the limit.
+    pub fn count_descriptor(self: &Arc<Self>) -> DescriptorPermit {
+        self.descriptors.fetch_add(1, Ordering::Relaxed);
+        DescriptorPermit(self.clone())
+    }
+
     fn stripe(&self, client: IpAddr) -> MutexGuard<'_, Counts> {
         let index = self.striping.hash_one(client) as usize % self.clients.len();
         self.clients[index].lock().unwrap_or_else(PoisonError::into_inner)

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::connection::Connection;
+use super::connection::{Connection, Served};
 use crate::runtime::linger::Linger;
 use crate::transport::{End, Stream};
 
@@ -16,6 +16,22 @@ const SHORT_WAIT: Duration = Duration::from_secs(1);
 pub async fn gracefully(connection: &Connection, client: &mut Stream) {
     let mut close = GracefulClose::default();
     with_idle_timeout(connection, client, |context, client| close.poll(context, client)).await;
+}
+
+/// Works like [`gracefully`], but pauses if the connection is to move. Calling it again then carries on.
+pub async fn gracefully_or_pause(connection: &Connection, client: &mut Stream) -> Served {
+    let mut close = GracefulClose::default();
+    let mut served = Served::Completed;
+    with_idle_timeout(connection, client, |context, client| {
+        let closed = close.poll(context, client);
+        if closed.is_pending() && connection.must_pause(context, client) {
+            served = Served::Paused;
+            return Poll::Ready(());
+        }
+        closed
+    })
+    .await;
+    served
 }
 
 pub async fn after_refusal(connection: &Connection, client: &mut Stream) {

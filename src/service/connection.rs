@@ -12,6 +12,8 @@ use serde_json::Value;
 
 use super::admission::ConnectionPermit;
 use super::context::ShardContext;
+use super::moving::MoveStatus;
+use super::moving::state::{Facts, Offload};
 use super::settings::Settings;
 use crate::config::KtlsMode;
 use crate::runtime::deadline::{self, Deadline, Interrupt};
@@ -49,14 +51,7 @@ pub struct Connection {
     /// These two are indexed by [`Direction`].
     bytes: [Cell<u64>; 2],
     offload: [Cell<Offload>; 2],
-}
-
-/// Where one direction stands with kernel TLS.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Offload {
-    NotYet,
-    Done,
-    Refused,
+    move_status: Cell<MoveStatus>,
 }
 
 impl Connection {
@@ -66,10 +61,44 @@ impl Connection {
         client: SocketAddr,
         permit: Option<ConnectionPermit>,
     ) -> Self {
-        shard.metrics.accepted.increment(1);
+        let connection = Self::open(shard, settings, client, permit);
+        connection.shard.metrics.accepted.increment(1);
+        connection.listener_metrics.accepted.increment(1);
+        connection
+    }
+
+    /// Carries on with a connection that another process has accepted.
+    pub fn moved_here(
+        shard: Rc<ShardContext>,
+        settings: Arc<Settings>,
+        facts: &Facts,
+        mut permit: ConnectionPermit,
+        backend: Option<Lease>,
+    ) -> Self {
+        shard.metrics.moved_in.increment(1);
+        // An established connection counts against its client's limit, but is not ended for it.
+        permit.assign(facts.client.ip(), &settings.limits);
+        Self {
+            started: deadline::before_now(facts.age),
+            name: facts.name.clone().map(OnceCell::from).unwrap_or_default(),
+            route: facts.route.as_deref().map(Arc::from).map(OnceCell::from).unwrap_or_default(),
+            client_name: facts.client_name.clone().map(OnceCell::from).unwrap_or_default(),
+            negotiated: facts.negotiated.into(),
+            backend: backend.into(),
+            bytes: facts.bytes.map(Cell::new),
+            offload: facts.offload.map(Cell::new),
+            ..Self::open(shard, settings, facts.client, Some(permit))
+        }
+    }
+
+    fn open(
+        shard: Rc<ShardContext>,
+        settings: Arc<Settings>,
+        client: SocketAddr,
+        permit: Option<ConnectionPermit>,
+    ) -> Self {
         shard.count_open(1);
         let listener_metrics = shard.listener_metrics(settings.listener);
-        listener_metrics.accepted.increment(1);
         listener_metrics.open.increment(1);
         Self {
             listener_metrics,
@@ -88,7 +117,45 @@ impl Connection {
             backend: None.into(),
             bytes: Default::default(),
             offload: [Offload::NotYet; 2].map(Cell::new),
+            move_status: MoveStatus::Serving(0).into(),
         }
+    }
+
+    pub fn facts(&self) -> Facts {
+        Facts {
+            listener: self.settings.listener,
+            client: self.client.get(),
+            name: self.name.get().cloned(),
+            route: self.route.get().map(ToString::to_string),
+            client_name: self.client_name.get().cloned(),
+            negotiated: self.negotiated.get(),
+            backend: self.backend.borrow().as_ref().map(|lease| lease.endpoint().label.clone()),
+            bytes: self.bytes.each_ref().map(Cell::get),
+            offload: self.offload.each_ref().map(Cell::get),
+            age: deadline::now().saturating_duration_since(self.started),
+            time_left: self.deadline.time_left(),
+        }
+    }
+
+    /// Whether a new process is taking connections, and has not refused this one.
+    #[inline]
+    pub fn is_to_move(&self) -> bool {
+        self.shard.moves.is_open() && self.move_status.get() != MoveStatus::Staying
+    }
+
+    /// A service asks this wherever it could pause for a move, and must pause if the answer is yes.
+    #[inline]
+    pub fn must_pause(&self, context: &Context<'_>, client: &Stream) -> bool {
+        self.is_to_move() && client.can_detach() && self.shard.moves.take_turn(context, &self.move_status)
+    }
+
+    pub fn end_pause(&self, status: MoveStatus) {
+        self.shard.moves.end_turn(&self.move_status, status);
+    }
+
+    /// Whether an HTTP/1.x connection must end after its present request.
+    pub fn must_close(&self) -> bool {
+        self.shard.is_draining.get() && !self.is_to_move()
     }
 
     pub fn name(&self) -> Option<&str> {
@@ -164,11 +231,20 @@ impl Connection {
         }
     }
 
-    /// Logs and counts the end. It must be called exactly once.
+    /// Logs and counts the end, unless another process will. It must be called exactly once.
     pub fn finish(&self, outcome: Outcome) {
+        if self.move_status.get() != MoveStatus::Moved {
+            self.end_pause(MoveStatus::Staying);
+            self.report(&outcome);
+        }
+        self.shard.count_open(-1);
+        self.listener_metrics.open.decrement(1);
+    }
+
+    fn report(&self, outcome: &Outcome) {
         let stage = self.stage.get();
         self.shard.metrics.ended(stage, outcome.reason);
-        self.log_outcome(stage, &outcome);
+        self.log_outcome(stage, outcome);
         if self.settings.access_log.is_some() {
             let backend = self.backend.borrow();
             let fields = [
@@ -179,8 +255,6 @@ impl Connection {
             ];
             self.log_access("connection", self.started, outcome.reason, fields);
         }
-        self.shard.count_open(-1);
-        self.listener_metrics.open.decrement(1);
     }
 
     pub fn log_outcome(&self, stage: Stage, Outcome { reason, detail }: &Outcome) {
@@ -227,6 +301,14 @@ impl Connection {
         fields.push(("outcome", reason.name().into()));
         access::write(format, &fields);
     }
+}
+
+/// Why a service has returned without a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Served {
+    Completed,
+    /// The connection has its turn to move to a new process.
+    Paused,
 }
 
 pub fn client_failed(failure: Failure) -> Outcome {

@@ -11,6 +11,8 @@ use super::admission::Admission;
 use super::file_store::{LookupCache, OpenFiles};
 use super::frontend::Frontend;
 use super::idle_backends::IdleBackends;
+use super::moving::MoveQueue;
+use super::settings::Settings;
 use crate::runtime::deadline;
 use crate::runtime::workers::Workers;
 use crate::telemetry::listener::ListenerMetrics;
@@ -40,6 +42,7 @@ pub struct ShardContext {
     pub connector: Connector,
     pub idle_backends: IdleBackends,
     pub is_draining: Cell<bool>,
+    pub moves: MoveQueue,
     /// The configuration in force, by listener.
     frontends: RefCell<AHashMap<SocketAddr, LocalFrontend>>,
     listener_metrics: RefCell<AHashMap<SocketAddr, Rc<ListenerMetrics>>>,
@@ -58,6 +61,7 @@ impl ShardContext {
             metrics,
             idle_backends: IdleBackends::default(),
             is_draining: false.into(),
+            moves: MoveQueue::default(),
             frontends: RefCell::default(),
             listener_metrics: RefCell::default(),
             open: 0.into(),
@@ -77,6 +81,15 @@ impl ShardContext {
     /// Returns `None` if a reload has removed the listener.
     pub fn frontend(&self, listener: SocketAddr) -> Option<LocalFrontend> {
         self.frontends.borrow().get(&listener).cloned()
+    }
+
+    /// Returns the settings for a connection that has moved here. Its listener may be gone, but all have the same.
+    pub fn settings(&self, listener: SocketAddr) -> Option<Arc<Settings>> {
+        let frontends = self.frontends.borrow();
+        match frontends.get(&listener) {
+            Some(frontend) => Some(frontend.settings.clone()),
+            None => Some(Arc::new(Settings { listener, ..Settings::clone(&frontends.values().next()?.settings) })),
+        }
     }
 
     pub fn listener_metrics(&self, listener: SocketAddr) -> Rc<ListenerMetrics> {

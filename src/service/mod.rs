@@ -13,6 +13,7 @@ pub mod file_store;
 pub mod frontend;
 pub mod http;
 mod idle_backends;
+pub mod moving;
 pub mod peer;
 pub mod relay;
 pub mod routes;

@@ -1,12 +1,13 @@
 //! Moves bytes both ways, and tells each side truthfully how the other ended.
 
 use std::future::poll_fn;
+use std::os::fd::OwnedFd;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::close;
-use super::connection::Connection;
-use super::connection::client_failed;
+use super::connection::{Connection, Served, client_failed};
+use super::moving::state::{FlowState, ServiceState};
 use super::peer::PeerInfo;
 use crate::runtime::buffers;
 use crate::runtime::buffers::SMALL_BATCH;
@@ -47,17 +48,44 @@ pub async fn connect(
     }
 }
 
-pub async fn run(connection: &Connection, client: &mut Stream, backend: &mut Stream) -> Result<(), Outcome> {
+/// A backend, and how far each direction has come.
+pub struct Relay {
+    backend: Stream,
+    upload: Flow,
+    download: Flow,
+}
+
+impl Relay {
+    pub fn start(connection: &Connection, backend: Stream) -> Self {
+        connection.deadline.set(connection.settings.timeouts.idle);
+        Self::resume(backend, FlowState::Open, FlowState::Open)
+    }
+
+    pub fn resume(backend: Stream, upload: FlowState, download: FlowState) -> Self {
+        Self { backend, upload: Flow::new(Direction::In, upload), download: Flow::new(Direction::Out, download) }
+    }
+
+    /// The relay must have paused. This also returns the backend's socket.
+    pub async fn detach(self) -> (ServiceState, OwnedFd) {
+        let [upload, download] = [self.upload, self.download].map(|flow| flow.saved().expect("the relay has paused"));
+        let (backend, descriptor) = self.backend.detach().await;
+        (ServiceState::Relay { backend, upload, download }, descriptor)
+    }
+}
+
+pub async fn run(connection: &Connection, client: &mut Stream, relay: &mut Relay) -> Result<Served, Outcome> {
     connection.stage.set(Stage::Relay);
-    connection.deadline.set(connection.settings.timeouts.idle);
-    let mut upload = Flow::new(Direction::In);
-    let mut download = Flow::new(Direction::Out);
     let ending = poll_fn(|context| {
+        let Relay { backend, upload, download } = relay;
         if matches!(download.state, State::SinkFailed(_)) && connection.deadline.poll(context).is_ready() {
             return Poll::Ready(Ending::Interrupted(Reason::ClientReset));
         }
         if let Poll::Ready(reason) = connection.poll_idle(context, &[&client.socket, &backend.socket]) {
             return Poll::Ready(Ending::Interrupted(reason));
+        }
+        let is_sound = || upload.saved().is_some() && download.saved().is_some() && backend.can_detach();
+        if connection.is_to_move() && is_sound() && connection.must_pause(context, client) {
+            return Poll::Ready(Ending::Paused);
         }
         // Discarded input is not decrypted, so the keys are out of step with it.
         if !matches!(upload.state, State::SinkFailed(_)) {
@@ -90,13 +118,15 @@ pub async fn run(connection: &Connection, client: &mut Stream, backend: &mut Str
     })
     .await;
     match ending {
-        Ending::Completed => Ok(()),
-        ending => Err(Box::pin(abort(connection, client, backend, ending)).await),
+        Ending::Completed => Ok(Served::Completed),
+        Ending::Paused => Ok(Served::Paused),
+        ending => Err(Box::pin(abort(connection, client, &mut relay.backend, ending)).await),
     }
 }
 
 enum Ending {
     Completed,
+    Paused,
     Client(Failure),
     Backend(Failure),
     Interrupted(Reason),
@@ -106,7 +136,7 @@ async fn abort(connection: &Connection, client: &mut Stream, backend: &mut Strea
     client.socket.reset();
     backend.socket.reset();
     match ending {
-        Ending::Completed => Reason::Completed.into(),
+        Ending::Completed | Ending::Paused => Reason::Completed.into(),
         Ending::Interrupted(reason) => reason.into(),
         Ending::Client(failure) => {
             close::reset_after_flush(connection, client).await;
@@ -140,8 +170,23 @@ enum State {
 }
 
 impl Flow {
-    fn new(direction: Direction) -> Self {
-        Self { direction, state: State::Open, is_bulk: false }
+    fn new(direction: Direction, state: FlowState) -> Self {
+        let state = match state {
+            FlowState::Open => State::Open,
+            FlowState::Closing(end) => State::Closing(end),
+            FlowState::Finished => State::Finished,
+        };
+        Self { direction, state, is_bulk: false }
+    }
+
+    /// A flow that has failed does not move, since its connection is about to end.
+    fn saved(&self) -> Option<FlowState> {
+        match self.state {
+            State::Open => Some(FlowState::Open),
+            State::Closing(end) => Some(FlowState::Closing(end)),
+            State::Finished => Some(FlowState::Finished),
+            State::SourceFailed(_) | State::SinkFailed(_) => None,
+        }
     }
 
     fn is_finished(&self) -> bool {

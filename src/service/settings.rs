@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use crate::config::{AccessFormat, Ktls, Timeouts};
 
 /// One listener's settings. A reload makes new ones, and open connections keep the old.
+#[derive(Clone)]
 pub struct Settings {
     pub listener: SocketAddr,
     pub timeouts: Timeouts,

@@ -10,8 +10,8 @@ use rustix::io::Errno;
 use rustix::net::SocketFlags;
 
 use super::connections::OpenConnections;
-use super::handle::{Command, ListenerSpec, Load, NewConnection, Shard};
-use crate::conn::{self, HandshakeLimiter};
+use super::handle::{Command, ListenerSpec, Load, MovedConnection, NewConnection, Shard};
+use crate::conn::{self, HandshakeLimiter, Origin};
 use crate::runtime::ring::{ListenSocket, Socket};
 use crate::runtime::{deadline, executor};
 use crate::service::connection::Connection;
@@ -149,17 +149,30 @@ impl Acceptor {
 
     /// The connection has already been added to this shard's load.
     pub fn spawn(&self, NewConnection { socket, frontend, permit }: NewConnection) {
-        let load = self.load.clone();
         let Ok(client) = sys::socket::peer_address(socket.as_fd(), frontend.settings.listener.is_ipv6()) else {
-            load.0.fetch_sub(1, Relaxed);
+            self.load.0.fetch_sub(1, Relaxed);
             return;
         };
-        let connection = Rc::new(Connection::new(self.shard.clone(), frontend.settings.clone(), client, permit));
+        let connection = Connection::new(self.shard.clone(), frontend.settings.clone(), client, permit);
+        self.start_task(connection, Origin::Accepted(Socket::accepted(socket), frontend, self.limiter.clone()));
+    }
+
+    /// The connection has already been added to this shard's load.
+    pub fn resume(&self, MovedConnection { detached, permit, backend }: MovedConnection) {
+        let facts = &detached.state.facts;
+        let settings =
+            self.shard.settings(facts.listener).expect("a shard has a listener before it is sent connections");
+        let connection = Connection::moved_here(self.shard.clone(), settings, facts, permit, backend);
+        self.start_task(connection, Origin::Moved(detached));
+    }
+
+    fn start_task(&self, connection: Connection, origin: Origin) {
+        let connection = Rc::new(connection);
+        let load = self.load.clone();
         let open = self.open.clone();
         let slot = open.insert(connection.clone());
-        let limiter = self.limiter.clone();
         executor::spawn(async move || {
-            conn::run(&connection, Socket::accepted(socket), frontend, limiter).await;
+            conn::run(&connection, origin).await;
             open.remove(slot);
             load.0.fetch_sub(1, Relaxed);
         });

@@ -41,6 +41,12 @@ pub async fn run(
                     }
                     Command::Siblings(siblings) => acceptor.set_siblings(siblings),
                     Command::Adopt(connection) => acceptor.spawn(connection),
+                    Command::Resume(connection) => acceptor.resume(connection),
+                    Command::Move(offers, max_paused) => shard.moves.open(offers, max_paused),
+                    Command::StopMoving => {
+                        shard.moves.close();
+                        deadline::wake_all();
+                    }
                     Command::Drain => {
                         shard.is_draining.set(true);
                         deadline::wake_all();
@@ -55,6 +61,7 @@ pub async fn run(
         if !receipts.is_empty() && !acceptor.is_closing_any() {
             receipts.clear();
         }
+        shard.moves.wake_waiting();
         let has_runnable_tasks = executor::run_woken_tasks().await;
 
         let now = deadline::read_clock();
@@ -65,7 +72,7 @@ pub async fn run(
             shard.idle_backends.evict_expired(now),
             resume_accepting,
             memory.tick(shard.open_connections(), &acceptor.open, now),
-            (has_runnable_tasks || limiter.has_waiters()).then_some(now),
+            (has_runnable_tasks || limiter.has_waiters() || shard.moves.can_wake()).then_some(now),
         ];
         ring::turn(wake_times.into_iter().flatten().min())?;
     }

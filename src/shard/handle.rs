@@ -12,6 +12,9 @@ use super::connections::OpenConnections;
 use crate::runtime::inbox::Notifier;
 use crate::service::admission::ConnectionPermit;
 use crate::service::frontend::Frontend;
+use crate::service::moving::Offer;
+use crate::service::moving::state::Detached;
+use crate::upstream::endpoint::Lease;
 
 pub enum Command {
     /// Accept from just these. The sender is dropped once every other socket has been closed.
@@ -20,7 +23,13 @@ pub enum Command {
     Siblings(Vec<Shard>),
     /// Serve a connection that a busier shard has accepted.
     Adopt(NewConnection),
-    /// Close idle HTTP connections, and the others after their present reply.
+    /// Serve a connection that has moved here in an upgrade. Use [`Shard::resume`] to send this.
+    Resume(MovedConnection),
+    /// Offer connections to a new process, with at most this many paused at once.
+    Move(Sender<Offer>, usize),
+    /// Offer no more connections.
+    StopMoving,
+    /// Close the HTTP connections that do not move: idle ones now, and the others after their present reply.
     Drain,
     /// Reset every connection.
     Abort,
@@ -44,6 +53,13 @@ pub struct NewConnection {
     pub permit: Option<ConnectionPermit>,
 }
 
+/// A connection that the process before an upgrade has given up.
+pub struct MovedConnection {
+    pub detached: Box<Detached>,
+    pub permit: ConnectionPermit,
+    pub backend: Option<Lease>,
+}
+
 /// A handle to a running shard.
 #[derive(Clone)]
 pub struct Shard {
@@ -61,6 +77,11 @@ pub struct Load(pub AtomicU32);
 impl Shard {
     pub fn open_connections(&self) -> u32 {
         self.load.0.load(Relaxed)
+    }
+
+    pub fn resume(&self, connection: MovedConnection) {
+        self.load.0.fetch_add(1, Relaxed);
+        self.tell(Command::Resume(connection));
     }
 
     pub fn tell(&self, command: Command) {

@@ -10,5 +10,5 @@ mod memory;
 mod thread;
 
 pub use connections::OpenConnections;
-pub use handle::{Command, ListenerSpec, Shard, introduce};
+pub use handle::{Command, ListenerSpec, MovedConnection, Shard, introduce};
 pub use thread::start;

@@ -8,6 +8,7 @@ mod ktls_policy;
 mod limits;
 mod listeners;
 mod logs;
+mod moving;
 mod plan;
 mod reload;
 mod reload_status;

@@ -21,7 +21,7 @@ use crate::pki::acme::Challenges;
 use crate::pki::ocsp::Stapler;
 use crate::privsep::{Notice, PrivilegedClient, Request};
 use crate::service::context::ProcessContext;
-use crate::service::frontend::{Frontend, Settings};
+use crate::service::frontend::{Frontend, Limits, Settings};
 use crate::shard::{Command, ListenerSpec, Shard};
 use crate::sys::clock::unix_seconds;
 use crate::telemetry::catalog::*;
@@ -48,6 +48,7 @@ pub struct RunningConfig {
     /// When the next CA or CRL expires.
     pub trust_deadline: Option<SystemTime>,
     pub has_lost_helper: bool,
+    pub limits: Limits,
 }
 
 /// A configuration that has been loaded and bound, so that committing it cannot fail.
@@ -133,6 +134,7 @@ impl RunningConfig {
         for warning in plan.warnings.iter().chain(&plan.review.faults).chain(&plan.review.warnings).chain(&too_many) {
             self.reload_status.warn(warning);
         }
+        self.limits = limits;
         self.trust_deadline = plan.review.trust_deadline;
         CONNECTIONS_LIMIT.gauge(&[]).set(limits.connections as f64);
         HANDSHAKES_LIMIT.gauge(&[]).set((limits.handshakes_per_shard * self.shards.len()) as f64);

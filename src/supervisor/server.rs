@@ -12,8 +12,9 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 
 use super::control::{self, Control};
 use super::listeners::Ports;
+use super::moving::{Predecessors, Successor};
 use super::reload::RunningConfig;
-use super::upgrade::InheritedState;
+use super::upgrade::{InheritedState, Serving};
 use crate::admin::control::protocol::{Done, Reply, Retry};
 use crate::admin::control::server::{ControlRequest, Handler};
 use crate::config::Source;
@@ -29,8 +30,8 @@ pub enum Event {
     Reload,
     Upgrade,
     Stop,
-    /// An upgrade has ended. A success carries the successor's process id.
-    Upgraded(Result<u32>),
+    /// The successor of an upgrade serves, or has failed.
+    Upgraded(Result<Serving>),
     ShardDied(usize),
     /// A request from the control socket, whose client waits for the reply.
     Control(ControlRequest, Sender<Reply>),
@@ -55,6 +56,9 @@ pub struct Supervisor {
     is_stopping: bool,
     is_upgrading: bool,
     successor: Option<u32>,
+    /// This is set while connections move to the successor.
+    moving: Option<Successor>,
+    pub predecessors: Arc<Predecessors>,
     /// Signals that come in a burst, or during an upgrade, become one reload after it.
     has_pending_reload: bool,
     control: Control,
@@ -69,6 +73,8 @@ impl Supervisor {
         running.reload_status.publish();
         UPGRADE_FAILURES.counter(&[]).increment(0);
         Self {
+            moving: None,
+            predecessors: Predecessors::new(running.status.clone(), running.shared.admission.clone(), running.limits),
             running,
             events,
             inbox,
@@ -88,6 +94,9 @@ impl Supervisor {
         self.serve_control();
         let served = self.serve(source);
         self.abort();
+        if let Some(moving) = self.moving.take() {
+            moving.finish();
+        }
         self.running.admin = None;
         self.running.ports.control = None;
         self.control.close(&self.running.privileged);
@@ -233,16 +242,16 @@ impl Supervisor {
         let events = self.events.clone();
         std::thread::Builder::new()
             .name("upgrade".into())
-            .spawn(move || drop(events.send(Event::Upgraded(inherited.send_to(&channel)))))?;
+            .spawn(move || drop(events.send(Event::Upgraded(inherited.send_to(channel)))))?;
         self.is_upgrading = true;
         Ok(())
     }
 
-    fn end_upgrade(&mut self, result: Result<u32>) {
+    fn end_upgrade(&mut self, result: Result<Serving>) {
         self.is_upgrading = false;
         let privileged = &self.running.privileged;
         let reply = match result {
-            Ok(pid) => {
+            Ok(Serving { pid, channel }) => {
                 log::info!("process {pid} has taken over");
                 if self.has_pending_reload {
                     let _ = privileged.perform(Request::SignalSuccessor(SIGHUP));
@@ -252,6 +261,7 @@ impl Supervisor {
                 self.running.ports.control = None;
                 self.control.close(privileged);
                 if !self.is_stopping {
+                    self.start_moving(channel);
                     self.drain(self.running.config.timeouts.upgrade_drain);
                 }
                 Reply::done(format!("process {pid} has taken over"))
@@ -272,6 +282,18 @@ impl Supervisor {
         }
     }
 
+    fn start_moving(&mut self, channel: Option<UnixStream>) {
+        let Some(channel) = channel else {
+            return log::info!(
+                "the new process is of a release that cannot take these connections, so they drain here"
+            );
+        };
+        match Successor::start(channel, self.predecessors.stop(), self.running.status.clone()) {
+            Ok(moving) => self.moving = Some(moving),
+            Err(error) => log::warn!("cannot move connections to the new process, so they drain here: {error}"),
+        }
+    }
+
     fn stop(&mut self) {
         self.is_stopping = true;
         self.running.status.is_ready.store(false, Ordering::Relaxed);
@@ -288,7 +310,9 @@ impl Supervisor {
     }
 
     fn drain(&mut self, timeout: Option<Duration>) {
+        self.predecessors.stop();
         self.running.monitor.stop();
+        self.running.stapler.watch(self.running.config.ocsp, Vec::new());
         for client in std::mem::take(&mut self.awaiting_reload) {
             let _ = client.send(self.refusal());
         }

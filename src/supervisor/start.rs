@@ -56,8 +56,8 @@ pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Supervisor> {
     };
     let started =
         predecessor.inherited().and_then(|(inherited, pipes)| start_with(inherited, Some(pipes), source, on_ready));
-    predecessor.report(started.as_ref().map(drop));
-    started
+    let channel = predecessor.report(started.as_ref().map(drop));
+    started.inspect(|supervisor| supervisor.predecessors.listen_to(channel))
 }
 
 /// Only a successor has `config_pipes`.
@@ -96,6 +96,9 @@ fn start_with(
     let shared = shared(&config, count)?;
     let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
     let status = Arc::new(Status::new(planner.store.clone(), planner.registry.clone(), shards.clone()));
+    if is_first {
+        status.has_counters.get_or_init(|| ());
+    }
     super::server::forward_signals(events.clone())?;
     let ports = inherited.ports.for_config(&config, count, &privileged)?;
     drop(inherited.ports);
@@ -137,6 +140,7 @@ fn start_with(
         reload_status: Default::default(),
         trust_deadline: None,
         has_lost_helper: false,
+        limits: Default::default(),
     };
     running.check_helper();
     running.commit(PreparedConfig { config, plan, ports });

@@ -19,6 +19,7 @@ use super::control::ControlSocket;
 use super::listeners::{Port, Ports};
 use crate::config::watch::Pipes;
 use crate::privsep::greeting::{CHANNEL_VARIABLE, Greeting};
+use crate::service::moving::state;
 use crate::sys::{channel, process};
 use crate::tls::tickets::RandomKey;
 
@@ -54,8 +55,22 @@ struct OfferedPort {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum StartReport {
-    Serving { pid: u32 },
-    Failed { cause: String },
+    Serving {
+        pid: u32,
+        /// The versions of a moved connection's state that it reads.
+        #[serde(default)]
+        moves: Vec<u32>,
+    },
+    Failed {
+        cause: String,
+    },
+}
+
+/// A successor that serves.
+pub struct Serving {
+    pub pid: u32,
+    /// This is `None` if it cannot take this release's connections.
+    pub channel: Option<UnixStream>,
 }
 
 /// What a process passes to its successor in an upgrade.
@@ -69,8 +84,9 @@ pub struct InheritedState {
 }
 
 impl InheritedState {
-    /// Returns the successor's process id once it serves.
-    pub fn send_to(self, successor: &UnixStream) -> Result<u32> {
+    /// Returns once the successor serves.
+    pub fn send_to(self, channel: UnixStream) -> Result<Serving> {
+        let successor = &channel;
         let describe = |port: &Port| OfferedPort {
             address: port.address,
             sockets: port.sockets.len(),
@@ -92,7 +108,9 @@ impl InheritedState {
         let sent = channel::send(successor, &offer, &listeners.chain(control).collect::<Vec<_>>());
         drop(self.ports);
         match sent.and_then(|()| channel::receive(successor)) {
-            Ok((StartReport::Serving { pid }, _)) => Ok(pid),
+            Ok((StartReport::Serving { pid, moves }, _)) => {
+                Ok(Serving { pid, channel: moves.contains(&state::VERSION).then_some(channel) })
+            }
             Ok((StartReport::Failed { cause }, _)) => Err(anyhow!(cause)),
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
                 Err(anyhow!("it did not serve within {START_TIMEOUT:?}"))
@@ -148,13 +166,15 @@ impl Predecessor {
         Ok((offer.accept(descriptors)?, greeting.config_pipes))
     }
 
-    pub fn report(self, started: Result<(), &anyhow::Error>) {
+    /// Returns the channel, on which the old process may go on to offer its connections.
+    pub fn report(self, started: Result<(), &anyhow::Error>) -> UnixStream {
         let reply = started.map_or_else(
             |error| StartReport::Failed { cause: format!("{error:#}") },
-            |()| StartReport::Serving { pid: std::process::id() },
+            |()| StartReport::Serving { pid: std::process::id(), moves: vec![state::VERSION] },
         );
         // A failure means that the predecessor has exited, and then this process must serve all the same.
         let _ = channel::send(&self.0, &reply, &[]);
+        self.0
     }
 }
 

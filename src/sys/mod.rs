@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod backoff;
+pub mod base64_bytes;
 pub mod channel;
 pub mod clock;
 pub mod daemon;

@@ -6,11 +6,16 @@ pub struct Metric {
     pub help: &'static str,
 }
 
+impl Metric {
+    pub fn named(name: &str) -> Option<Self> {
+        ALL.iter().copied().find(|metric| metric.name == name)
+    }
+}
+
 macro_rules! catalog {
     ($($constant:ident $name:literal $help:literal,)*) => {
         $(pub const $constant: Metric = Metric { name: $name, help: $help };)*
 
-        #[cfg(test)]
         const ALL: &[Metric] = &[$($constant,)*];
     };
 }
@@ -69,6 +74,9 @@ catalog! {
     LAST_RELOAD_SUCCESSFUL "ringbolt_last_reload_successful" "1 unless the last reload was refused.",
     LAST_RELOAD_TIME "ringbolt_last_reload_timestamp_seconds" "When the last reload was tried, or the process began.",
     UPGRADE_FAILURES "ringbolt_upgrade_failures_total" "Upgrades whose new process did not come up.",
+    CONNECTIONS_MOVED "ringbolt_connections_moved_total" "Connections taken over from an old process in an upgrade.",
+    CONNECTIONS_DRAINING "ringbolt_connections_draining" "Client connections that are still open in old processes.",
+    OLD_PROCESSES "ringbolt_old_processes" "Processes from before an upgrade that are still draining.",
     HELPER_UP "ringbolt_privileged_helper_up" "1 while the privileged helper runs; absent if there is none.",
     SHARD_BUSY "ringbolt_shard_busy_seconds_total" "CPU time of the shard's thread.",
     LOG_LINES_DROPPED "ringbolt_log_lines_dropped_total" "Log lines lost to a full disk or a slow reader.",

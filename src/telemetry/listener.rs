@@ -32,7 +32,7 @@ impl ListenerMetrics {
         let own = [("shard", shard), ("listener", &listener)];
         Self {
             accepted: LISTENER_CONNECTIONS.counter(&own),
-            open: LISTENER_OPEN.gauge(&own),
+            open: LISTENER_OPEN.open_gauge(&own),
             bytes: ["in", "out"].map(|direction| LISTENER_BYTES.counter(&[own[0], own[1], ("direction", direction)])),
             routes: RefCell::default(),
             shard: shard.to_owned(),

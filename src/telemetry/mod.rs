@@ -1,6 +1,7 @@
 //! Writes the logs and records metrics.
 
 pub mod access;
+pub mod carried;
 pub mod catalog;
 pub mod listener;
 pub mod log;

@@ -83,6 +83,7 @@ reasons! {
     Probe "probe" None "the client left without sending a byte",
     Idle "idle_timeout" None "nothing moved for timeouts.idle",
     Shutdown "shutdown" Ringbolt "the drain deadline passed",
+    MoveFailed "move_failed" Ringbolt "the new process ended just as it was given this connection",
     Panic "panic" Ringbolt "Ringbolt has a bug; please report the message above",
 
     ConnectionLimit "connection_limit" Ringbolt "shed: limits.connections is reached",

@@ -3,9 +3,10 @@
 
 use std::sync::LazyLock;
 
-use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Recorder};
+use metrics::{Gauge, Histogram, Key, Label, Level, Metadata, Recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
+use super::carried::{Labels, Series};
 use super::catalog::Metric;
 
 const BUCKETS: [f64; 14] =
@@ -15,15 +16,8 @@ const METADATA: Metadata<'static> = Metadata::new("ringbolt", Level::INFO, None)
 static RECORDER: LazyLock<PrometheusRecorder> =
     LazyLock::new(|| PrometheusBuilder::new().set_buckets(&BUCKETS).expect("there are buckets").build_recorder());
 
-pub type Labels<'a> = [(&'static str, &'a str)];
-
 /// These find or make a series that lasts as long as the process. That is slow, so hot paths keep the handle.
 impl Metric {
-    pub fn counter(self, labels: &Labels<'_>) -> Counter {
-        RECORDER.describe_counter(self.name.into(), None, self.help.into());
-        RECORDER.register_counter(&self.key(labels), &METADATA)
-    }
-
     pub fn gauge(self, labels: &Labels<'_>) -> Gauge {
         self.gauge_in(&RECORDER, labels)
     }
@@ -63,8 +57,16 @@ impl Scrape {
         metric.gauge_in(&self.0, labels).set(value);
     }
 
+    /// Adds to a series. One that only another release has is left out.
+    pub fn increase(&self, Series { name, labels }: Series, value: f64) {
+        let Some(metric) = Metric::named(&name) else { return };
+        let labels: Vec<_> = labels.into_iter().map(|(name, value)| Label::new(name, value)).collect();
+        self.0.describe_gauge(metric.name.into(), None, metric.help.into());
+        self.0.register_gauge(&Key::from_parts(metric.name, labels), &METADATA).increment(value);
+    }
+
     pub fn render(self) -> String {
-        // The crate's counters hold only whole numbers, so totals of seconds were added as gauges.
+        // The crate's counters hold only whole numbers, so all totals were added as gauges.
         RECORDER.handle().render() + &self.0.handle().render().replace("_total gauge\n", "_total counter\n")
     }
 }

@@ -4,10 +4,11 @@ use std::cell::RefCell;
 
 use ahash::AHashMap;
 use metrics::{Counter, Gauge, Histogram};
+use serde::{Deserialize, Serialize};
 
+use super::carried::Labels;
 use super::catalog::*;
 use super::outcome::{Fallback, Reason, Stage};
-use super::registry::Labels;
 use crate::config::Cipher;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,10 +35,12 @@ pub enum TicketResult {
 }
 
 /// What a handshake agreed on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Negotiated {
+    #[serde(with = "crate::config::cipher_by_id")]
     pub cipher: &'static Cipher,
-    /// None for a resumed TLS 1.2 session, which has no key exchange.
+    /// A resumed TLS 1.2 session has none, since it has no key exchange.
+    #[serde(skip)]
     pub group: Option<crate::config::Group>,
     pub resumed: bool,
 }
@@ -47,6 +50,7 @@ pub struct ShardMetrics {
     pub open: Gauge,
     pub accepted: Counter,
     pub accept_errors: Counter,
+    pub moved_in: Counter,
     pub handshakes_in_progress: Gauge,
     pub handshake_duration: Histogram,
     pub connect_duration: Histogram,
@@ -80,9 +84,10 @@ impl ShardMetrics {
             _ => BYTES.counter(&[own[0], ("direction", direction), ("path", path)]),
         };
         let metrics = Self {
-            open: CONNECTIONS_OPEN.gauge(&own),
+            open: CONNECTIONS_OPEN.open_gauge(&own),
             accepted: CONNECTIONS_ACCEPTED.counter(&own),
             accept_errors: ACCEPT_ERRORS.counter(&own),
+            moved_in: CONNECTIONS_MOVED.counter(&own),
             handshakes_in_progress: HANDSHAKES_IN_PROGRESS.gauge(&own),
             handshake_duration: HANDSHAKE_DURATION.histogram(&own),
             connect_duration: BACKEND_CONNECT_DURATION.histogram(&own),

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use super::failure::{End, Failure, Received};
 use super::ktls::{KernelOutput, OffloadTerms};
 use super::tls::{Input, Opened, Output, Tls, as_opened};
+use crate::runtime::linger::Linger;
 use crate::runtime::ring::{self, Socket};
 use crate::runtime::{buffers, pipe};
 use crate::sys;
@@ -22,19 +23,21 @@ use crate::tls::record::CLOSE_NOTIFY;
 
 pub struct Stream {
     pub socket: Socket,
-    tls: Option<Box<Tls>>,
+    pub(super) tls: Option<Box<Tls>>,
     /// Plaintext that has been taken from the socket and not yet read.
-    buffered: Vec<u8>,
+    pub(super) buffered: Vec<u8>,
     /// How the input ended. It is reported once the data before it has been read.
-    ending: Option<Result<End, Failure>>,
+    pub(super) ending: Option<Result<End, Failure>>,
     /// Nothing more is written after a fatal error or close_notify.
-    is_output_closed: bool,
+    pub(super) is_output_closed: bool,
+    /// This starts once our side is closed under kernel TLS.
+    pub(super) linger: Option<Box<Linger>>,
 }
 
 impl Stream {
     /// `buffered` is what has already been read from the socket.
     pub fn plain(socket: Socket, buffered: Vec<u8>) -> Self {
-        Self { socket, tls: None, buffered, ending: None, is_output_closed: false }
+        Self { socket, tls: None, buffered, ending: None, is_output_closed: false, linger: None }
     }
 
     pub fn with_tls(socket: Socket, established: Established) -> Self {
@@ -215,7 +218,11 @@ impl Stream {
         }
         let was_closed = std::mem::replace(&mut self.is_output_closed, true);
         match self.tls.as_deref_mut() {
-            Some(Tls { output: Output::Kernel(kernel), .. }) => ready!(kernel.poll_finish(context, &self.socket, end))?,
+            Some(Tls { output: Output::Kernel(kernel), .. }) => {
+                ready!(kernel.poll_finish(context, &self.socket, end))?;
+                // A shutdown or close would drop the records that the kernel's TLS layer still holds.
+                ready!(self.linger.get_or_insert_with(|| Box::new(Linger::new())).poll(context, &self.socket));
+            }
             Some(Tls { output: Output::Broken, .. }) => return Poll::Ready(Err(super::tls::BROKEN)),
             Some(tls) if end == End::Clean && !was_closed => tls.send_alert(&self.socket, CLOSE_NOTIFY)?,
             _ => {}

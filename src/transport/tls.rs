@@ -1,6 +1,7 @@
 //! The TLS of one stream: joins the record layer, or the kernel's, to a socket.
 
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 use super::failure::{End, Failure, Received};
 use super::ktls::{KernelInput, KernelOutput, OffloadTerms};
@@ -12,6 +13,7 @@ use crate::tls::TlsError;
 use crate::tls::handshake::{Established, TicketStore};
 use crate::tls::record::{Controls, Event, HEADER_LENGTH, Opener, Sealer};
 
+#[derive(Serialize, Deserialize)]
 pub struct Tls {
     pub output: Output,
     pub input: Input,
@@ -19,13 +21,17 @@ pub struct Tls {
     /// Whether the peer has asked for a KeyUpdate. One serves any number of requests, and is sent with our next data.
     pub owes_key_update: bool,
     /// The start of a record. It is unallocated between records.
+    #[serde(with = "crate::sys::base64_bytes")]
     pub unfinished: Vec<u8>,
     /// Whether reads should end where a record does, so that the kernel can take over.
     pub seeks_boundary: bool,
     /// This holds the first traffic secrets, so it is dropped when the peer changes its key.
+    #[serde(skip)]
     pub ticket_store: Option<Box<TicketStore>>,
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Output {
     User(Sealer),
     Kernel(KernelOutput),
@@ -33,6 +39,8 @@ pub enum Output {
     Broken,
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Input {
     User(Opener),
     Kernel(KernelInput),

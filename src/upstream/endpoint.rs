@@ -59,6 +59,12 @@ impl Endpoint {
         self.open.load(Relaxed)
     }
 
+    /// Adds the attempts that an earlier process has made.
+    pub fn inherit_connects(&self, ok: u64, failed: u64) {
+        self.connects_ok.fetch_add(ok, Relaxed);
+        self.connects_failed.fetch_add(failed, Relaxed);
+    }
+
     pub fn connects_ok(&self) -> u64 {
         self.connects_ok.load(Relaxed)
     }
@@ -72,7 +78,7 @@ impl Endpoint {
 pub struct Lease(Arc<Endpoint>);
 
 impl Lease {
-    pub(super) fn take(endpoint: &Arc<Endpoint>) -> Self {
+    pub fn take(endpoint: &Arc<Endpoint>) -> Self {
         endpoint.open.fetch_add(1, Relaxed);
         Self(endpoint.clone())
     }

@@ -161,6 +161,15 @@ impl BackendRegistry {
         self.lock().endpoints.values().filter_map(Weak::upgrade).collect()
     }
 
+    /// Returns the endpoint with this label, which is made if no pool has it.
+    pub fn endpoint(&self, label: &str) -> Option<Arc<Endpoint>> {
+        let address = match label.strip_prefix("unix:") {
+            Some(path) => Address::Unix(path.into()),
+            None => Address::Tcp(label.parse().ok()?),
+        };
+        self.lock().endpoint(&address).ok()
+    }
+
     pub(super) fn has_answer(&self, name: &HostPort) -> bool {
         self.lock().answers.contains_key(name)
     }

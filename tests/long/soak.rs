@@ -1,4 +1,5 @@
-//! Mixed load, aborting clients and a dying backend, through 200 reloads and 10 upgrades. `scripts/soak` runs it.
+//! Mixed load, aborting clients and a dying backend, through 200 reloads and 30 upgrades that move the connections.
+//! `scripts/soak` runs it.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -13,11 +14,14 @@ use fastrand::Rng;
 use support::*;
 
 const RELOADS: u32 = 200;
-const UPGRADES: u32 = 10;
+const UPGRADES: u32 = 30;
+/// These connections are open from the first upgrade to the last.
+const HELD: usize = 200;
 const FILE: usize = 3 << 20;
 
 type ClientKind = fn(&Offer, SocketAddr, &mut Rng, &[u8]);
-const CLIENT_KINDS: [ClientKind; 6] = [short_echo, short_echo, long_echo, download, abort, dying_backend];
+const CLIENT_KINDS: [ClientKind; 8] =
+    [short_echo, short_echo, long_echo, download, abort, dying_backend, slow_echo, slow_downloads];
 
 fn main() {
     let length = Duration::from_secs(std::env::args().nth(1).map_or(600, |seconds| seconds.parse().unwrap()));
@@ -39,19 +43,28 @@ fn main() {
 
     let mut connections = under_load(&server, || (0..5).for_each(|_| reload_after(&server, length / RELOADS)));
     let began = at_rest(&server, "after warming up");
-    let mut held = server.connect();
+    let mut held: Vec<_> = (0..HELD).map(|_| server.connect()).collect();
+    let mut pids = Vec::new();
     // The upgrades come early, so that the last process has time to show a leak.
     connections += under_load(&server, || {
         for number in 0..RELOADS {
             reload_after(&server, length / RELOADS);
-            assert!(number >= 4 * UPGRADES || number % 4 > 0 || server.upgrade(), "{}", server.log());
-            held.echo(b"open from first to last");
+            if number < 3 * UPGRADES && number % 3 == 0 {
+                pids.push(server.pid());
+                assert!(server.upgrade(), "{}", server.log());
+            }
+            for client in &mut held {
+                client.echo(&fastrand::u128(..).to_be_bytes());
+            }
         }
     });
+    server.wait_until("every old process has exited", || !pids.iter().any(|&pid| is_running(pid)));
+    let moves = server.metric("ringbolt_connections_moved_total");
+    assert!(moves >= f64::from(UPGRADES) * HELD as f64, "only {moves} connections have moved");
     drop(held);
     let ended = at_rest(&server, "at the end");
     println!(
-        "{connections} connections, {RELOADS} reloads and {UPGRADES} upgrades; every transfer to a healthy backend was intact"
+        "{connections} connections, {RELOADS} reloads and {UPGRADES} upgrades with {moves} moves; every transfer to a healthy backend was intact"
     );
     assert!(ended[0] <= began[0] * 1.25 && ended[1..] == began[1..], "something has leaked");
 }
@@ -122,6 +135,44 @@ fn download(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) 
     client.write_all(format!("GET /file HTTP/1.0\r\nRange: bytes={start}-\r\n\r\n").as_bytes()).unwrap();
     let (reply, is_clean) = client.read_rest();
     assert!(is_clean && reply.ends_with(&bytes[start..]), "a download is damaged");
+}
+
+/// This lasts long enough to be moved with a record half sent and a reply unread.
+fn slow_echo(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) {
+    let mut client = offer.connect(address).unwrap();
+    for piece in bytes.chunks(random.usize(1000..30_000)).take(20) {
+        client.tls.writer().write_all(piece).unwrap();
+        let mut wire = Vec::new();
+        while client.tls.write_tls(&mut wire).unwrap() > 0 {}
+        let (first, second) = wire.split_at(random.usize(..wire.len()));
+        for part in [first, second] {
+            client.socket.write_all(part).unwrap();
+            thread::sleep(Duration::from_millis(random.u64(..100)));
+        }
+        let mut echoed = vec![0; piece.len()];
+        client.read_exact(&mut echoed).unwrap();
+        assert!(echoed == piece, "an echo is damaged");
+    }
+}
+
+/// This asks for the file three times at once and reads slowly, so that downloads are moved in the middle.
+fn slow_downloads(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) {
+    let mut client = offer.clone().name("files").connect(address).unwrap();
+    client.write_all(&b"GET /file HTTP/1.1\r\nHost: files\r\n\r\n".repeat(3)).unwrap();
+    for _ in 0..3 {
+        let mut head = Vec::new();
+        while !head.ends_with(b"\r\n\r\n") {
+            let mut byte = [0];
+            client.read_exact(&mut byte).unwrap();
+            head.extend(byte);
+        }
+        for piece in bytes.chunks(FILE / 8) {
+            thread::sleep(Duration::from_millis(random.u64(..150)));
+            let mut received = vec![0; piece.len()];
+            client.read_exact(&mut received).unwrap();
+            assert!(received == piece, "a download is damaged");
+        }
+    }
 }
 
 fn abort(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) {

@@ -23,9 +23,14 @@ pub fn status(snapshot: &Snapshot) -> String {
         Some(LastReload { time, error: None, .. }) => format!("succeeded at {time}"),
         Some(LastReload { time, error: Some(error), .. }) => format!("FAILED as of {time}: {error}"),
     };
+    let draining: String = snapshot
+        .old_processes
+        .iter()
+        .map(|old| format!("             {} of them in old process {}\n", old.connections_open, old.pid))
+        .collect();
     let summary = format!(
         "ringbolt {version} is {state} (pid {pid}, up {uptime}, shards: {shards})\n\
-         Connections  {connections_open}\nKernel TLS   {kernel_tls}\nLast reload  {reload}\n"
+         Connections  {connections_open}\n{draining}Kernel TLS   {kernel_tls}\nLast reload  {reload}\n"
     );
 
     let mut routes = Vec::new();

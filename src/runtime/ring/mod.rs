@@ -3,6 +3,7 @@
 //! The ring's slots are private to this folder. Other code holds a [`Socket`], a [`ListenSocket`] or an [`EventWatch`],
 //! and may drop it at any time: its slot is freed only once the kernel has finished with it.
 
+mod detach;
 mod event_watch;
 mod listen_socket;
 mod provided;
@@ -13,6 +14,7 @@ mod tests;
 mod uring;
 mod writable;
 
+pub use detach::SocketState;
 pub use event_watch::EventWatch;
 pub use listen_socket::ListenSocket;
 #[cfg(test)]

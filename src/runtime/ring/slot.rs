@@ -48,6 +48,8 @@ pub struct Slot {
     pub descriptor: Arc<OwnedFd>,
     in_flight: u8,
     pub abandoned: bool,
+    /// Whether the owner waits for the slot to come to rest, so that no further operation may start.
+    pub is_leaving: bool,
     waker: Option<Waker>,
     pub wants_input: bool,
     pub wants_output: bool,
@@ -109,6 +111,7 @@ impl Slot {
             descriptor,
             in_flight: 0,
             abandoned: false,
+            is_leaving: false,
             waker: None,
             wants_input: false,
             wants_output: false,

@@ -25,7 +25,7 @@ const MIN_BATCH: usize = 2048;
 
 /// Dropping it closes the socket, and discards what is not flushed.
 pub struct Socket {
-    key: usize,
+    pub(super) key: usize,
 }
 
 impl Socket {
@@ -51,7 +51,7 @@ impl Socket {
         .await
     }
 
-    fn with<T>(&self, work: impl FnOnce(&mut Slot) -> T) -> T {
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut Slot) -> T) -> T {
         uring::with(|ring| work(&mut ring.slots[self.key]))
     }
 

@@ -283,7 +283,7 @@ impl Ring {
     /// Sends what is staged, or else wakes the writer, once the socket has room.
     pub fn await_writable(&mut self, key: usize) {
         let slot = &mut self.slots[key];
-        if slot.awaits_writable() || slot.abandoned {
+        if slot.awaits_writable() || slot.abandoned || slot.is_leaving {
             return;
         }
         if slot.fruitless_polls < 2 && self.writable.watch(key, &slot.descriptor).is_ok() {
@@ -394,7 +394,7 @@ impl Ring {
     fn start_send(&mut self, key: usize) {
         let Some(slot) = self.slots.get_mut(key) else { return };
         slot.send_queued = false;
-        if !slot.staged.is_empty() && !slot.abandoned && !slot.awaits_writable() {
+        if !slot.staged.is_empty() && !slot.abandoned && !slot.is_leaving && !slot.awaits_writable() {
             self.start(key, Op::Send);
         }
     }

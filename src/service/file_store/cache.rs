@@ -135,7 +135,7 @@ impl LookupCache {
         {
             log::warn!("{cause}{more}");
         }
-        let closers = found.open_files().map(|file| Closer::new(&self.disk, &entry.site, file)).collect();
+        let closers = found.open_files().map(|file| Closer::new(&self.disk, entry.site.lanes, file)).collect();
         entry.found.get_or_init(|| (found, closers));
         for waiter in entry.waiters.take() {
             waiter.wake();

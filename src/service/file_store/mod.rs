@@ -14,5 +14,5 @@ pub use lookup::lookup;
 pub use lookup::{Content, Found, Variant};
 pub use open_files::{OpenFile, OpenFiles};
 pub use secrets::Secrets;
-pub use site::Site;
+pub use site::{Lanes, Site};
 pub use version::{Change, FileVersion};

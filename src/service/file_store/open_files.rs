@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 
-use super::site::Site;
+use super::site::Lanes;
 use crate::runtime::workers::Workers;
 use crate::service::admission::{Admission, DescriptorPermit};
 use crate::service::settings::Limits;
@@ -21,7 +21,7 @@ pub struct OpenFiles {
 
 pub struct OpenFile {
     pub file: Arc<File>,
-    pub read_lane: u64,
+    pub lanes: Lanes,
     /// Fields drop in order. `Closer` must hold the last `Arc<File>`, so that close(2) runs on a worker.
     _closer: Closer,
     _permit: DescriptorPermit,
@@ -40,28 +40,37 @@ impl OpenFiles {
     }
 
     /// Returns `None` if the descriptor cannot be spared.
-    pub fn hold(&self, site: &Site, file: &Arc<File>, inode: (u64, u64), limits: &Limits) -> Option<Rc<OpenFile>> {
+    pub fn hold(&self, lanes: Lanes, file: &Arc<File>, inode: (u64, u64), limits: &Limits) -> Option<Rc<OpenFile>> {
+        self.find(inode).or_else(|| Some(self.insert(lanes, file, inode, self.admission.descriptor_permit(limits)?)))
+    }
+
+    /// Takes the file of a download that is under way already, and so cannot be refused.
+    pub fn adopt(&self, lanes: Lanes, file: File, inode: (u64, u64)) -> Rc<OpenFile> {
+        let insert = || self.insert(lanes, &Arc::new(file), inode, self.admission.count_descriptor());
+        self.find(inode).unwrap_or_else(insert)
+    }
+
+    fn find(&self, inode: (u64, u64)) -> Option<Rc<OpenFile>> {
+        self.files.borrow().get(&inode)?.upgrade()
+    }
+
+    fn insert(&self, lanes: Lanes, file: &Arc<File>, inode: (u64, u64), permit: DescriptorPermit) -> Rc<OpenFile> {
         let mut files = self.files.borrow_mut();
-        if let Some(open) = files.get(&inode).and_then(Weak::upgrade) {
-            return Some(open);
-        }
-        let permit = self.admission.descriptor_permit(limits)?;
         if files.len() == files.capacity() {
             files.retain(|_, open| open.strong_count() > 0);
             let live = files.len();
             files.reserve(live);
         }
-        let closer = Closer::new(&self.disk, site, file);
-        let open =
-            Rc::new(OpenFile { file: file.clone(), read_lane: site.lanes.reads, _closer: closer, _permit: permit });
+        let closer = Closer::new(&self.disk, lanes, file);
+        let open = Rc::new(OpenFile { file: file.clone(), lanes, _closer: closer, _permit: permit });
         files.insert(inode, Rc::downgrade(&open));
-        Some(open)
+        open
     }
 }
 
 impl Closer {
-    pub fn new(workers: &Arc<Workers>, site: &Site, file: &Arc<File>) -> Self {
-        Self { workers: workers.clone(), lane: site.lanes.lookups, file: Some(file.clone()) }
+    pub fn new(workers: &Arc<Workers>, lanes: Lanes, file: &Arc<File>) -> Self {
+        Self { workers: workers.clone(), lane: lanes.lookups, file: Some(file.clone()) }
     }
 }
 

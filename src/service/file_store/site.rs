@@ -3,6 +3,8 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, OnceLock};
 
+use serde::{Deserialize, Serialize};
+
 use super::secrets::Secrets;
 use crate::config::Files;
 
@@ -17,6 +19,7 @@ pub struct Site {
 }
 
 /// A root's own lanes among the disk workers: one that hangs holds up no other, nor do cold downloads hold up lookups.
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Lanes {
     pub lookups: u64,
     pub reads: u64,

@@ -10,11 +10,12 @@ use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, StatxFlags};
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 /// File times advance in ticks of up to 10 ms, and a second change within one tick would not show.
 const SETTLE_TIME: Duration = Duration::from_millis(20);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileVersion {
     /// The device and inode numbers.
     pub inode: (u64, u64),

@@ -57,6 +57,11 @@ pub trait Client {
     /// Counts content that was written to [`Self::direct`].
     fn sent_directly(&mut self, method: TransferMethod, count: usize) -> Result<(), Outcome>;
 
+    /// Returns whether a download must pause now, so that its connection can move to a new process.
+    fn must_pause(&self, _: &Context<'_>) -> bool {
+        false
+    }
+
     /// How long ago the client last took bytes, or sent some of its body.
     fn since_progress(&self) -> Duration;
 

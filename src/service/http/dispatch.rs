@@ -6,7 +6,7 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::client::Client;
 use super::exchange::{Exchange, plain};
-use super::files;
+use super::files::{self, Download};
 use super::proxy::{self, Upgraded};
 use crate::http::forward::Origin;
 use crate::http::{Response, Status, path};
@@ -19,6 +19,8 @@ pub enum Answered {
     /// The outcome is `Completed` unless the reply is one of our own for a failure.
     Whole(Outcome),
     Upgraded(Upgraded),
+    /// The reply is not whole yet, but its connection is to move to a new process first.
+    Paused(Box<Download>),
 }
 
 /// `frontend` is the configuration in force. `refusal` is set for a request that could not be read.
@@ -35,10 +37,11 @@ pub async fn answer<'a, C: Client>(
         }
         None => handle(exchange, frontend).await,
     };
-    exchange.report(match &result {
-        Ok(Answered::Whole(outcome)) | Err(outcome) => outcome.reason,
-        Ok(Answered::Upgraded(_)) => Reason::Completed,
-    });
+    match &result {
+        Ok(Answered::Whole(outcome)) | Err(outcome) => exchange.report(outcome.reason),
+        Ok(Answered::Upgraded(_)) => exchange.report(Reason::Completed),
+        Ok(Answered::Paused(_)) => {}
+    }
     result
 }
 
@@ -61,7 +64,7 @@ async fn handle<'a, C: Client>(
     exchange.route = Some(route);
     exchange.has_own_policy = has_own_policy;
     match &route.handler {
-        Handler::Files(site) => files::serve(exchange, site).await.map(completed),
+        Handler::Files(site) => Ok(files::serve(exchange, site).await?.map_or_else(|| completed(()), Answered::Paused)),
         Handler::Redirect(base) => redirect(exchange, base.as_deref(), frontend).await.map(completed),
         Handler::NotFound => exchange.refuse(Status::NOT_FOUND).await.map(completed),
         Handler::Proxy(upstream) => {

@@ -13,6 +13,7 @@ use crate::http::{Request, Response, Status};
 use crate::runtime::deadline::{self, Deadline, Interrupt};
 use crate::service::connection::Connection;
 use crate::service::frontend::HttpRoute;
+use crate::service::moving::state::RequestFacts;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::upstream::endpoint::Endpoint;
 
@@ -31,7 +32,7 @@ pub struct Exchange<'a, C> {
     /// For the access log: the backend, and the target if `strip_path` has changed it.
     pub backend: Option<Arc<Endpoint>>,
     pub original_target: Option<String>,
-    started: Instant,
+    pub started: Instant,
 }
 
 impl<'a, C: Client> Exchange<'a, C> {
@@ -56,6 +57,19 @@ impl<'a, C: Client> Exchange<'a, C> {
             backend: None,
             original_target: None,
             started,
+        }
+    }
+
+    pub fn facts(&self) -> RequestFacts {
+        RequestFacts {
+            method: self.request.method.to_string(),
+            target: self.original_target.as_ref().unwrap_or(&self.request.target).clone(),
+            authority: self.request.authority.clone(),
+            version: self.request.version,
+            route: self.route.map(|route| route.label.to_string()).unwrap_or_default(),
+            status: self.status,
+            bytes: self.client.bytes(),
+            age: deadline::now().saturating_duration_since(self.started),
         }
     }
 
@@ -100,13 +114,16 @@ impl<'a, C: Client> Exchange<'a, C> {
 
     /// Waits until the client can take some of the `coming` bytes, and returns how many.
     pub async fn space(&mut self, coming: u64) -> Result<usize, Outcome> {
+        poll_fn(|context| self.poll_space(context, coming)).await
+    }
+
+    pub fn poll_space(&mut self, context: &mut Context<'_>, coming: u64) -> Poll<Result<usize, Outcome>> {
         /// Up to this, bytes are written without asking the socket for room. It bounds what a stalled client holds.
         const UNASKED: u64 = 4 << 10;
-        poll_fn(|context| match self.poll_idle(context) {
+        match self.poll_idle(context) {
             Poll::Ready(reason) => Poll::Ready(Err(reason.into())),
             Poll::Pending => self.client.poll_space(context, coming > UNASKED, coming),
-        })
-        .await
+        }
     }
 
     /// Is ready once the deadline has passed and the client has made no progress for `timeouts.idle`.
@@ -121,12 +138,17 @@ impl<'a, C: Client> Exchange<'a, C> {
 
     /// Logs and counts the request.
     pub fn report(&self, reason: Reason) {
+        self.report_for_route(self.route.map(|route| &route.label), reason);
+    }
+
+    /// A request that has moved here knows its route only by the label.
+    pub fn report_for_route(&self, route: Option<&Arc<str>>, reason: Reason) {
         thread_local! {
             static NO_ROUTE: Arc<str> = "none".into();
         }
         let metrics = &self.connection.listener_metrics;
         let count = |label: &Arc<str>| metrics.request(label, self.status, reason, self.started.elapsed());
-        self.route.map_or_else(|| NO_ROUTE.with(count), |route| count(&route.label));
+        route.map_or_else(|| NO_ROUTE.with(count), count);
 
         if self.connection.settings.access_log.is_none() {
             return;
@@ -143,7 +165,7 @@ impl<'a, C: Client> Exchange<'a, C> {
             ("bytes_in", bytes_in.into()),
             ("host", clipped(&request.authority)),
             ("protocol", request.version.name().into()),
-            ("route", self.route.map(|route| &*route.label).into()),
+            ("route", route.map(|route| &**route).into()),
             ("backend", self.backend.as_ref().map(|backend| backend.label.as_str()).into()),
         ];
         self.connection.log_access("request", self.started, reason, fields);

@@ -1,20 +1,26 @@
 //! Reads HTTP/1.x requests from a connection, and has them answered one after another.
 
 use std::future::poll_fn;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::dispatch::{self, Answered};
 use super::exchange::Exchange;
+use super::files::Download;
 use super::http1_client::Http1Client;
 use super::proxy::Upgraded;
 use super::session::Session;
 use crate::http::{BodyDecoder, Framing, Request, Status};
 use crate::runtime::buffers::{self, SMALL_BATCH};
-use crate::runtime::deadline::Interrupt;
+use crate::runtime::deadline::{self, Interrupt};
 use crate::runtime::ring;
 use crate::service::close;
-use crate::service::connection::{Connection, client_failed};
+use crate::service::connection::{Connection, Served, client_failed};
+use crate::service::moving::MoveStatus;
+use crate::service::moving::state::{DownloadState, RequestFacts};
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{Failure, Received, Stream};
@@ -24,56 +30,83 @@ const DRAIN_GRACE: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(
 /// With this much still to send, the client's next request waits.
 const MAX_UNSENT: usize = 4 << 10;
 
-/// What comes after a request.
-enum Next {
+/// What a connection does next.
+pub enum Next {
     Request,
+    /// Wait for a request, within the idle timeout that is running already.
+    Wait,
+    /// Send the rest of this file, for a reply that has paused.
+    Download(Box<(DownloadState, OwnedFd)>),
     /// Every reply is whole.
     Close(Reason),
-    Relay(Upgraded),
 }
 
-/// Returns the backend if the connection has switched to another protocol, and must now be relayed.
+/// Why [`serve`] has returned without a failure.
+pub enum Ending {
+    Completed,
+    /// The connection has switched to another protocol, and must now be relayed.
+    Upgraded(Box<Upgraded>),
+    /// The connection has its turn to move to a new process, where it does this.
+    Paused(Next),
+}
+
+/// What follows a step.
+type Flow = ControlFlow<Ending, Next>;
+
 pub async fn serve(
     connection: &Connection,
     client: &mut Stream,
     session: &Session,
-) -> Result<Option<Upgraded>, Outcome> {
+    mut next: Next,
+) -> Result<Ending, Outcome> {
     connection.stage.set(if session.fixed_route.is_some() { Stage::Files } else { Stage::Http });
     loop {
         // The boxes keep a request's state out of an idle connection.
-        let next = match read_head(connection, client).await {
-            Ok(Head::Request(request)) => Box::pin(answer(connection, client, session, *request, None)).await,
-            Ok(Head::Refused(status)) => {
-                Box::pin(answer(connection, client, session, Request::default(), Some(status))).await
+        let step = match next {
+            Next::Request => {
+                connection.deadline.set(connection.settings.timeouts.idle);
+                Ok(Continue(Next::Wait))
             }
-            Ok(Head::None(reason)) => Ok(Next::Close(reason)),
-            Err(outcome) => Err(outcome),
+            Next::Wait if session.has_lost_route => Ok(Continue(Next::Close(Reason::Completed))),
+            Next::Wait => match read_head(connection, client).await {
+                Ok(Head::Request(request)) => Box::pin(answer(connection, client, session, *request, None)).await,
+                Ok(Head::Refused(status)) => {
+                    Box::pin(answer(connection, client, session, Request::default(), Some(status))).await
+                }
+                Ok(Head::None(reason)) => Ok(Continue(Next::Close(reason))),
+                Ok(Head::Paused) => Ok(Break(Ending::Paused(Next::Wait))),
+                Err(outcome) => Err(outcome),
+            },
+            Next::Download(download) => Box::pin(resume_download(connection, client, session, download)).await,
+            Next::Close(reason) => return Box::pin(close(connection, client, reason)).await,
         };
-        match next {
-            Ok(Next::Request) => {}
-            Ok(Next::Relay(upgraded)) => return Ok(Some(upgraded)),
-            Ok(Next::Close(reason)) => return Box::pin(end(connection, client, Ok(reason))).await.map(|()| None),
-            Err(outcome) => return Box::pin(end(connection, client, Err(outcome))).await.map(|()| None),
-        }
+        next = match step {
+            Ok(Continue(next)) => next,
+            Ok(Break(ending)) => return Ok(ending),
+            Err(outcome) => return Err(Box::pin(reset(connection, client, outcome)).await),
+        };
     }
 }
 
-async fn end(connection: &Connection, client: &mut Stream, ending: Result<Reason, Outcome>) -> Result<(), Outcome> {
-    match ending {
-        Ok(reason) => {
-            close::gracefully(connection, client).await;
-            if reason == Reason::Completed { Ok(()) } else { Err(reason.into()) }
-        }
-        Err(outcome) => {
-            match outcome.reason {
-                Reason::FileFailed | Reason::KeyExhausted | Reason::BackendReset | Reason::BackendResponse => {
-                    close::reset_after_delivery(connection, client).await;
-                }
-                _ => close::reset_after_flush(connection, client).await,
-            }
-            Err(outcome)
-        }
+async fn close(connection: &Connection, client: &mut Stream, reason: Reason) -> Result<Ending, Outcome> {
+    if reason != Reason::Completed {
+        close::gracefully(connection, client).await;
+        return Err(reason.into());
     }
+    Ok(match close::gracefully_or_pause(connection, client).await {
+        Served::Completed => Ending::Completed,
+        Served::Paused => Ending::Paused(Next::Close(reason)),
+    })
+}
+
+async fn reset(connection: &Connection, client: &mut Stream, outcome: Outcome) -> Outcome {
+    match outcome.reason {
+        Reason::FileFailed | Reason::KeyExhausted | Reason::BackendReset | Reason::BackendResponse => {
+            close::reset_after_delivery(connection, client).await;
+        }
+        _ => close::reset_after_flush(connection, client).await,
+    }
+    outcome
 }
 
 async fn answer(
@@ -82,7 +115,7 @@ async fn answer(
     session: &Session,
     request: Request,
     refusal: Option<Status>,
-) -> Result<Next, Outcome> {
+) -> Result<Flow, Outcome> {
     wait_for_room(connection, client).await?;
     // A body that has come with its head is checked at once, so that no backend is troubled with a bad one.
     let has_bad_chunk = request.framing == Framing::Chunked
@@ -93,15 +126,74 @@ async fn answer(
     let client = Http1Client::new(connection, client, &request);
     let mut exchange = Exchange::new(connection, session, &connection.deadline, request, client);
     Ok(match dispatch::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await? {
-        Answered::Upgraded(upgraded) => Next::Relay(upgraded),
-        Answered::Whole(outcome) if refusal.is_some() => Next::Close(outcome.reason),
+        Answered::Upgraded(upgraded) => Break(Ending::Upgraded(Box::new(upgraded))),
+        Answered::Paused(download) => {
+            let facts = exchange.facts();
+            return Box::pin(pause_download(&mut exchange, *download, facts)).await;
+        }
+        Answered::Whole(outcome) if refusal.is_some() => Continue(Next::Close(outcome.reason)),
         Answered::Whole(outcome) => {
             if outcome.reason != Reason::Completed {
                 connection.log_outcome(Stage::Http, &outcome);
             }
-            if exchange.client.can_go_on() { Next::Request } else { Next::Close(Reason::Completed) }
+            after_reply(&exchange)
         }
     })
+}
+
+fn after_reply(exchange: &Exchange<'_, Http1Client<'_>>) -> Flow {
+    Continue(if exchange.client.can_go_on() { Next::Request } else { Next::Close(Reason::Completed) })
+}
+
+async fn pause_download(
+    exchange: &mut Exchange<'_, Http1Client<'_>>,
+    mut download: Download,
+    facts: RequestFacts,
+) -> Result<Flow, Outcome> {
+    let route = facts.route.as_str().into();
+    if let Ok(saved) = download.save(exchange.client.can_go_on(), facts) {
+        return Ok(Break(Ending::Paused(Next::Download(Box::new(saved)))));
+    }
+    // There is no descriptor for a copy of the file, so the download ends in this process.
+    exchange.connection.end_pause(MoveStatus::Staying);
+    let sent = download.send(exchange).await;
+    end_download(exchange, &route, sent)
+}
+
+async fn resume_download(
+    connection: &Connection,
+    client: &mut Stream,
+    session: &Session,
+    saved: Box<(DownloadState, OwnedFd)>,
+) -> Result<Flow, Outcome> {
+    let (state, file) = *saved;
+    let mut download = Download::resume(connection, &state, file);
+    let RequestFacts { method, target, authority, version, route, status, bytes, age } = state.request;
+    let method = method.parse().unwrap_or_default();
+    let request = Request { method, target, authority, version, keep_alive: state.keep_alive, ..Request::default() };
+    let mut client = Http1Client::new(connection, client, &request);
+    client.resume(state.left.end - state.left.start, bytes);
+    let time_left = connection.deadline.time_left();
+    let mut exchange = Exchange::new(connection, session, &connection.deadline, request, client);
+    exchange.status = status;
+    exchange.started = deadline::before_now(age);
+    connection.deadline.set(time_left);
+    match download.send(&mut exchange).await {
+        Ok(Served::Paused) => {
+            let facts = RequestFacts { route, ..exchange.facts() };
+            pause_download(&mut exchange, download, facts).await
+        }
+        sent => end_download(&exchange, &route.into(), sent),
+    }
+}
+
+fn end_download(
+    exchange: &Exchange<'_, Http1Client<'_>>,
+    route: &Arc<str>,
+    sent: Result<Served, Outcome>,
+) -> Result<Flow, Outcome> {
+    exchange.report_for_route(Some(route), sent.as_ref().map_or_else(|outcome| outcome.reason, |_| Reason::Completed));
+    sent.map(|_| after_reply(exchange))
 }
 
 /// This comes before a reply is made, so that a client which asks and never reads has none waiting for it.
@@ -129,17 +221,20 @@ enum Head {
     Refused(Status),
     /// No request will come, for this reason.
     None(Reason),
+    Paused,
 }
 
 async fn read_head(connection: &Connection, client: &mut Stream) -> Result<Head, Outcome> {
     let timeouts = &connection.settings.timeouts;
-    connection.deadline.set(timeouts.idle);
     let mut partial = Vec::new();
     let mut has_grace = false;
     poll_fn(|context| {
         // RFC 9112, section 2.2: some clients send an empty line after a request.
         let is_idle = |partial: &[u8]| matches!(partial, b"" | b"\r\n" | b"\n");
-        if is_idle(&partial) && connection.shard.is_draining.get() && !std::mem::replace(&mut has_grace, true) {
+        if is_idle(&partial) && connection.must_pause(context, client) {
+            return Poll::Ready(Ok(Head::Paused));
+        }
+        if is_idle(&partial) && connection.must_close() && !std::mem::replace(&mut has_grace, true) {
             connection.deadline.set(DRAIN_GRACE[usize::from(connection.bytes(Direction::In) > 0)]);
         }
         match connection.deadline.poll(context) {

@@ -43,6 +43,12 @@ impl<'a> Http1Client<'a> {
         }
     }
 
+    /// Carries on with a reply that has `left` bytes to go. `bytes` are those that have passed.
+    pub fn resume(&mut self, left: u64, bytes: [u64; 2]) {
+        self.encoder = BodyEncoder::new(Framing::Length(left));
+        self.bytes_before = [0, 1].map(|index| self.bytes_before[index].saturating_sub(bytes[index]));
+    }
+
     /// Whether the connection can carry another request.
     pub fn can_go_on(&self) -> bool {
         self.keep_alive && self.body.is_done()
@@ -122,8 +128,7 @@ impl Client for Http1Client<'_> {
             response.framing = if self.version == Version::Http10 { Framing::UntilClose } else { Framing::Chunked };
         }
         let framing = if has_body { response.framing } else { Framing::None };
-        self.keep_alive &=
-            response.keep_alive && framing != Framing::UntilClose && !self.connection.shard.is_draining.get();
+        self.keep_alive &= response.keep_alive && framing != Framing::UntilClose && !self.connection.must_close();
         response.keep_alive = self.keep_alive;
         self.encoder = BodyEncoder::new(framing);
         self.unsent = buffers::spare();
@@ -163,6 +168,10 @@ impl Client for Http1Client<'_> {
     fn sent_directly(&mut self, method: TransferMethod, count: usize) -> Result<(), Outcome> {
         self.connection.count(Direction::Out, method, count);
         self.encoder.begin_part(count, &mut self.unsent).map(drop).map_err(wrong_length)
+    }
+
+    fn must_pause(&self, context: &Context<'_>) -> bool {
+        self.connection.must_pause(context, self.stream)
     }
 
     fn since_progress(&self) -> Duration {

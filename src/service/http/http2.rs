@@ -181,8 +181,8 @@ async fn serve_stream(
             }
             outcome
         }
-        // HTTP/2 requests offer no upgrade.
-        Ok(Answered::Upgraded(_)) => Reason::Completed.into(),
+        // HTTP/2 requests offer no upgrade, and do not move.
+        Ok(Answered::Upgraded(_) | Answered::Paused(_)) => Reason::Completed.into(),
         Err(outcome) => {
             exchange.client.reset();
             outcome

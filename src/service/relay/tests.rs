@@ -55,16 +55,17 @@ impl Relay {
 
     /// Returns the outcome, and for each peer what it has read and whether a FIN ended that.
     fn run(self) -> (Reason, [(Vec<u8>, bool); 2]) {
-        let [mut client, mut backend] = self.streams;
-        let outcome = block_on(super::run(&self.connection, &mut client, &mut backend));
-        drop((client, backend));
+        let [mut client, backend] = self.streams;
+        let mut relay = super::Relay::start(&self.connection, backend);
+        let outcome = block_on(super::run(&self.connection, &mut client, &mut relay));
+        drop((client, relay));
         settle();
         let read_rest = |mut peer: TcpStream| {
             let mut bytes = Vec::new();
             let is_clean = peer.read_to_end(&mut bytes).is_ok();
             (bytes, is_clean)
         };
-        (outcome.map_or_else(|outcome| outcome.reason, |()| Reason::Completed), self.peers.map(read_rest))
+        (outcome.map_or_else(|outcome| outcome.reason, |_| Reason::Completed), self.peers.map(read_rest))
     }
 
     fn send_and_close(&mut self, side: usize, bytes: &[u8]) {

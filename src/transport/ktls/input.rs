@@ -5,6 +5,7 @@
 
 use rustix::io::Errno;
 use rustls::AlertDescription;
+use serde::{Deserialize, Serialize};
 
 use super::keys;
 use super::policy::OffloadTerms;
@@ -20,10 +21,11 @@ use crate::transport::failure::{End, Failure, Received};
 /// This is far more than any honest run of key updates and empty records.
 const MAX_BYTES_WITHOUT_DATA: u64 = 64 << 10;
 
+#[derive(Serialize, Deserialize)]
 pub struct KernelInput {
     /// The kernel has a copy, and counts the records. Ours serves only to derive the next key.
     key: TrafficKey,
-    terms: OffloadTerms,
+    pub terms: OffloadTerms,
     /// How many reads in a row have found nothing, and the socket's byte count early in that run.
     empty_reads: u32,
     bytes_before_empty_reads: u64,

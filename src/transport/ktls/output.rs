@@ -3,12 +3,13 @@
 use std::task::{Context, Poll, ready};
 
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 use super::keys;
 use super::policy::OffloadTerms;
 use crate::config::Version;
 use crate::runtime::buffers::MAX_BATCH;
-use crate::runtime::linger::Linger;
+
 use crate::runtime::ring::Socket;
 use crate::sys::ktls::{self, KeyDirection};
 use crate::tls::TlsError;
@@ -16,19 +17,20 @@ use crate::tls::record::content_type::{ALERT, HANDSHAKE};
 use crate::tls::record::{CLOSE_NOTIFY, KEY_UPDATE, MAX_PLAINTEXT, TrafficKey};
 use crate::transport::failure::{End, Failure};
 
+#[derive(Serialize, Deserialize)]
 pub struct KernelOutput {
     /// The kernel has a copy, and counts the records. Ours counts the blocks, and derives the next key.
     key: TrafficKey,
-    terms: OffloadTerms,
-    /// This starts once our side is closed.
-    linger: Option<Linger>,
+    pub terms: OffloadTerms,
+    /// Whether the last record has been given to the kernel.
+    is_finished: bool,
 }
 
 impl KernelOutput {
     /// Every record that was sealed in user space must have been given to the kernel.
     pub fn start(socket: &Socket, key: TrafficKey, terms: OffloadTerms) -> Result<Self, Failure> {
         keys::install(socket, KeyDirection::Send, &key)?;
-        Ok(Self { key, terms, linger: None })
+        Ok(Self { key, terms, is_finished: false })
     }
 
     /// The kernel does not say how it cuts records, and a splice can end them early. So this counts on the high side.
@@ -64,15 +66,16 @@ impl KernelOutput {
         }
     }
 
-    /// A shutdown or close would drop records that the kernel's TLS layer still holds, so this waits for them.
+    /// Gives the kernel the last record, once.
     pub fn poll_finish(&mut self, context: &Context<'_>, socket: &Socket, end: End) -> Poll<Result<(), Failure>> {
-        if self.linger.is_none() {
+        if !self.is_finished {
             match end {
                 End::Clean => ready!(poll_control(context, socket, ALERT, &CLOSE_NOTIFY))?,
                 End::Bare => ready!(socket.poll_flush(context, false))?,
             }
+            self.is_finished = true;
         }
-        self.linger.get_or_insert_with(Linger::new).poll(context, socket).map(Ok)
+        Poll::Ready(Ok(()))
     }
 }
 

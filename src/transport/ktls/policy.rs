@@ -1,6 +1,7 @@
 //! Whether a connection may be given to kernel TLS, and on what terms.
 
 use metrics::Counter;
+use serde::{Deserialize, Serialize};
 
 use super::probe::KtlsSupport;
 use crate::config::{Cipher, Ktls, KtlsMode, Version};
@@ -8,10 +9,12 @@ use crate::telemetry::outcome::Fallback;
 use crate::tls::record::blocks_of_records;
 
 /// What one direction keeps to once the kernel has its key.
+#[derive(Serialize, Deserialize)]
 pub struct OffloadTerms {
     pub(super) can_rekey: bool,
     pub(super) blocks_per_key: u64,
-    pub(super) rekeys: Counter,
+    #[serde(skip, default = "Counter::noop")]
+    pub rekeys: Counter,
 }
 
 impl OffloadTerms {

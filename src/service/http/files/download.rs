@@ -4,6 +4,7 @@ use std::fs::File;
 use std::future::poll_fn;
 use std::io::IoSliceMut;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::Rc;
@@ -17,10 +18,11 @@ use rustix::io::{Errno, ReadWriteFlags};
 use crate::runtime::buffers::{self, MAX_BATCH};
 use crate::runtime::deadline::{self, Interrupt};
 use crate::runtime::ring;
-use crate::service::connection::client_failed;
+use crate::service::connection::{Connection, Served, client_failed};
 use crate::service::file_store::{Change, FileVersion, OpenFile};
 use crate::service::http::client::Client;
 use crate::service::http::exchange::Exchange;
+use crate::service::moving::state::{DownloadState, RequestFacts};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::TransferMethod;
 use crate::transport::Failure;
@@ -43,24 +45,44 @@ impl Download {
         Self { open, version, path, left: range, cached: None }
     }
 
-    pub async fn send<C: Client>(&mut self, exchange: &mut Exchange<'_, C>) -> Result<(), Outcome> {
+    pub fn resume(connection: &Connection, state: &DownloadState, file: OwnedFd) -> Self {
+        let open = connection.shard.open_files.adopt(state.lanes, file.into(), state.version.inode);
+        Self::new(open, state.version, Path::new(&state.path).into(), state.left.clone())
+    }
+
+    /// The file is a duplicate, since other downloads may share the descriptor.
+    pub fn save(&self, keep_alive: bool, request: RequestFacts) -> std::io::Result<(DownloadState, OwnedFd)> {
+        let path = self.path.as_os_str().to_owned();
+        let Self { version, .. } = *self;
+        let state =
+            DownloadState { path, version, lanes: self.open.lanes, left: self.left.clone(), keep_alive, request };
+        Ok((state, self.open.file.try_clone()?.into()))
+    }
+
+    pub async fn send<C: Client>(&mut self, exchange: &mut Exchange<'_, C>) -> Result<Served, Outcome> {
         loop {
             let left = self.left.end - self.left.start;
-            let count = left.min(exchange.space(left).await? as u64) as usize;
+            let space = poll_fn(|context| match exchange.client.must_pause(context) {
+                true => Poll::Ready(Ok(None)),
+                false => exchange.poll_space(context, left).map_ok(Some),
+            });
+            let Some(space) = space.await? else { return exchange.client.flush().map(|()| Served::Paused) };
+            let count = left.min(space as u64) as usize;
             // The last byte is always copied, so that the file can be checked between reading and sending it.
             let before_last = count.min(left as usize - 1);
             let sent = if before_last > 0 && exchange.client.direct().is_some_and(|client| client.is_output_offloaded())
             {
                 self.send_by_kernel(exchange, before_last).await?
             } else {
-                self.copy(exchange, count).await?
+                Some(self.copy(exchange, count).await?)
             };
+            let Some(sent) = sent else { return Ok(Served::Paused) };
             if sent == 0 {
                 return Err(file_failed("it was cut short while it was being sent"));
             }
             self.left.start += sent as u64;
             if self.left.is_empty() {
-                return Ok(());
+                return Ok(Served::Completed);
             }
             ring::yield_turn().await;
         }
@@ -102,11 +124,12 @@ impl Download {
         exchange.client.send(bytes, self.left.start + bytes.len() as u64 == self.left.end).map(|()| bytes.len())
     }
 
+    /// Returns `None` if the download must pause.
     async fn send_by_kernel<C: Client>(
         &mut self,
         exchange: &mut Exchange<'_, C>,
         count: usize,
-    ) -> Result<usize, Outcome> {
+    ) -> Result<Option<usize>, Outcome> {
         self.check_version(exchange).await?;
         self.bring_into_memory(exchange, count).await?;
         exchange.client.flush()?;
@@ -114,14 +137,19 @@ impl Download {
             if let Poll::Ready(reason) = exchange.poll_idle(context) {
                 return Poll::Ready(Err(reason.into()));
             }
+            if exchange.client.must_pause(context) {
+                return Poll::Ready(Ok(None));
+            }
             let Some(client) = exchange.client.direct() else { return Poll::Ready(Err(Reason::ClientReset.into())) };
-            client.poll_send_file(context, &self.open.file, self.left.start, count).map_err(|failure| match failure {
-                Failure::Socket(error @ (Errno::IO | Errno::INVAL)) => file_failed(error),
-                failure => client_failed(failure),
+            client.poll_send_file(context, &self.open.file, self.left.start, count).map_ok(Some).map_err(|failure| {
+                match failure {
+                    Failure::Socket(error @ (Errno::IO | Errno::INVAL)) => file_failed(error),
+                    failure => client_failed(failure),
+                }
             })
         })
         .await?;
-        exchange.client.sent_directly(TransferMethod::Sendfile, sent).map(|()| sent)
+        exchange.client.sent_directly(TransferMethod::Sendfile, sent.unwrap_or(0)).map(|()| sent)
     }
 
     /// `sendfile` cannot be told not to wait, so the batch's two ends stand for all of it.
@@ -173,7 +201,7 @@ impl Download {
     ) -> Result<T, Outcome> {
         let file = self.open.file.clone();
         exchange.deadline.set(exchange.connection.settings.timeouts.idle);
-        let job = exchange.connection.shard.process.disk.run(self.open.read_lane, move || job(&file));
+        let job = exchange.connection.shard.process.disk.run(self.open.lanes.reads, move || job(&file));
         exchange
             .deadline
             .race(job)

@@ -1,0 +1,35 @@
+//! What serves an established connection.
+
+use crate::service::connection::{Connection, Served};
+use crate::service::http::http1::{self, Ending, Next};
+use crate::service::http::{Session, http2};
+use crate::service::relay::{self, Relay};
+use crate::telemetry::outcome::Outcome;
+use crate::transport::Stream;
+
+/// A connection's service, with how far it has come.
+pub enum Handler {
+    Relay(Relay),
+    Http(Box<Session>, Next),
+}
+
+impl Handler {
+    /// After a pause, the handler holds what is needed to carry on.
+    pub async fn serve(&mut self, connection: &Connection, client: &mut Stream) -> Result<Served, Outcome> {
+        if let Self::Http(session, next) = self {
+            if session.is_http2() {
+                return Box::pin(http2::serve(connection, client, session)).await.map(|()| Served::Completed);
+            }
+            match http1::serve(connection, client, session, std::mem::replace(next, Next::Request)).await? {
+                Ending::Completed => return Ok(Served::Completed),
+                Ending::Paused(step) => *next = step,
+                Ending::Upgraded(upgraded) => {
+                    connection.backend.replace(Some(upgraded.lease));
+                    *self = Self::Relay(Relay::start(connection, upgraded.backend));
+                }
+            }
+        }
+        let Self::Relay(relay) = self else { return Ok(Served::Paused) };
+        relay::run(connection, client, relay).await
+    }
+}

@@ -1,0 +1,69 @@
+//! Offers a paused connection to a new process, and carries on with one that has moved here or was not taken.
+
+use super::handler::Handler;
+use crate::runtime::deadline;
+use crate::service::connection::Connection;
+use crate::service::http::Session;
+use crate::service::http::http1::Next;
+use crate::service::moving::state::{ConnectionState, Detached, HttpStep, ServiceState};
+use crate::service::moving::{MoveStatus, Verdict};
+use crate::service::relay::Relay;
+use crate::telemetry::outcome::{Outcome, Reason};
+use crate::transport::Stream;
+
+/// Returns the connection's parts again if it stays in this process.
+pub async fn offer(
+    connection: &Connection,
+    client: Stream,
+    handler: Handler,
+) -> Result<Option<(Stream, Handler)>, Outcome> {
+    let since = deadline::now();
+    let (client, descriptor) = client.detach().await;
+    let (service, other) = match handler {
+        Handler::Relay(relay) => {
+            let (service, backend) = relay.detach().await;
+            (service, Some(backend))
+        }
+        Handler::Http(session, next) => {
+            let (step, file) = match next {
+                Next::Request | Next::Wait => (HttpStep::Request, None),
+                Next::Download(saved) => (HttpStep::Download(Box::new(saved.0)), Some(saved.1)),
+                Next::Close(_) => (HttpStep::Close, None),
+            };
+            (ServiceState::Http { session: Box::new(session.into_state()), step }, file)
+        }
+    };
+    let state = ConnectionState { facts: connection.facts(), client, service };
+    match connection.shard.moves.offer(Box::new(Detached { state, client: descriptor, other }), since).await {
+        Verdict::Moved => {
+            connection.end_pause(MoveStatus::Moved);
+            Ok(None)
+        }
+        Verdict::Kept(detached) => {
+            connection.end_pause(MoveStatus::Staying);
+            Ok(Some(resume(connection, *detached)))
+        }
+        Verdict::Lost => Err(Reason::MoveFailed.into()),
+    }
+}
+
+pub fn resume(connection: &Connection, Detached { state, client, other }: Detached) -> (Stream, Handler) {
+    let metrics = &connection.shard.metrics;
+    let other = || other.expect("a `Detached` has the descriptors that its state calls for");
+    connection.deadline.set(state.facts.time_left.min(connection.settings.timeouts.idle));
+    let client = Stream::attach(state.client, client, metrics);
+    let handler = match state.service {
+        ServiceState::Relay { backend, upload, download } => {
+            Handler::Relay(Relay::resume(Stream::attach(backend, other(), metrics), upload, download))
+        }
+        ServiceState::Http { session, step } => {
+            let next = match step {
+                HttpStep::Request => Next::Wait,
+                HttpStep::Download(download) => Next::Download(Box::new((*download, other()))),
+                HttpStep::Close => Next::Close(Reason::Completed),
+            };
+            Handler::Http(Session::resume(connection, *session), next)
+        }
+    };
+    (client, handler)
+}

@@ -1,0 +1,139 @@
+//! The old process's side of a move. One thread offers what the shards pause, and reports until the process exits.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::protocol::{self, Commit, Message};
+use super::report::Reporter;
+use crate::admin::scrape::Status;
+use crate::service::moving::Offer;
+use crate::service::moving::state::VERSION;
+use crate::shard::Command;
+use crate::sys::channel;
+
+/// A paused connection waits for its own batch and the one before it, so this bounds the pause.
+const MAX_PAUSED: usize = 64;
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The thread that talks to the successor.
+pub struct Successor {
+    status: Arc<Status>,
+    thread: JoinHandle<()>,
+}
+
+impl Successor {
+    /// `predecessors` are the channels to older processes, which the successor takes over.
+    pub fn start(channel: UnixStream, predecessors: Vec<UnixStream>, status: Arc<Status>) -> io::Result<Self> {
+        protocol::set_timeouts(&channel)?;
+        let (sender, offers) = mpsc::channel();
+        let mut mover = Mover {
+            channel,
+            status: status.clone(),
+            reporter: Reporter::default(),
+            moved: 0,
+            refused: 0,
+            longest_pause: Duration::ZERO,
+        };
+        let thread = std::thread::Builder::new().name("moving".into()).spawn(move || {
+            match mover.run(predecessors, &offers) {
+                Ok(()) => log::info!(
+                    "{} connections have moved; the longest pause was {:.1?}",
+                    mover.moved,
+                    mover.longest_pause
+                ),
+                Err(error) => {
+                    let cause = if error.kind() == io::ErrorKind::WouldBlock { "does not answer" } else { "has ended" };
+                    log::warn!("the new process {cause}, so what is still open drains here; {} had moved", mover.moved);
+                    stop_moving(&mover.status);
+                }
+            }
+        })?;
+        for shard in &status.shards {
+            shard.tell(Command::Move(sender.clone(), MAX_PAUSED.div_ceil(status.shards.len())));
+        }
+        Ok(Self { status, thread })
+    }
+
+    /// Sends the last report. Call this once no connection is left.
+    pub fn finish(self) {
+        stop_moving(&self.status);
+        let _ = self.thread.join();
+    }
+}
+
+fn stop_moving(status: &Status) {
+    for shard in &status.shards {
+        shard.tell(Command::StopMoving);
+    }
+}
+
+struct Mover {
+    channel: UnixStream,
+    status: Arc<Status>,
+    reporter: Reporter,
+    moved: usize,
+    refused: usize,
+    longest_pause: Duration,
+}
+
+impl Mover {
+    /// Returns once the shards have dropped their senders.
+    fn run(&mut self, predecessors: Vec<UnixStream>, offers: &Receiver<Offer>) -> io::Result<()> {
+        let mut next_report = self.report()?;
+        for predecessor in predecessors {
+            channel::send(&self.channel, &Message::Predecessor { version: VERSION }, &[predecessor.as_fd()])?;
+        }
+        loop {
+            match offers.recv_timeout(next_report.saturating_duration_since(Instant::now())) {
+                Ok(first) => self.move_batch(std::iter::once(first).chain(offers.try_iter()).collect())?,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return self.report().map(drop),
+            }
+            if Instant::now() >= next_report {
+                next_report = self.report()?;
+            }
+        }
+    }
+
+    /// Returns when the next report is due.
+    fn report(&mut self) -> io::Result<Instant> {
+        channel::send(&self.channel, &Message::Report(self.reporter.next(&self.status)), &[])?;
+        Ok(Instant::now() + REPORT_INTERVAL)
+    }
+
+    /// An offer that is dropped before it has been given up goes back to its shard.
+    fn move_batch(&mut self, batch: Vec<Offer>) -> io::Result<()> {
+        channel::send(&self.channel, &Message::Batch(batch.len()), &[])?;
+        for connection in batch.iter().filter_map(Offer::connection) {
+            let descriptors: Vec<_> =
+                std::iter::once(&connection.client).chain(&connection.other).map(AsFd::as_fd).collect();
+            channel::send(&self.channel, &connection.state, &descriptors)?;
+        }
+        let (answers, _) = channel::receive::<Vec<bool>>(&self.channel)?;
+        if answers.len() != batch.len() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let offered = batch.len();
+        let mut taken: Vec<_> =
+            batch.into_iter().zip(answers).filter_map(|(offer, is_taken)| is_taken.then_some(offer)).collect();
+        for offer in &mut taken {
+            offer.give_up();
+        }
+        channel::send(&self.channel, &Commit::Commit, &[])?;
+        if self.refused == 0 && taken.len() < offered {
+            log::warn!("the new process has no room for some connections, which drain here; see limits.connections");
+        }
+        self.refused += offered - taken.len();
+        self.moved += taken.len();
+        for offer in taken {
+            self.longest_pause = self.longest_pause.max(offer.since.elapsed());
+            offer.confirm();
+        }
+        Ok(())
+    }
+}

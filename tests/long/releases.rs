@@ -1,0 +1,47 @@
+//! Upgrades from an earlier release to this tree and back, under load. `scripts/releases` runs it.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::os::unix::fs::symlink;
+
+use support::*;
+
+fn main() {
+    let earlier = std::env::args().nth(1).expect("give the path of an earlier release's program");
+    let earlier = std::fs::canonicalize(earlier).unwrap();
+    let current = std::fs::canonicalize(std::env::var("RINGBOLT").unwrap()).unwrap();
+    let backend = EchoBackend::new();
+    let folder = Folder::new();
+    let is_root = rustix::process::geteuid().is_root();
+    folder.configure(if is_root { "user = 'nobody'" } else { "" }, &backend.setting());
+    let program = folder.path("program");
+    symlink(&earlier, &program).unwrap();
+    let command = folder.command_of(program.to_str().unwrap(), "serve --config ringbolt.toml");
+    let server = folder.launch(command);
+
+    let offer = Offer::new();
+    let load = Load::on(server.address());
+    let mut held = Vec::new();
+    let mut pids = Vec::new();
+    for next in [&current, &current, &earlier, &current] {
+        held.push(offer.connect(server.address()).unwrap());
+        pids.push(server.pid());
+        std::fs::remove_file(&program).and_then(|()| symlink(next, &program)).unwrap();
+        assert!(server.upgrade(), "{}", server.log());
+        load.wait_for_progress();
+        for client in &mut held {
+            client.echo(&payload(100_000));
+        }
+        assert!(offer.connect(server.address()).unwrap().is_resumed());
+        assert!(server.metric("ringbolt_connections_accepted_total") > 0.0);
+        println!("upgraded to {}", next.display());
+    }
+    load.finish();
+    for mut client in held {
+        client.half_close();
+        assert_eq!(client.read_rest(), (vec![], true));
+    }
+    server.wait_until("every old process has exited", || !pids.iter().any(|&pid| is_running(pid)));
+    println!("no connection failed, sessions resumed, and every old process has exited");
+}

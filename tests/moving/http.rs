@@ -1,0 +1,114 @@
+//! HTTP/1.1 connections: idle ones, downloads and WebSockets.
+
+use std::io::{Read, Write};
+
+use crate::support::*;
+use crate::{Mode, replace_process, wait_for_stall};
+
+pub const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
+
+pub fn get(client: &mut Client, path: &str, fields: &str) {
+    client.write_all(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n{fields}\r\n").as_bytes()).unwrap();
+}
+
+/// Returns the head in lower case.
+pub fn read_head(peer: &mut impl Read) -> String {
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        let mut byte = [0];
+        peer.read_exact(&mut byte).unwrap();
+        head.push(byte[0]);
+    }
+    String::from_utf8(head).unwrap().to_lowercase()
+}
+
+fn read_body(client: &mut Client, length: usize) -> Vec<u8> {
+    let mut body = vec![0; length];
+    client.read_exact(&mut body).unwrap();
+    body
+}
+
+pub fn downloads_move_and_are_logged_once(mode: Mode) {
+    const SIZE: usize = 3 << 20;
+    let folder = Folder::new();
+    folder.write("www/large", payload(SIZE));
+    let server = mode.serve(folder, "log.access = 'access'", "root = 'www'\nsend_buffer = 200000");
+    let [mut kept, mut ranged, mut closing] = [(); 3].map(|()| server.connect());
+    get(&mut kept, "/large", "");
+    get(&mut ranged, "/large", "Range: bytes=1000-\r\nConnection: close\r\n");
+    // The kernel takes all of this one, so the server only waits for the client to have it.
+    get(&mut closing, "/large", "Range: bytes=0-199999\r\nConnection: close\r\n");
+    wait_for_stall(&server);
+    // A download goes on with the file that it began with.
+    server.folder.write("www/large", "new");
+    replace_process(&server);
+    assert!(read_head(&mut kept).contains("200 ok"));
+    let start = read_body(&mut kept, 1 << 20);
+    replace_process(&server);
+    assert!([start, read_body(&mut kept, SIZE - (1 << 20))].concat() == payload(SIZE));
+    for (client, range) in [(&mut ranged, 1000..SIZE), (&mut closing, 0..200_000)] {
+        assert!(read_head(client).contains("206"));
+        assert!(client.read_rest() == (payload(SIZE)[range].to_vec(), true));
+    }
+    get(&mut kept, "/large", "");
+    assert!(read_head(&mut kept).contains("content-length: 3\r") && read_body(&mut kept, 3) == b"new");
+
+    server.wait_for_metric("ringbolt_requests_total", 4);
+    assert_eq!(server.metric("ringbolt_request_failures_total"), 0.0);
+    assert_eq!(server.metric("ringbolt_bytes_total sendfile") > 0.0, mode == Mode::KernelTls);
+    server.wait_until("all are logged", || server.folder.read("access").matches("path=/large").count() == 4);
+    let access = server.folder.read("access");
+    let sent =
+        |line: &str| line.split("bytes_out=").nth(1).unwrap().split(' ').next().unwrap().parse::<usize>().unwrap();
+    let whole = access.lines().filter(|line| line.contains("status=200") && (SIZE..SIZE + 1000).contains(&sent(line)));
+    assert_eq!(whole.count(), 1, "{access}");
+}
+
+pub fn idle_connections_and_websockets_move(mode: Mode) {
+    let backend = Backend::new();
+    let server = mode.serve(Folder::new(), "", &format!("mode = 'http'\n{}", backend.setting()));
+    let mut websocket = server.connect();
+    get(&mut websocket, "/", "Connection: Upgrade\r\nUpgrade: websocket\r\n");
+    let mut peer = backend.accept();
+    read_head(&mut peer);
+    peer.write_all(b"HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n").unwrap();
+    assert!(read_head(&mut websocket).contains(" 101 "));
+    std::thread::spawn(move || std::io::copy(&mut &peer, &mut &peer));
+
+    let mut idle = server.connect();
+    for _ in 0..2 {
+        replace_process(&server);
+        websocket.echo(&payload(30_000));
+        get(&mut idle, "/", "");
+        let mut peer = backend.accept();
+        assert!(read_head(&mut peer).contains("x-forwarded-proto: https"));
+        peer.write_all(OK).unwrap();
+        assert!(!read_head(&mut idle).contains("close"));
+    }
+}
+
+#[test]
+fn a_moved_download_is_cut_off_visibly_if_its_file_is_overwritten() {
+    let folder = Folder::new();
+    let path = folder.write("www/large", payload(3 << 20));
+    let server = folder.serve("", "root = 'www'\nsend_buffer = 16384");
+    let mut client = server.connect();
+    get(&mut client, "/large", "");
+    wait_for_stall(&server);
+    replace_process(&server);
+    std::fs::write(path, vec![0; 3 << 20]).unwrap();
+    read_head(&mut client);
+    let (body, is_clean) = client.read_rest();
+    assert!(!is_clean && payload(3 << 20).starts_with(&body));
+}
+
+#[test]
+fn a_moved_connection_gets_no_file_that_now_needs_a_certificate() {
+    let folder = Folder::new();
+    folder.write("www/secret", "secret");
+    let server = folder.serve("", "root = 'www'");
+    let mut client = server.connect();
+    server.folder.configure("", "root = 'www'\nclient_ca = 'site.pem'");
+    replace_process(&server);
+    assert_eq!(client.read_rest(), (vec![], true));
+}
