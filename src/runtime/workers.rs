@@ -149,6 +149,9 @@ impl Workers {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
+    use std::rc::Rc;
+
     use std::sync::mpsc;
 
     use super::super::inbox::{Inbox, Notifier};
