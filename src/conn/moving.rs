@@ -40,7 +40,7 @@ pub async fn offer(
             Ok(None)
         }
         Verdict::Kept(detached) => {
-            connection.end_pause(MoveStatus::Staying);
+            connection.end_pause(connection.shard.moves.refusal());
             Ok(Some(resume(connection, *detached)))
         }
         Verdict::Lost => Err(Reason::MoveFailed.into()),

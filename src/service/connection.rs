@@ -140,7 +140,8 @@ impl Connection {
     /// Whether a new process is taking connections, and has not refused this one.
     #[inline]
     pub fn is_to_move(&self) -> bool {
-        self.shard.moves.is_open() && self.move_status.get() != MoveStatus::Staying
+        self.shard.moves.is_open()
+            && ![MoveStatus::Staying, self.shard.moves.refusal()].contains(&self.move_status.get())
     }
 
     /// A service asks this wherever it could pause for a move, and must pause if the answer is yes.

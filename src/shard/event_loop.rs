@@ -43,6 +43,10 @@ pub async fn run(
                     Command::Adopt(connection) => acceptor.spawn(connection),
                     Command::Resume(connection) => acceptor.resume(connection),
                     Command::Move(offers, max_paused) => shard.moves.open(offers, max_paused),
+                    Command::OfferAgain => {
+                        shard.moves.begin_round();
+                        deadline::wake_all();
+                    }
                     Command::StopMoving => {
                         shard.moves.close();
                         deadline::wake_all();

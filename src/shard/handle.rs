@@ -27,6 +27,8 @@ pub enum Command {
     Resume(MovedConnection),
     /// Offer connections to a new process, with at most this many paused at once.
     Move(Sender<Offer>, usize),
+    /// Offer the connections that were refused once more.
+    OfferAgain,
     /// Offer no more connections.
     StopMoving,
     /// Close the HTTP connections that do not move: idle ones now, and the others after their present reply.

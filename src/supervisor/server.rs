@@ -210,6 +210,7 @@ impl Supervisor {
         // Earlier warnings are not about this reload.
         self.running.reload_status.take_warnings();
         self.running.reload(source);
+        self.predecessors.limits.store(self.running.limits.into());
         self.publish_last_reload();
         self.serve_control();
         let warnings = self.running.reload_status.take_warnings();

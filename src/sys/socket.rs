@@ -64,6 +64,18 @@ pub fn enable_fast_open(listener: BorrowedFd<'_>, queue: i32) -> Result<(), Errn
     set(listener, libc::IPPROTO_TCP, libc::TCP_FASTOPEN, &queue.to_ne_bytes())
 }
 
+/// Tells the peer of the end, as closing the last descriptor would.
+///
+/// Kernel TLS does not support a disconnect. Its peer sees the missing close_notify instead.
+pub fn end_connection(socket: BorrowedFd<'_>, resets: bool) {
+    let mut upper_layer = [0; 16];
+    let is_plain_tcp = get(socket, libc::IPPROTO_TCP, libc::TCP_ULP, &mut upper_layer).is_ok() && upper_layer[0] == 0;
+    let _ = match resets && is_plain_tcp {
+        true => rustix::net::connect_unspec(socket),
+        false => rustix::net::shutdown(socket, rustix::net::Shutdown::Write),
+    };
+}
+
 pub(super) fn set(socket: BorrowedFd<'_>, level: i32, name: i32, value: &[u8]) -> Result<(), Errno> {
     // SAFETY: the kernel reads at most the given length, from a live slice.
     let returned =

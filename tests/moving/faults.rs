@@ -223,11 +223,12 @@ fn the_old_process_carries_on_if_the_new_one_hangs() {
     let mut upgrade = Upgrade::begin(Mode::UserSpace);
     assert!(upgrade.run(Value::is_array));
     upgrade.server.wait_for_log("the new process does not answer");
-    // The new process still holds the sockets and the keys, and must use neither.
+    // The new process still holds the sockets and the keys. It must use neither, nor keep the connections from ending.
     upgrade.send_both_ways();
-    upgrade.channels = None;
-    upgrade.server.wait_for_metric("ringbolt_old_processes", 0);
-    assert_eq!(upgrade.server.metric("ringbolt_connections_moved_total"), 0.0);
-    upgrade.send_both_ways();
-    assert_eq!(upgrade.count_whole(), CONNECTIONS);
+    let (mut client, peer) = upgrade.pairs.pop().unwrap();
+    client.read_exact(&mut vec![0; upgrade.sent.len()]).unwrap();
+    reset(&client.socket);
+    drop(client);
+    assert_eq!((&peer).read_to_end(&mut Vec::new()).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    assert_eq!(upgrade.count_whole(), CONNECTIONS - 1);
 }

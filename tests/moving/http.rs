@@ -112,3 +112,17 @@ fn a_moved_connection_gets_no_file_that_now_needs_a_certificate() {
     replace_process(&server);
     assert_eq!(client.read_rest(), (vec![], true));
 }
+
+#[test]
+fn a_login_that_belongs_to_a_backend_connection_is_closed_instead_of_moved() {
+    let backend = Backend::new();
+    let server = Ringbolt::start("", &format!("mode = 'http'\n{}", backend.setting()));
+    let mut client = server.connect();
+    get(&mut client, "/", "Authorization: NTLM AAAA\r\n");
+    let mut peer = backend.accept();
+    read_head(&mut peer);
+    peer.write_all(OK).unwrap();
+    read_head(&mut client);
+    replace_process(&server);
+    assert_eq!(client.read_rest(), (vec![], true));
+}

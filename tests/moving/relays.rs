@@ -196,7 +196,7 @@ fn upgrades_do_not_put_the_idle_timeout_off() {
 }
 
 #[test]
-fn what_the_new_process_has_no_room_for_stays_with_the_old_one() {
+fn what_the_new_process_has_no_room_for_stays_until_it_has() {
     let backend = EchoBackend::new();
     let mut server = Ringbolt::start("", &backend.setting());
     let mut clients: Vec<_> = (0..5).map(|_| server.connect()).collect();
@@ -206,8 +206,11 @@ fn what_the_new_process_has_no_room_for_stays_with_the_old_one() {
     server.wait_for_metric("ringbolt_connections_moved_total", 2);
     server.wait_for_metric("ringbolt_connections_draining", 3);
     for client in &mut clients {
-        client.echo(&payload(50_000)).half_close();
-        assert!(client.read_rest().1);
+        client.echo(&payload(50_000));
     }
-    assert!(server.exit_status().success());
+    server.folder.configure("", &backend.setting());
+    assert!(server.reload() && server.exit_status().success());
+    for client in &mut clients {
+        client.echo(&payload(50_000));
+    }
 }

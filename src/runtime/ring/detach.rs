@@ -32,6 +32,9 @@ pub struct SocketState {
     watched: bool,
     resets_on_close: bool,
     since_last_write: Duration,
+    /// Whether this state was made here. Then the process that has not taken it may still hold the descriptor.
+    #[serde(skip)]
+    was_offered: bool,
 }
 
 impl Socket {
@@ -65,6 +68,7 @@ impl Socket {
                 watched: slot.watched,
                 resets_on_close,
                 since_last_write: deadline::now().saturating_duration_since(slot.last_write),
+                was_offered: true,
             };
             (state, Arc::into_inner(slot.descriptor).expect("only listeners share their descriptor"))
         })
@@ -78,6 +82,7 @@ impl Socket {
                 slot.input = Input::Kept(state.received);
             }
             slot.readable = true;
+            slot.may_have_copies = state.was_offered;
             slot.input_ended = state.input_ended;
             slot.output_failed = state.output_failed;
             slot.error = state.error.map(|number| Errno::from_raw_os_error(number.clamp(1, 4095).into()));

@@ -70,6 +70,8 @@ pub struct Slot {
     pub held_until: Option<Instant>,
     /// Whether closing the descriptor resets the connection.
     pub resets_on_close: bool,
+    /// Whether another process may hold the socket too, so that closing it here would tell the peer nothing.
+    pub may_have_copies: bool,
     pub output_failed: bool,
     /// Polls for room that have completed since the last byte was written.
     pub fruitless_polls: u8,
@@ -125,6 +127,7 @@ impl Slot {
             held: Box::default(),
             held_until: None,
             resets_on_close: false,
+            may_have_copies: false,
             output_failed: false,
             fruitless_polls: 0,
             batch: 64 << 10,

@@ -306,7 +306,13 @@ impl Drop for Socket {
         if std::thread::panicking() {
             self.reset();
         }
-        uring::with(|ring| ring.abandon(self.key));
+        uring::with(|ring| {
+            let slot = &ring.slots[self.key];
+            if slot.may_have_copies {
+                sys::socket::end_connection(slot.descriptor.as_fd(), slot.resets_on_close);
+            }
+            ring.abandon(self.key);
+        });
     }
 }
 

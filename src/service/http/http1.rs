@@ -64,6 +64,10 @@ pub async fn serve(
         // The boxes keep a request's state out of an idle connection.
         let step = match next {
             Next::Request => {
+                if session.has_connection_login.get() {
+                    // The login belongs to a backend connection that cannot follow, so the client must start afresh.
+                    connection.end_pause(MoveStatus::Staying);
+                }
                 connection.deadline.set(connection.settings.timeouts.idle);
                 Ok(Continue(Next::Wait))
             }
@@ -172,7 +176,7 @@ async fn resume_download(
     let method = method.parse().unwrap_or_default();
     let request = Request { method, target, authority, version, keep_alive: state.keep_alive, ..Request::default() };
     let mut client = Http1Client::new(connection, client, &request);
-    client.resume(state.left.end - state.left.start, bytes);
+    client.resume(state.left.end - state.left.start, bytes, deadline::before_now(age));
     let time_left = connection.deadline.time_left();
     let mut exchange = Exchange::new(connection, session, &connection.deadline, request, client);
     exchange.status = status;

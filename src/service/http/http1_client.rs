@@ -44,7 +44,8 @@ impl<'a> Http1Client<'a> {
     }
 
     /// Carries on with a reply that has `left` bytes to go. `bytes` are those that have passed.
-    pub fn resume(&mut self, left: u64, bytes: [u64; 2]) {
+    pub fn resume(&mut self, left: u64, bytes: [u64; 2], started: Instant) {
+        self.last_read = started;
         self.encoder = BodyEncoder::new(Framing::Length(left));
         self.bytes_before = [0, 1].map(|index| self.bytes_before[index].saturating_sub(bytes[index]));
     }

@@ -18,6 +18,7 @@ pub struct MoveQueue {
     waiting: RefCell<VecDeque<Waker>>,
     /// How many wakers have left `waiting`. A connection with a higher number is still in it.
     woken: Cell<u32>,
+    round: Cell<u32>,
 }
 
 /// Where one connection stands in a move.
@@ -26,7 +27,9 @@ pub enum MoveStatus {
     /// This holds its number in the queue, which is zero if it has never waited.
     Serving(u32),
     Paused,
-    /// The other process has not taken it, so it drains here.
+    /// The other process has not taken it in this round of offers.
+    Refused(u32),
+    /// It cannot move, and so drains here.
     Staying,
     Moved,
 }
@@ -62,13 +65,26 @@ impl MoveQueue {
         self.max_paused.get() > 0
     }
 
+    pub fn refusal(&self) -> MoveStatus {
+        MoveStatus::Refused(self.round.get())
+    }
+
+    /// Lets the connections that were refused ask again.
+    pub fn begin_round(&self) {
+        self.round.update(|round| round + 1);
+    }
+
     fn free_turns(&self) -> usize {
         self.max_paused.get().saturating_sub(self.paused.get())
     }
 
     /// Returns whether the connection must pause now. Otherwise it carries on, and is woken when it may ask again.
     pub fn take_turn(&self, context: &Context<'_>, status: &Cell<MoveStatus>) -> bool {
-        let MoveStatus::Serving(number) = status.get() else { return false };
+        let number = match status.get() {
+            MoveStatus::Serving(number) => number,
+            MoveStatus::Refused(round) if round < self.round.get() => 0,
+            _ => return false,
+        };
         if self.free_turns() > 0 {
             self.paused.update(|paused| paused + 1);
             status.set(MoveStatus::Paused);

@@ -7,11 +7,14 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
+use arc_swap::ArcSwap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 
 use super::protocol::{self, Commit, Message};
+use super::report::Leases;
 use crate::admin::scrape::Status;
 use crate::service::admission::Admission;
 use crate::service::frontend::Limits;
@@ -27,7 +30,8 @@ const STOP_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 pub struct Predecessors {
     status: Arc<Status>,
     admission: Arc<Admission>,
-    limits: Limits,
+    /// These are the limits in force, which a reload replaces.
+    pub limits: ArcSwap<Limits>,
     must_stop: AtomicBool,
     /// Each thread returns its channel if the old process is still there.
     threads: Mutex<Vec<JoinHandle<Option<UnixStream>>>>,
@@ -35,12 +39,18 @@ pub struct Predecessors {
 
 impl Predecessors {
     pub fn new(status: Arc<Status>, admission: Arc<Admission>, limits: Limits) -> Arc<Self> {
-        Arc::new(Self { status, admission, limits, must_stop: false.into(), threads: Mutex::default() })
+        Arc::new(Self {
+            status,
+            admission,
+            limits: ArcSwap::from_pointee(limits),
+            must_stop: false.into(),
+            threads: Mutex::default(),
+        })
     }
 
     /// A release that moves no connections closes the channel at once, and then the thread ends.
     pub fn listen_to(self: &Arc<Self>, channel: UnixStream) {
-        let mut listener = Listener { shared: self.clone(), channel, pid: None, leases: Vec::new() };
+        let mut listener = Listener { shared: self.clone(), channel, pid: None, leases: Leases::new() };
         let thread = std::thread::Builder::new().name("moving".into()).spawn(move || {
             let result = listener.run();
             listener.shared.status.has_counters.get_or_init(|| ());
@@ -69,7 +79,7 @@ struct Listener {
     shared: Arc<Predecessors>,
     channel: UnixStream,
     pid: Option<u32>,
-    leases: Vec<Lease>,
+    leases: Leases,
 }
 
 impl Listener {
@@ -77,9 +87,13 @@ impl Listener {
     fn run(&mut self) -> io::Result<()> {
         protocol::set_timeouts(&self.channel)?;
         let status = self.shared.status.clone();
+        let started = Instant::now();
         while !self.shared.must_stop.load(Ordering::Relaxed) {
-            // Scrapes wait for the first message, so only the channel's own timeout bounds that wait.
-            if status.has_counters.get().is_some() && !self.has_message()? {
+            if !self.has_message()? {
+                // Scrapes wait for the first report, but not for ever.
+                if started.elapsed() > protocol::TIMEOUT {
+                    status.has_counters.get_or_init(|| ());
+                }
                 continue;
             }
             match channel::receive(&self.channel)? {
@@ -87,7 +101,7 @@ impl Listener {
                     if self.pid.replace(report.pid).is_none() {
                         self.grow_descriptor_table(report.descriptors());
                     }
-                    self.leases = report.apply(&status);
+                    report.apply(&status, &mut self.leases);
                     status.has_counters.get_or_init(|| ());
                 }
                 (Message::Batch(count), _) => self.take_batch(count)?,
@@ -138,7 +152,7 @@ impl Listener {
         let Predecessors { status, admission, limits, .. } = &*self.shared;
         let endpoint = state.facts.backend.as_deref().and_then(|label| status.registry.endpoint(label));
         let backend = endpoint.as_ref().map(Lease::take);
-        let parts = Detached::new(state, descriptors).zip(admission.permit(limits));
+        let parts = Detached::new(state, descriptors).zip(admission.permit(&limits.load()));
         Ok(parts.map(|(detached, permit)| MovedConnection { detached: Box::new(detached), permit, backend }))
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::report::Report;
 
 /// A process that takes longer than this to read or answer is given up on.
-const TIMEOUT: Duration = Duration::from_secs(5);
+pub const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

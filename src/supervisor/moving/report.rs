@@ -26,6 +26,9 @@ struct BackendReport {
     connects_failed: u64,
 }
 
+/// A lease for each backend connection of an old process, by address, so that balancing and draining count it.
+pub type Leases = HashMap<String, Vec<Lease>>;
+
 /// Remembers the counts that have been reported.
 #[derive(Default)]
 pub struct Reporter {
@@ -34,16 +37,18 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn next(&mut self, status: &Status) -> Report {
-        let totals = status.totals();
+    /// Counters can be left for a later report, since there may be many thousands.
+    pub fn next(&mut self, status: &Status, with_counters: bool) -> Report {
         let mut increases = Vec::new();
-        for (series, &total) in &totals {
-            match self.totals.get(series) {
-                Some(&earlier) if total <= earlier => {}
-                earlier => increases.push((series.clone(), total - earlier.unwrap_or(&0.0))),
+        if with_counters {
+            let earlier = std::mem::replace(&mut self.totals, status.totals());
+            for (series, &total) in &self.totals {
+                match earlier.get(series) {
+                    Some(&earlier) if total <= earlier => {}
+                    earlier => increases.push((series.clone(), total - earlier.unwrap_or(&0.0))),
+                }
             }
         }
-        self.totals = totals;
 
         let mut backends = Vec::new();
         for endpoint in status.registry.endpoints() {
@@ -68,16 +73,16 @@ impl Report {
     pub fn descriptors(&self) -> u64 {
         self.connections + self.backends.iter().map(|backend| u64::from(backend.open)).sum::<u64>()
     }
-    /// Returns a lease for each backend connection of the old process, so that balancing and draining count it.
-    pub fn apply(self, status: &Status) -> Vec<Lease> {
+    pub fn apply(self, status: &Status, leases: &mut Leases) {
         carried::inherit(self.increases);
-        let mut leases = Vec::new();
+        let mut earlier = std::mem::take(leases);
         for backend in self.backends {
             let Some(endpoint) = status.registry.endpoint(&backend.address) else { continue };
             endpoint.inherit_connects(backend.connects_ok, backend.connects_failed);
-            leases.extend((0..backend.open).map(|_| Lease::take(&endpoint)));
+            let mut held = earlier.remove(&backend.address).unwrap_or_default();
+            held.resize_with(backend.open as usize, || Lease::take(&endpoint));
+            leases.insert(backend.address, held);
         }
         status.old_processes().insert(self.pid, Draining { connections: self.connections, gauges: self.gauges });
-        leases
     }
 }

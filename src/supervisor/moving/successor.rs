@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread::JoinHandle;
+
 use std::time::{Duration, Instant};
 
 use super::protocol::{self, Commit, Message};
@@ -18,12 +18,14 @@ use crate::sys::channel;
 
 /// A paused connection waits for its own batch and the one before it, so this bounds the pause.
 const MAX_PAUSED: usize = 64;
+const RETRY_INTERVAL: Duration = Duration::from_secs(3);
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The thread that talks to the successor.
 pub struct Successor {
     status: Arc<Status>,
-    thread: JoinHandle<()>,
+    /// This is disconnected when the thread ends.
+    ended: Receiver<()>,
 }
 
 impl Successor {
@@ -36,10 +38,13 @@ impl Successor {
             status: status.clone(),
             reporter: Reporter::default(),
             moved: 0,
-            refused: 0,
+            has_warned: false,
+            retry_at: None,
             longest_pause: Duration::ZERO,
         };
-        let thread = std::thread::Builder::new().name("moving".into()).spawn(move || {
+        let (running, ended) = mpsc::channel();
+        std::thread::Builder::new().name("moving".into()).spawn(move || {
+            let _running = running;
             match mover.run(predecessors, &offers) {
                 Ok(()) => log::info!(
                     "{} connections have moved; the longest pause was {:.1?}",
@@ -56,13 +61,14 @@ impl Successor {
         for shard in &status.shards {
             shard.tell(Command::Move(sender.clone(), MAX_PAUSED.div_ceil(status.shards.len())));
         }
-        Ok(Self { status, thread })
+        Ok(Self { status, ended })
     }
 
     /// Sends the last report. Call this once no connection is left.
     pub fn finish(self) {
         stop_moving(&self.status);
-        let _ = self.thread.join();
+        // A shard that hangs would never let the thread end.
+        let _ = self.ended.recv_timeout(protocol::TIMEOUT);
     }
 }
 
@@ -77,7 +83,9 @@ struct Mover {
     status: Arc<Status>,
     reporter: Reporter,
     moved: usize,
-    refused: usize,
+    has_warned: bool,
+    /// This is when the connections that were refused are offered again.
+    retry_at: Option<Instant>,
     longest_pause: Duration,
 }
 
@@ -97,12 +105,17 @@ impl Mover {
             if Instant::now() >= next_report {
                 next_report = self.report()?;
             }
+            if self.retry_at.take_if(|time| *time <= Instant::now()).is_some() {
+                for shard in &self.status.shards {
+                    shard.tell(Command::OfferAgain);
+                }
+            }
         }
     }
 
     /// Returns when the next report is due.
     fn report(&mut self) -> io::Result<Instant> {
-        channel::send(&self.channel, &Message::Report(self.reporter.next(&self.status)), &[])?;
+        channel::send(&self.channel, &Message::Report(self.reporter.next(&self.status, true)), &[])?;
         Ok(Instant::now() + REPORT_INTERVAL)
     }
 
@@ -125,15 +138,20 @@ impl Mover {
             offer.give_up();
         }
         channel::send(&self.channel, &Commit::Commit, &[])?;
-        if self.refused == 0 && taken.len() < offered {
-            log::warn!("the new process has no room for some connections, which drain here; see limits.connections");
+        if taken.len() < offered {
+            self.retry_at.get_or_insert(Instant::now() + RETRY_INTERVAL);
+            if !std::mem::replace(&mut self.has_warned, true) {
+                log::warn!(
+                    "the new process has no room for some connections, which stay here until it has; see limits.connections"
+                );
+            }
         }
-        self.refused += offered - taken.len();
         self.moved += taken.len();
         for offer in taken {
             self.longest_pause = self.longest_pause.max(offer.since.elapsed());
             offer.confirm();
         }
-        Ok(())
+        // Without this, what has moved would be counted in both processes until the next report.
+        channel::send(&self.channel, &Message::Report(self.reporter.next(&self.status, false)), &[])
     }
 }
