@@ -1,7 +1,9 @@
-//! `ringbolt bench`, against a small server that keeps its own counts.
+//! These tests run `ringbolt bench` against small servers that keep their own counts, and against Ringbolt.
+
+mod support;
 
 use std::collections::BTreeSet;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::process::{Command, Output};
 use std::sync::{Arc, Mutex};
@@ -12,6 +14,7 @@ use rustls::crypto::aws_lc_rs;
 use rustls::server::NoServerSessionStorage;
 use rustls::{HandshakeKind, ServerConfig, ServerConnection, StreamOwned};
 use serde_json::Value;
+use support::{Backend, Ringbolt};
 
 #[test]
 fn an_open_loop_makes_exactly_its_requests_and_counts_resumptions() {
@@ -118,11 +121,222 @@ fn a_wrong_first_reply_is_an_error() {
         ("/silent", "-k --timeout 100ms", "timed out"),
         ("/{size}", "-k", "set --size"),
         ("/5", "-k --tls 1.3 --resume ids", "no session ids"),
+        ("/5", "-k --http 2", "did not agree to HTTP/2"),
+        ("/5", "-k --streams 2 --keep-alive", "needs --http 2"),
+        ("/5", "-k --upload 2GiB", "at most 1GiB"),
+        ("/5", "-k --group X25519 --key-shares P-256", "P-256 has a key share"),
     ] {
         let message = error_output(server.bench(path, flags));
         assert!(message.contains(expected), "{message}");
     }
     assert_eq!(server.bench("/5", "--rate 0").status.code(), Some(2));
+}
+
+#[test]
+fn the_hello_has_a_browsers_offer_unless_flags_change_it() {
+    const HYBRID: u16 = 0x11ec;
+    const X25519: u16 = 29;
+    const P256: u16 = 23;
+    const P384: u16 = 24;
+    const ALL: &[u16] = &[HYBRID, X25519, P256, P384];
+    for (flags, groups, shares, alpn) in [
+        ("", ALL, &[HYBRID, X25519][..], "\x02h2\x08http/1.1"),
+        ("--key-shares P-384,X25519 --http 2", ALL, &[X25519, P384], "\x02h2"),
+        ("--group P-256,X25519 --http 1.1", &[P256, X25519], &[P256], ""),
+    ] {
+        let listener = Backend::new();
+        let url = format!("https://{}/", listener.address());
+        let client = thread::spawn(move || bench(&url, &format!("-k {flags}")));
+        let mut socket = listener.accept();
+        let mut record = vec![0; 5];
+        socket.read_exact(&mut record).unwrap();
+        record.resize(5 + usize::from(number(&record[3..])), 0);
+        socket.read_exact(&mut record[5..]).unwrap();
+        drop(socket);
+        error_output(client.join().unwrap());
+
+        // The headers, version and random take 43 bytes. The session id, suites and compression methods follow.
+        let suites = &record[44 + usize::from(record[43])..];
+        let extensions = entries(&suites[2 + usize::from(number(suites)) + 4..]);
+        let list = |wanted| extensions.iter().find(|(kind, _)| *kind == wanted).map_or(&[][..], |(_, body)| &body[2..]);
+        assert_eq!(list(10).chunks(2).map(number).collect::<Vec<_>>(), groups, "{flags}");
+        assert_eq!(entries(list(51)).iter().map(|(group, _)| *group).collect::<Vec<_>>(), shares, "{flags}");
+        assert_eq!(list(16), alpn.as_bytes(), "{flags}");
+    }
+}
+
+#[test]
+fn the_server_chooses_the_protocol_and_gets_every_upload() {
+    let (backend, uploaded) = plain_backend();
+    let relay = Ringbolt::start("", &backend);
+    let proxy = Ringbolt::start("", &format!("mode = 'http'\n{backend}"));
+    for (server, flags, protocol) in [
+        (&relay, "", "HTTP/1.1"),
+        (&proxy, "--tls 1.2 --per-session 2", "HTTP/2"),
+        (&proxy, "--http 1.1 --keep-alive", "HTTP/1.1"),
+        (&proxy, "--http 2 --keep-alive --streams 3 --threads 2 --hold 2 --stall 2", "HTTP/2"),
+    ] {
+        // Each upload is larger than Ringbolt's HTTP/2 windows.
+        let flags = format!("--rate 100 --duration 0.06 --timeout 1m --upload 1100KiB --size 300KiB {flags}");
+        let result = json(&format!("https://{}/{{size}}", server.address()), &flags);
+        assert_eq!(result["protocol"], protocol);
+        assert_eq!([&result["completed"], &result["failed"], &result["held_closed"]], [6, 0, 0], "{result}");
+        assert_eq!([&result["upload_bytes"], &result["body_bytes"]], [6 * 1100 * 1024, 6 * 300 * 1024]);
+        let requests = 7 + result["held"].as_u64().unwrap();
+        assert_eq!(std::mem::take(&mut *uploaded.lock().unwrap()), requests * 1100 * 1024, "{flags}");
+    }
+    let message = error_output(bench(&format!("https://{}/missing", proxy.address()), "-k"));
+    assert!(message.contains("HTTP status 404"), "{message}");
+}
+
+#[test]
+fn a_download_may_be_larger_than_the_http2_windows() {
+    let proxy = Ringbolt::start("", &format!("mode = 'http'\n{}", plain_backend().0));
+    let result =
+        json(&format!("https://{}/{{size}}", proxy.address()), "--rate 1 --duration 1ms --timeout 1m --size 16MiB");
+    assert!(result["protocol"] == "HTTP/2" && result["body_bytes"] == 16 << 20, "{result}");
+}
+
+#[test]
+fn a_server_that_agrees_to_http2_and_does_not_speak_it_is_named() {
+    let relay = Ringbolt::start("", &format!("alpn = ['h2', 'http/1.1']\n{}", plain_backend().0));
+    let url = format!("https://{}/5", relay.address());
+    let message = error_output(bench(&url, "-k"));
+    assert!(message.contains("--http 1.1"), "{message}");
+    assert_eq!(json(&url, "--http 1.1 --rate 10 --duration 50ms")["completed"], 1);
+}
+
+#[test]
+fn streams_share_a_connection() {
+    // After the trial request, the server replies only when four streams are open at once.
+    let url = http2_server(|connection, stream| match (connection, stream) {
+        (0, _) => reply_frame(stream),
+        _ if stream % 8 == 7 => [6, 4, 2, 0].map(|back| reply_frame(stream - back)).concat(),
+        _ => Vec::new(),
+    });
+    let result = json(&url, "--http 2 --keep-alive --streams 4 --clients 4 --rate 100 --duration 0.08 --timeout 20s");
+    assert_eq!([&result["completed"], &result["failed"], &result["connections"]], [8, 0, 1], "{result}");
+}
+
+#[test]
+fn a_request_that_crosses_a_goaway_is_sent_again() {
+    let url = http2_server(|_, stream| match stream {
+        1 | 3 => reply_frame(stream),
+        _ => frame(7, 0, 0, &[0, 0, 0, 3, 0, 0, 0, 0]),
+    });
+    let result = json(&url, "--http 2 --keep-alive --streams 3 --clients 3 --rate 1000 --duration 0.01 --timeout 20s");
+    assert_eq!([&result["completed"], &result["failed"]], [10, 0], "{result}");
+    assert!(result["connections"].as_u64().unwrap() >= 5, "{result}");
+}
+
+#[test]
+fn a_stream_that_is_reset_or_unanswered_fails_alone() {
+    let url = http2_server(|connection, stream| match (connection, stream) {
+        (1, 3) => frame(3, 0, stream, &[0, 0, 0, 2]),
+        (2, 1) => Vec::new(),
+        _ => reply_frame(stream),
+    });
+    let result = json(&url, "--http 2 --keep-alive --streams 4 --clients 4 --rate 1000 --duration 0.01 --timeout 3s");
+    assert_eq!([&result["completed"], &result["failed"], &result["failures"]["timed out"]], [8, 2, 1], "{result}");
+}
+
+#[test]
+fn an_upload_that_the_server_does_not_read_is_not_counted() {
+    let url = http2_server(|_, stream| [reply_frame(stream), frame(3, 0, stream, &[0; 4])].concat());
+    let message = error_output(bench(&url, "--http 2 --upload 1MiB"));
+    assert!(message.contains("whole upload"), "{message}");
+}
+
+fn number(bytes: &[u8]) -> u16 {
+    u16::from_be_bytes([bytes[0], bytes[1]])
+}
+
+/// Splits a list whose entries have a type and a length of two bytes each.
+fn entries(mut bytes: &[u8]) -> Vec<(u16, &[u8])> {
+    let mut entries = Vec::new();
+    while !bytes.is_empty() {
+        let (entry, rest) = bytes.split_at(4 + usize::from(number(&bytes[2..])));
+        entries.push((number(entry), &entry[4..]));
+        bytes = rest;
+    }
+    entries
+}
+
+/// Starts an HTTP/1.1 backend that answers `/N` with N bytes. Returns its `backends` line and its count of uploaded
+/// bytes.
+fn plain_backend() -> (String, Arc<Mutex<u64>>) {
+    fn serve(mut socket: &TcpStream, uploaded: &Mutex<u64>) -> Option<()> {
+        let mut reader = BufReader::new(socket);
+        loop {
+            let lines = reader.by_ref().lines().map_while(Result::ok);
+            let head: Vec<String> = lines.take_while(|line| !line.is_empty()).map(|line| line.to_lowercase()).collect();
+            let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
+            let count = io::copy(&mut reader.by_ref().take(length), &mut io::sink()).ok()?;
+            *uploaded.lock().unwrap() += count;
+            let (status, size) = head.first()?.split(' ').nth(1)?[1..].parse().map_or((404, 0), |size| (200, size));
+            let reply = format!("HTTP/1.1 {status} X\r\nContent-Length: {size}\r\n\r\n{}", "x".repeat(size));
+            socket.write_all(reply.as_bytes()).ok()?;
+        }
+    }
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let setting = format!("backends = ['{}']", listener.local_addr().unwrap());
+    let uploaded = Arc::new(Mutex::new(0));
+    let shared = uploaded.clone();
+    thread::spawn(move || {
+        for socket in listener.incoming().flatten() {
+            let uploaded = shared.clone();
+            thread::spawn(move || serve(&socket, &uploaded));
+        }
+    });
+    (setting, uploaded)
+}
+
+/// Starts an HTTP/2 server without TLS, and returns its URL. `answer` takes the numbers of the connection and of a
+/// new stream, and returns the frames to send.
+fn http2_server(answer: fn(usize, u32) -> Vec<u8>) -> String {
+    let serve = move |connection, mut socket: TcpStream| -> io::Result<()> {
+        socket.set_nodelay(true)?;
+        socket.read_exact(&mut [0; 24])?;
+        socket.write_all(&frame(4, 0, 0, &[]))?;
+        loop {
+            let mut head = [0; 9];
+            socket.read_exact(&mut head)?;
+            socket.read_exact(&mut vec![0; usize::from(number(&head[1..]))])?;
+            if head[3] == 1 {
+                socket.write_all(&answer(connection, number(&head[7..]).into()))?;
+            }
+        }
+    };
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for (connection, socket) in listener.incoming().flatten().enumerate() {
+            thread::spawn(move || serve(connection, socket));
+        }
+    });
+    url
+}
+
+fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+    [&[0, 0, payload.len() as u8, kind, flags][..], &stream.to_be_bytes(), payload].concat()
+}
+
+/// Returns a HEADERS frame that has the status 200 and ends the stream.
+fn reply_frame(stream: u32) -> Vec<u8> {
+    frame(1, 5, stream, &[0x88])
+}
+
+fn bench(url: &str, flags: &str) -> Output {
+    Command::new(env!("CARGO_BIN_EXE_ringbolt")).args(["bench", url]).args(flags.split_whitespace()).output().unwrap()
+}
+
+fn json(url: &str, flags: &str) -> Value {
+    parse_output(bench(url, &format!("--insecure --json {flags}")))
+}
+
+fn parse_output(output: Output) -> Value {
+    assert!(output.status.success(), "{output:?}");
+    serde_json::from_slice(&output.stdout).unwrap()
 }
 
 fn error_output(output: Output) -> String {
@@ -173,16 +387,12 @@ impl Server {
     }
 
     fn json(&self, path: &str, flags: &str) -> Value {
-        let output = self.bench(path, &format!("--insecure --json {flags}"));
-        assert!(output.status.success(), "{output:?}");
-        serde_json::from_slice(&output.stdout).unwrap()
+        parse_output(self.bench(path, &format!("--insecure --json {flags}")))
     }
 
     fn bench(&self, path: &str, flags: &str) -> Output {
-        let url = format!("https://localhost:{}{path}", self.port);
-        let address = format!("127.0.0.1:{}", self.port);
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ringbolt"));
-        command.args(["bench", &url, "--connect", &address]).args(flags.split_whitespace()).output().unwrap()
+        let port = self.port;
+        bench(&format!("https://localhost:{port}{path}"), &format!("--connect 127.0.0.1:{port} {flags}"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! `ringbolt tune`, on experiments that take seconds.
+//! These tests run `ringbolt tune` on experiments that take seconds.
 
 mod support;
 
@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use serde_json::Value;
 use support::eventually;
 use tempfile::TempDir;
@@ -76,6 +77,112 @@ fn an_experiment_gives_results_plots_and_a_report() {
 }
 
 #[test]
+fn the_http_mode_uploads_and_lists_of_groups_are_measured() {
+    let lab = Lab::new(
+        r#"
+        [[comparison]]
+        name = "uploads"
+        mode = "http"
+        vary.http = ["1.1", "2"]
+        keep_alive = true
+        size = 0
+        upload = "1MiB"
+        timeout = "1m"
+
+        [[comparison]]
+        name = "streams"
+        mode = "http"
+        http = "2"
+        keep_alive = true
+        streams = 2
+        vary.target = ["relay", "files"]
+
+        [[comparison]]
+        name = "group"
+        servers = ["ringbolt", "hitch"]
+        mode = "http"
+        group = "X25519, P-256"
+        vary.key_shares = ["X25519", "P-256"]
+        across = "key_shares"
+        "#,
+    );
+    let output = lab.tune().output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let [uploads, streams, groups] = [0, 1, 2].map(|index| lab.cells(index));
+    for (cell, protocol) in uploads.iter().chain(&streams).zip(["HTTP/1.1", "HTTP/2", "HTTP/2", "HTTP/2"]) {
+        assert!(cell["samples"][0]["protocol"] == protocol && value(cell, "lost_percent") == 0.0, "{cell}");
+    }
+    assert!(uploads.iter().all(|cell| (value(cell, "mib_per_second") / value(cell, "tps") - 1.0).abs() < 1e-6));
+    for (cell, group) in groups.iter().zip([" X25519", " secp256r1"]) {
+        assert!(cell["samples"][0]["negotiated"].as_str().unwrap().ends_with(group), "{cell}");
+    }
+
+    let text = String::from_utf8_lossy(&output.stdout).split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(text.contains("comparison server metric key_shares=X25519 key_shares=P-256"), "{text}");
+    assert!(lab.read("report.html").contains("<th class=\"label\">server</th>"));
+}
+
+#[test]
+fn the_shards_experiment_runs_as_it_is() {
+    let lab = Lab::new("");
+    fs::copy("scripts/experiments/shards.toml", lab.path("experiment.toml")).unwrap();
+    let output = lab.tune().args(["--quick", "--only", "http2"]).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let cells = lab.cells(0);
+    assert_eq!([&cells[0]["column"], &cells[1]["column"]], ["shards=1", "shards=2"]);
+    assert!(cells.iter().all(|cell| value(cell, "tps") > 0.0));
+}
+
+#[test]
+fn a_program_on_the_command_line_replaces_the_one_in_the_file() {
+    let lab = Lab::new("[programs]\nringbolt = 'no-such-ringbolt'\n[[comparison]]\nname = 'a'\n");
+    for (wrong, expected) in [("envoy=/bin/sh", "SERVER=PATH"), ("nginx=/no/such/nginx", "not a file")] {
+        let output = lab.tune().args(["--program", wrong]).output().unwrap();
+        assert!(output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains(expected));
+    }
+    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_ringbolt"), lab.path("other")).unwrap();
+    let output = lab.tune().current_dir(lab.path("tmp")).args(["--program", "ringbolt=../other"]).output().unwrap();
+    assert_eq!(lab.cells(0)[0]["status"], "measured", "{output:?}");
+    assert!(lab.results()["programs"]["ringbolt"]["path"].as_str().unwrap().ends_with("/other"));
+}
+
+#[test]
+fn a_busy_host_is_flagged() {
+    let lab = Lab::new("[[comparison]]\nname = 'a'\nmethod = 'memory'\nhold = 1\nduration = '1s'\n");
+    // The experiment inherits this thread's one CPU, which the loop below keeps busy.
+    let mut cpu = CpuSet::new();
+    cpu.set(sched_getcpu());
+    sched_setaffinity(None, &cpu).unwrap();
+    let mut tune = lab.tune().stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    while tune.try_wait().unwrap().is_none() {}
+    let load = &lab.results()["load"];
+    assert!(load["busy"] == true && load["average_at_start"].is_f64(), "{load}");
+    assert_eq!(load["other_load_percent"], value(&lab.cells(0)[0], "other_load_percent"));
+    assert!(lab.cells(0)[0]["notes"].to_string().contains("host was busy"));
+    assert!(lab.read("report.html").contains("The host was busy"));
+}
+
+#[test]
+fn samples_without_the_newer_fields_are_used_again() {
+    let lab = Lab::new("[[comparison]]\nname = 'a'\n");
+    assert!(lab.tune().output().unwrap().status.success());
+    let mut entry: Value = serde_json::from_str(&lab.read("samples.jsonl")).unwrap();
+    entry["sample"] = serde_json::json!({
+        "metrics": { "tps": 123.0 }, "notes": [], "negotiated": null, "shard_percent": [],
+        "steps": [{
+            "rate": 123.0, "seconds": 1.0, "completed": 123, "failed": 0, "tps": 123.0, "connections": 123,
+            "resumable": 0, "resumed": 0, "body_bytes": 0, "failures": {}, "negotiated": null,
+            "latency_ms": { "mean": 1.0, "p50": 1.0, "p90": 1.0, "p99": 1.0, "p999": 1.0, "max": 1.0 },
+            "client_busy": 0.1, "client_limited": false, "all_clients_busy": false
+        }]
+    });
+    fs::write(lab.path("out/samples.jsonl"), format!("{entry}\n")).unwrap();
+    assert!(lab.tune().output().unwrap().status.success());
+    assert_eq!(value(&lab.cells(0)[0], "tps"), 123.0);
+    assert!(lab.results()["load"]["other_load_percent"].is_null());
+}
+
+#[test]
 fn an_interrupted_run_leaves_nothing_behind_and_keeps_what_it_finished() {
     let experiment = "[[comparison]]\nname = 'short'\n[[comparison]]\nname = 'long'\nduration = '1m'\n";
     let lab = Lab::new(experiment);
@@ -130,6 +237,12 @@ fn mistakes_in_the_file_are_named_before_anything_runs() {
         ("name = 'a'\nvary.cipher = ['aes128', 'rc4']", "unknown cipher \"rc4\""),
         ("name = 'a'\nmethod = 'open'", "`rate` or `load`"),
         ("name = 'a'\nvary.shards = []", "cells"),
+        ("name = 'a'\nhttp = '2'", "needs mode = \"http\""),
+        ("name = 'a'\nstreams = 2", "`streams` needs"),
+        ("name = 'a'\ntarget = 'files'\nupload = 1", "`upload` needs a backend"),
+        ("name = 'a'\ngroup = 'X25519,P-521'", "`group`: unknown group \"P-521\""),
+        ("name = 'a'\nkey_shares = 'P-384'", "P-384 has a key share"),
+        ("name = 'a'\nclients_per_shard = 2", "not both"),
         ("name = '../a'", "file names"),
         ("name = ", "experiment.toml:8"),
     ] {
@@ -156,6 +269,26 @@ fn every_peer_runs_and_resumes() {
         assert!(!is_able || cell["server"] == "plain" || value(&cell, "resumed_percent") > 0.0, "{cell}");
     }
     assert_eq!(lab.servers_running(), 0);
+}
+
+#[test]
+#[ignore = "needs haproxy, hitch and nginx"]
+fn the_peers_have_an_http_mode() {
+    let lab = Lab::new(
+        "[[comparison]]\nname = 'a'\nservers = ['haproxy', 'nginx', 'plain', 'hitch']\nmode = 'http'\n\
+         keep_alive = true\nupload = '2MiB'\ntimeout = '1m'\nvary = { http = ['1.1', '2'], large_buffers = [false, true] }\n\
+         [[comparison]]\nname = 'b'\nservers = ['nginx']\nmode = 'http'\nhttp = '2'\ntarget = 'files'\n",
+    );
+    let output = lab.tune().output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    for cell in lab.cells(0).iter().chain(&lab.cells(1)) {
+        if cell["server"] == "hitch" {
+            assert_eq!(cell["status"], "unsupported");
+        } else {
+            assert_eq!(cell["samples"][0]["protocol"], format!("HTTP/{}", cell["settings"]["http"].as_str().unwrap()));
+            assert_eq!(value(cell, "lost_percent"), 0.0, "{cell}");
+        }
+    }
 }
 
 fn value(cell: &Value, metric: &str) -> f64 {
@@ -192,8 +325,11 @@ impl Lab {
     }
 
     fn cells(&self, comparison: usize) -> Vec<Value> {
-        let results: Value = serde_json::from_str(&self.read("results.json")).unwrap();
-        results["comparisons"][comparison]["cells"].as_array().unwrap().clone()
+        self.results()["comparisons"][comparison]["cells"].as_array().unwrap().clone()
+    }
+
+    fn results(&self) -> Value {
+        serde_json::from_str(&self.read("results.json")).unwrap()
     }
 
     fn read(&self, name: &str) -> String {

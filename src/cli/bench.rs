@@ -16,10 +16,14 @@ use serde::Serialize;
 
 use crate::config::{Cipher, Group, Version};
 use crate::lab::load::ramp::{self, Ramp};
-use crate::lab::load::{self, CipherChoice, Failure, Offer, Pace, Plan, Resume, RunControl, Size, Summary, Trust, url};
+use crate::lab::load::{
+    self, CipherChoice, Failure, HttpVersion, Offer, Pace, Plan, Resume, RunControl, Size, Summary, Trust, url,
+};
 use crate::lab::{process, report};
 
 const JSON_FORMAT: u32 = 1;
+/// Chromium lists these groups, and sends key shares for the first two.
+const BROWSER_GROUPS: [Group; 4] = [Group::X25519MlKem768, Group::X25519, Group::P256, Group::P384];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,6 +51,15 @@ pub struct Args {
     /// Send request after request on each connection
     #[arg(long)]
     keep_alive: bool,
+    /// The version of HTTP
+    #[arg(long, value_enum, value_name = "VERSION", default_value = "auto")]
+    http: HttpVersion,
+    /// Requests that share one connection at once; more than 1 needs --http 2 and --keep-alive
+    #[arg(long, value_name = "COUNT", default_value = "1")]
+    streams: NonZeroUsize,
+    /// POST a body of this size with each request, such as 1MiB
+    #[arg(long, value_name = "SIZE", default_value = "0")]
+    upload: Size,
     /// Connections in each TLS session: one full handshake, then resumptions
     #[arg(long, default_value = "1")]
     per_session: NonZeroU64,
@@ -62,9 +75,12 @@ pub struct Args {
     /// Offer only aes128, aes256, chacha20, or one suite by its name
     #[arg(long)]
     cipher: Option<CipherChoice>,
-    /// The key exchange groups to offer
-    #[arg(long, value_delimiter = ',', default_value = "X25519,P-256,P-384")]
+    /// The key exchange groups to list, in order [default: X25519MLKEM768,X25519,P-256,P-384]
+    #[arg(long, value_delimiter = ',')]
     group: Vec<Group>,
+    /// The listed groups that get a key share [default: X25519MLKEM768 if it is listed, and the first other one]
+    #[arg(long, value_name = "GROUP", value_delimiter = ',')]
+    key_shares: Vec<Group>,
     /// Meanwhile keep this many connections open, idle after one reply
     #[arg(long, value_name = "COUNT", default_value = "0")]
     hold: usize,
@@ -150,6 +166,8 @@ fn first_plan_that_works(args: &Args, control: &RunControl) -> anyhow::Result<Pl
             Err(error) => {
                 if error.downcast_ref().is_some_and(Failure::is_invalid_certificate) {
                     hint = " (trust it with --ca FILE, or pass --insecure)";
+                } else if args.http == HttpVersion::Auto && matches!(error.downcast_ref(), Some(Failure::Http2(_))) {
+                    hint = " (the server chose HTTP/2; --http 1.1 does not offer it)";
                 }
                 problems.push(format!("{address}: {error:#}"));
             }
@@ -163,6 +181,14 @@ fn first_plan_that_works(args: &Args, control: &RunControl) -> anyhow::Result<Pl
 fn plan(args: &Args, address: SocketAddr) -> anyhow::Result<Plan> {
     let version = args.tls.or((args.resume == Resume::Ids).then_some(Version::Tls12));
     ensure!(args.resume != Resume::Ids || version == Some(Version::Tls12), "TLS 1.3 has no session ids: use --tls 1.2");
+    let streams = args.streams.get();
+    ensure!(
+        streams == 1 || (args.http == HttpVersion::Http2 && args.keep_alive),
+        "--streams needs --http 2 and --keep-alive"
+    );
+    ensure!(streams <= load::MAX_STREAMS, "--streams can be at most {}", load::MAX_STREAMS);
+    ensure!(args.upload.0 <= load::MAX_UPLOAD.0, "--upload can be at most {}", load::MAX_UPLOAD);
+    let is_browser = args.group.is_empty();
     let ciphers = args.cipher.as_ref().map_or(&Cipher::ALL[..], |choice| &choice.0);
     let offered = |candidate: &Version| {
         version.is_none_or(|only| only == *candidate) && ciphers.iter().any(|cipher| cipher.version == *candidate)
@@ -170,7 +196,8 @@ fn plan(args: &Args, address: SocketAddr) -> anyhow::Result<Plan> {
     let offer = Offer {
         versions: &Version::ALL.into_iter().filter(offered).collect::<Vec<_>>(),
         ciphers,
-        groups: &args.group,
+        groups: if is_browser { &BROWSER_GROUPS } else { &args.group },
+        key_shares: if is_browser && args.key_shares.is_empty() { &BROWSER_GROUPS[..2] } else { &args.key_shares },
         trust: match &args.ca {
             Some(path) => Trust::Authorities(path),
             None if args.insecure => Trust::Anyone,
@@ -185,6 +212,9 @@ fn plan(args: &Args, address: SocketAddr) -> anyhow::Result<Plan> {
         sessions: Default::default(),
         resume: args.resume,
         keep_alive: args.keep_alive,
+        http: args.http,
+        streams,
+        upload: args.upload,
         size: args.size,
         timeout: args.timeout,
         threads: args.threads.or(thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get),

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 
 use super::bench::parse_duration;
 use crate::lab::load::RunControl;
-use crate::lab::tune::{self, Experiment, Overrides, Status};
+use crate::lab::tune::{self, Experiment, Overrides, ServerKind, Status};
 use crate::lab::{process, report};
 
 #[derive(clap::Args)]
@@ -22,6 +22,9 @@ pub struct Args {
     /// Run only these comparisons
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     only: Vec<String>,
+    /// Measure this build of a server, such as haproxy=/opt/haproxy/sbin/haproxy. It may be given for each server
+    #[arg(long, value_name = "SERVER=PATH", value_parser = parse_program)]
+    program: Vec<(ServerKind, PathBuf)>,
     /// Measure each cell this many times, whatever the file says
     #[arg(long, value_name = "COUNT")]
     repeats: Option<NonZeroUsize>,
@@ -34,8 +37,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Args { file, out, only, repeats, duration, quick } = args;
-    let overrides = Overrides { only, repeats, duration, quick, descriptors: process::raise_descriptor_limit() };
+    let Args { file, out, only, program: programs, repeats, duration, quick } = args;
+    let descriptors = process::raise_descriptor_limit();
+    let overrides = Overrides { only, programs, repeats, duration, quick, descriptors, cores: tune::count_cores()? };
     let experiment = Experiment::load(&file, &overrides)?;
     let results = tune::run(&experiment, &out, &RunControl::new(process::catch_interruptions()?))?;
     report::write(&results, &out)?;
@@ -47,4 +51,20 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let failed = results.count(Status::Failed);
     ensure!(failed == 0, "{failed} of the cells failed, for the reasons given under the table");
     Ok(())
+}
+
+fn parse_program(text: &str) -> Result<(ServerKind, PathBuf), String> {
+    use ServerKind::*;
+    let known = text.split_once('=').and_then(|(name, path)| {
+        Some((
+            [Ringbolt, Haproxy, Hitch, Nginx, Stunnel].into_iter().find(|kind| kind.name() == name)?,
+            PathBuf::from(path),
+        ))
+    });
+    let (kind, path) = known.ok_or("write SERVER=PATH, where SERVER is ringbolt, haproxy, hitch, nginx or stunnel")?;
+    if path.is_file() {
+        Ok((kind, path))
+    } else {
+        Err(format!("{} is not a file: give the program itself", path.display()))
+    }
 }

@@ -1,7 +1,8 @@
-//! One client connection on a non-blocking socket. The caller polls the socket, and enforces timeouts.
+//! Drives one client connection on a non-blocking socket. The caller polls the socket, and enforces timeouts.
 
 use std::io::{self, BufRead, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use mio::net::TcpStream;
 use rustix::io::Errno;
@@ -9,26 +10,31 @@ use rustls::{ClientConnection, HandshakeKind};
 use socket2::{Domain, Socket, Type};
 
 use super::failure::Failure;
-use super::reply::Reply;
+use super::http1::Http1;
+use super::http2::Http2;
+use super::plan::HttpVersion;
+use super::request::{BATCH, Ended, Protocol, Request};
 
-/// This limit keeps an endless response from starving the thread's other clients.
-const MAX_READS_PER_POLL: usize = 16;
+/// This limit keeps a long download or upload from starving the thread's other clients.
+const MAX_BATCHES_PER_POLL: usize = 16;
 
 pub struct Connection {
     pub socket: TcpStream,
     tls: Option<ClientConnection>,
-    /// Without TLS, these bytes of the request are still to be written.
+    /// The protocol is chosen when the handshake has ended.
+    protocol: Option<Box<dyn Protocol>>,
+    /// The protocol has produced these bytes, and neither TLS nor the socket has taken them yet.
     unsent: Vec<u8>,
-    pub reply: Reply,
+    /// The requests in flight were due at these times. The caller removes those that have ended.
+    pub due: Vec<Duration>,
 }
 
 #[derive(PartialEq)]
 pub enum Progress {
     /// Nothing more can happen until the socket is ready again.
     Waiting,
-    /// There may be more to read at once.
+    /// There may be more to read or write at once.
     Paused,
-    Done,
 }
 
 impl Connection {
@@ -53,67 +59,118 @@ impl Connection {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => return Err(error),
             _ => {}
         }
-        Ok(Self { socket: TcpStream::from_std(socket.into()), tls, unsent: Vec::new(), reply: Reply::default() })
+        let socket = TcpStream::from_std(socket.into());
+        Ok(Self { socket, tls, protocol: None, unsent: Vec::new(), due: Vec::new() })
     }
 
-    pub fn send_request(&mut self, request: &[u8]) -> Result<(), Failure> {
-        self.reply = Reply::default();
-        match &mut self.tls {
-            Some(tls) => tls.writer().write_all(request)?,
-            None => self.unsent.extend_from_slice(request),
-        }
-        self.flush()
+    /// Queues a request, which the next call of `flush` or `advance` sends.
+    pub fn start_request(&mut self, request: &Request, due: Duration) -> Result<(), Failure> {
+        self.due.push(due);
+        self.protocol.as_mut().map_or(Ok(()), |protocol| protocol.start(request, due))
     }
 
-    /// Moves bytes both ways until the reply, or with `head_only` its head, is there.
-    pub fn advance(&mut self, scratch: &mut [u8], head_only: bool) -> Result<Progress, Failure> {
-        for _ in 0..MAX_READS_PER_POLL {
-            self.flush()?;
-            match self.socket.read(scratch) {
-                Ok(0) => self.reply.end().map_err(Failure::Http)?,
-                Ok(length) => self.receive(&scratch[..length])?,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(Progress::Waiting),
+    /// Moves bytes both ways. Requests can have ended well even if the result is an error.
+    pub fn advance(&mut self, scratch: &mut [u8], request: &Request, ended: &mut Ended) -> Result<Progress, Failure> {
+        for _ in 0..MAX_BATCHES_PER_POLL {
+            let is_open = match self.socket.read(scratch) {
+                Ok(length) => length > 0 && self.receive(&scratch[..length], request)?,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return self.flush(request, ended),
                 Err(error) => return Err(error.into()),
+            };
+            if !is_open {
+                if let Some(protocol) = &mut self.protocol {
+                    protocol.receive_end()?;
+                    protocol.poll(request, &mut self.unsent, ended)?;
+                }
+                return Err(Failure::closed());
             }
-            if self.reply.is_done() || (head_only && self.reply.has_head()) {
-                return Ok(Progress::Done);
+            let progress = self.flush(request, ended)?;
+            // Once the only request has ended, a further read would find nothing.
+            if progress == Progress::Paused || ended.last().is_some_and(|(due, _)| self.due == [*due]) {
+                return Ok(progress);
             }
         }
         Ok(Progress::Paused)
     }
 
-    fn flush(&mut self) -> Result<(), Failure> {
+    /// Sends what the protocol has to send.
+    pub fn flush(&mut self, request: &Request, ended: &mut Ended) -> Result<Progress, Failure> {
+        self.choose_protocol(request)?;
+        for _ in 0..MAX_BATCHES_PER_POLL {
+            if let Some(protocol) = &mut self.protocol {
+                protocol.poll(request, &mut self.unsent, ended)?;
+            }
+            let has_more = self.unsent.len() >= BATCH;
+            match self.write_unsent() {
+                Ok(()) if has_more => {}
+                Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),
+                _ => return Ok(Progress::Waiting),
+            }
+        }
+        Ok(Progress::Paused)
+    }
+
+    fn choose_protocol(&mut self, request: &Request) -> Result<(), Failure> {
+        if self.protocol.is_some() || self.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
+            return Ok(());
+        }
+        let needs_http2 = request.http == HttpVersion::Http2;
+        let is_http2 = self.tls.as_ref().map_or(needs_http2, |tls| tls.alpn_protocol() == Some(b"h2"));
+        if needs_http2 && !is_http2 {
+            return Err(Failure::Http("the server did not agree to HTTP/2".into()));
+        }
+        let protocol = self.protocol.insert(if is_http2 { Box::new(Http2::new()?) } else { Box::<Http1>::default() });
+        self.due.iter().try_for_each(|due| protocol.start(request, *due))
+    }
+
+    fn write_unsent(&mut self) -> io::Result<()> {
         loop {
-            let written = match &mut self.tls {
-                Some(tls) if tls.wants_write() => tls.write_tls(&mut self.socket).map(drop),
-                None if !self.unsent.is_empty() => {
-                    self.socket.write(&self.unsent).map(|n| drop(self.unsent.drain(..n)))
-                }
-                _ => return Ok(()),
+            let taken = match &mut self.tls {
+                _ if self.unsent.is_empty() => 0,
+                Some(tls) => tls.writer().write(&self.unsent)?,
+                None => self.socket.write(&self.unsent)?,
             };
-            match written {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
-                other => other?,
+            self.unsent.drain(..taken);
+            match &mut self.tls {
+                Some(tls) if tls.wants_write() => drop(tls.write_tls(&mut self.socket)?),
+                _ if taken == 0 => return Ok(()),
+                _ => {}
             }
         }
     }
 
-    fn receive(&mut self, mut bytes: &[u8]) -> Result<(), Failure> {
-        let Some(tls) = &mut self.tls else { return self.reply.feed(bytes).map_err(Failure::Http) };
-        while !bytes.is_empty() {
+    /// Returns `false` once the server has sent close_notify.
+    fn receive(&mut self, mut bytes: &[u8], request: &Request) -> Result<bool, Failure> {
+        while let Some(tls) = self.tls.as_mut().filter(|_| !bytes.is_empty()) {
             tls.read_tls(&mut bytes)?;
             let state = tls.process_new_packets().map_err(Failure::Tls)?;
-            let mut reader = tls.reader();
-            while let Ok(plain @ [_, ..]) = reader.fill_buf() {
-                let length = plain.len();
-                self.reply.feed(plain).map_err(Failure::Http)?;
-                reader.consume(length);
+            // An HTTP/2 server can send its settings together with the end of the handshake.
+            self.choose_protocol(request)?;
+            if let (Some(tls), Some(protocol)) = (&mut self.tls, &mut self.protocol) {
+                let mut reader = tls.reader();
+                while let Ok(plain @ [_, ..]) = reader.fill_buf() {
+                    let length = plain.len();
+                    protocol.receive(plain)?;
+                    reader.consume(length);
+                }
             }
             if state.peer_has_closed() {
-                return self.reply.end().map_err(Failure::Http);
+                return Ok(false);
             }
         }
-        Ok(())
+        if let (None, Some(protocol)) = (&self.tls, &mut self.protocol) {
+            protocol.receive(bytes)?;
+        }
+        Ok(true)
+    }
+
+    /// Returns whether the server has said that it takes no further request on this connection.
+    pub fn is_last(&self) -> bool {
+        self.protocol.as_ref().is_some_and(|protocol| protocol.is_last())
+    }
+
+    pub fn protocol_name(&self) -> Option<&'static str> {
+        self.protocol.as_ref().map(|protocol| protocol.name())
     }
 
     pub fn has_resumed(&self) -> bool {
@@ -130,9 +187,11 @@ impl Connection {
         Some(format!("{} {suite:?}{group}", format!("{version:?}").replace('_', ".")))
     }
 
-    /// Frees the TLS state of a connection that will only be kept open.
-    pub fn drop_tls(&mut self) {
+    /// Frees all but the socket of a connection that will only be kept open.
+    pub fn drop_state(&mut self) {
         self.tls = None;
+        self.protocol = None;
+        self.unsent = Vec::new();
     }
 
     /// OpenSSL forgets a session whose connection ends without close_notify.
@@ -140,7 +199,7 @@ impl Connection {
         if let Some(tls) = &mut self.tls {
             tls.send_close_notify();
         }
-        let _ = self.flush();
+        let _ = self.write_unsent();
     }
 
     /// Reads before closing, because an unread close_notify would turn the close into a reset.

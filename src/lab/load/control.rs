@@ -1,4 +1,4 @@
-//! The stop flag and progress counters of a run. Any thread may use them.
+//! Holds the stop flag and progress counters of a run. Any thread may use them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};

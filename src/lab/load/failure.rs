@@ -1,4 +1,4 @@
-//! Why a request failed. Callers decide on the variant. Its text is a key of `failures` in the JSON output, so it is
+//! Says why a request failed. Callers decide on the variant. Its text is a key of `failures` in the JSON output, so it is
 //! stable.
 
 use std::{fmt, io};
@@ -20,6 +20,12 @@ pub enum Failure {
     Tls(rustls::Error),
     /// The HTTP response was malformed, incomplete or unsuccessful.
     Http(String),
+    /// The server broke the rules of HTTP/2, or reset the stream.
+    Http2(String),
+    /// The server sent a GOAWAY without an error before it had begun the request, which may be sent again.
+    GoingAway,
+    /// The server replied, and then refused the rest of the request's body.
+    UploadUnread,
     Io {
         kind: io::ErrorKind,
         message: String,
@@ -27,6 +33,10 @@ pub enum Failure {
 }
 
 impl Failure {
+    pub(super) fn closed() -> Self {
+        Self::Http("closed without a reply".into())
+    }
+
     /// Returns whether the load generator ran out of a resource, so that the server is not at fault.
     pub fn is_client_limit(&self) -> bool {
         matches!(self, Self::OutOfDescriptors | Self::OutOfPorts)
@@ -70,6 +80,9 @@ impl fmt::Display for Failure {
             }
             Self::WrongBodySize { expected } => write!(f, "the body was not {expected} bytes long"),
             Self::Tls(error) => write!(f, "TLS: {error}"),
+            Self::Http2(message) => write!(f, "HTTP/2: {message}"),
+            Self::GoingAway => f.write_str("HTTP/2: the server is going away"),
+            Self::UploadUnread => f.write_str("the server replied without reading the whole upload"),
             Self::Http(message) | Self::Io { message, .. } => f.write_str(message),
         }
     }

@@ -1,11 +1,12 @@
-//! Builds the TLS configuration of the load generator's clients. It assumes that resumption is set later, for each
-//! session.
+//! Builds the TLS configuration of the load generator's clients. It assumes that resumption and ALPN are set later,
+//! for each session.
 
 use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, ensure};
-use rustls::client::{Resumption, Tls12Resumption};
+use rustls::client::{KeyShareSelection, KeyShareSelector, Resumption, Tls12Resumption};
+use rustls::crypto::SupportedKxGroup;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
@@ -20,6 +21,8 @@ pub struct Offer<'a> {
     pub versions: &'a [Version],
     pub ciphers: &'a [Cipher],
     pub groups: &'a [Group],
+    /// Every ClientHello has key shares for these groups. If there are none, rustls chooses.
+    pub key_shares: &'a [Group],
     pub trust: Trust<'a>,
 }
 
@@ -40,7 +43,27 @@ impl Offer<'_> {
             Trust::Authorities(path) => builder.with_root_certificates(read_roots(path)?),
         };
         let name = ServerName::try_from(host.to_owned()).with_context(|| format!("{host:?} is not a host name"))?;
-        Ok((builder.with_no_client_auth(), name))
+        let mut config = builder.with_no_client_auth();
+        if !self.key_shares.is_empty() {
+            let mut selection = KeyShareSelection::new();
+            for share in self.key_shares {
+                let place = self.groups.iter().position(|group| group == share);
+                let name = share.name();
+                selection.insert(place.with_context(|| format!("{name} has a key share: list it as a group too"))?);
+            }
+            // rustls needs a static reference, and only eight bytes are lost for each offer.
+            config.kx_selector = Box::leak(Box::new(FixedKeyShares(selection)));
+        }
+        Ok((config, name))
+    }
+}
+
+#[derive(Debug)]
+struct FixedKeyShares(KeyShareSelection);
+
+impl KeyShareSelector for FixedKeyShares {
+    fn select_key_shares(&self, _: Option<usize>, _: &[&'static dyn SupportedKxGroup]) -> KeyShareSelection {
+        self.0
     }
 }
 
@@ -75,7 +98,7 @@ impl Resume {
     }
 }
 
-/// One suite by its name, or every suite of a bulk cipher, so that a choice fits any version and key.
+/// A choice is one suite by its name, or every suite of a bulk cipher, which fits any version and key.
 #[derive(Clone, Debug)]
 pub struct CipherChoice(pub Vec<Cipher>);
 

@@ -4,7 +4,7 @@ use crate::http::{BodyDecoder, Framing, Malformed, Response};
 
 #[derive(Default)]
 pub struct Reply {
-    /// The part of a head that has arrived.
+    /// This part of a head has arrived.
     partial: Vec<u8>,
     body: Option<BodyDecoder>,
     pub body_bytes: u64,

@@ -50,7 +50,7 @@ fn open(plan: &Plan, count: usize, stalled: bool, control: &RunControl) -> anyho
         return Ok(HeldConnections::default());
     }
     let uncounted = RunControl::new(control.stop.clone());
-    let plan = &Plan { sessions: SessionPool::default(), ..plan.clone() };
+    let plan = &Plan { sessions: SessionPool::default(), streams: 1, ..plan.clone() };
     let counters =
         run_workers(HeldConnections::default(), plan, Pace::Hold { count, stalled }, Duration::MAX, &uncounted)?;
     match counters.first_failure {
@@ -68,7 +68,7 @@ fn run_workers(
     control: &RunControl,
 ) -> anyhow::Result<Counters> {
     let (Pace::Closed { clients } | Pace::Open { clients, .. } | Pace::Hold { count: clients, .. }) = pace;
-    let threads = plan.threads.min(clients).max(1);
+    let threads = plan.threads.min(clients.div_ceil(plan.streams)).max(1);
     let start = Instant::now();
     thread::scope(|scope| {
         let spawn = |index| {
@@ -86,7 +86,7 @@ fn run_workers(
     })
 }
 
-/// Connections that are open and unused.
+/// These connections are open and unused.
 #[derive(Default)]
 pub struct HeldConnections(Vec<Connection>);
 

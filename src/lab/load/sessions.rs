@@ -1,5 +1,5 @@
-//! A pool of TLS sessions that can still be resumed. It outlives clients and runs, so that the steps of a ramp do not
-//! start with full handshakes.
+//! Keeps the TLS sessions that can still be resumed. The pool outlives clients and runs, so that the steps of a ramp do
+//! not start with full handshakes.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -17,11 +17,12 @@ pub(super) struct Session {
 }
 
 impl SessionPool {
-    pub(super) fn take(&self, config: &ClientConfig, resume: Resume) -> Session {
+    pub(super) fn take(&self, config: &ClientConfig, resume: Resume, alpn: Vec<Vec<u8>>) -> Session {
         let earlier = self.0.lock().unwrap_or_else(PoisonError::into_inner).pop();
         let mut session = earlier.unwrap_or_else(|| {
             let mut config = config.clone();
             config.resumption = resume.empty_store();
+            config.alpn_protocols = alpn;
             Session { config: config.into(), connections: 0 }
         });
         session.connections += 1;

@@ -29,9 +29,14 @@ pub struct Summary {
     pub resumable: u64,
     pub resumed: u64,
     pub body_bytes: u64,
+    /// The completed requests sent this many bytes in their bodies. Older journals lack the field.
+    #[serde(default)]
+    pub upload_bytes: u64,
     pub latency_ms: Latency,
     pub failures: BTreeMap<String, u64>,
     pub negotiated: Option<String>,
+    /// The first connection spoke this version of HTTP.
+    pub protocol: Option<String>,
     /// The busiest thread had work for this share of the time.
     pub client_busy: f64,
     pub client_limited: bool,
@@ -39,7 +44,7 @@ pub struct Summary {
     pub all_clients_busy: bool,
 }
 
-/// The latency of completed requests, measured from when each was due.
+/// Latency covers the completed requests, and is measured from when each was due.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Latency {
     pub mean: f64,
@@ -60,7 +65,7 @@ impl Summary {
     }
 }
 
-/// The raw counts of one worker, or of several added together.
+/// These are the raw counts of one worker, or of several added together.
 pub(super) struct Counters {
     counts: Summary,
     nanoseconds: Histogram<u64>,
@@ -92,16 +97,18 @@ impl Default for Counters {
 }
 
 impl Counters {
-    pub fn record(&mut self, latency: Duration, body_bytes: u64) {
+    pub fn record(&mut self, latency: Duration, body_bytes: u64, upload_bytes: u64) {
         self.nanoseconds += latency.as_nanos() as u64;
         self.counts.body_bytes += body_bytes;
+        self.counts.upload_bytes += upload_bytes;
     }
 
     pub fn record_connection(&mut self, connection: &Connection, resumable: bool) {
         self.counts.connections += 1;
         self.counts.resumable += u64::from(resumable);
         self.counts.resumed += u64::from(connection.has_resumed());
-        if self.counts.negotiated.is_none() {
+        if self.counts.protocol.is_none() {
+            self.counts.protocol = connection.protocol_name().map(Into::into);
             self.counts.negotiated = connection.negotiated();
         }
     }
@@ -123,6 +130,8 @@ impl Counters {
         self.counts.resumable += other.counts.resumable;
         self.counts.resumed += other.counts.resumed;
         self.counts.body_bytes += other.counts.body_bytes;
+        self.counts.upload_bytes += other.counts.upload_bytes;
+        self.counts.protocol = self.counts.protocol.take().or(other.counts.protocol);
         self.counts.negotiated = self.counts.negotiated.take().or(other.counts.negotiated);
         for (reason, count) in other.failures {
             self.count_reason(&reason, count);

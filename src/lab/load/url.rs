@@ -44,10 +44,17 @@ pub fn needs_size(uri: &Uri) -> bool {
     request_target(uri).contains(SIZE_PLACEHOLDER)
 }
 
-pub(super) fn request(uri: &Uri, size: Option<Size>, keep_alive: bool) -> Vec<u8> {
+pub(super) fn with_size(uri: &Uri, size: Option<Size>) -> Uri {
     let target = request_target(uri).replace(SIZE_PLACEHOLDER, &size.map_or(0, |size| size.0).to_string());
+    let scheme = uri.scheme_str().unwrap_or_default();
+    format!("{scheme}://{}{target}", authority(uri)).parse().unwrap_or_else(|_| uri.clone())
+}
+
+pub(super) fn http1_head(uri: &Uri, Size(upload): Size, keep_alive: bool) -> Vec<u8> {
+    let (method, length) =
+        if upload > 0 { ("POST", format!("Content-Length: {upload}\r\n")) } else { ("GET", "".into()) };
     let close = if keep_alive { "" } else { "Connection: close\r\n" };
-    format!("GET {target} HTTP/1.1\r\nHost: {}\r\n{close}\r\n", authority(uri)).into_bytes()
+    format!("{method} {} HTTP/1.1\r\nHost: {}\r\n{length}{close}\r\n", request_target(uri), authority(uri)).into_bytes()
 }
 
 fn authority(uri: &Uri) -> &str {
@@ -68,7 +75,10 @@ mod tests {
     fn parts_and_defaults() {
         let uri = parse("https://[::1]:8443/{size}?a#b").unwrap();
         assert_eq!((is_https(&uri), host(&uri), port(&uri)), (true, "::1", 8443));
-        assert_eq!(request(&uri, Some(Size(5)), true), b"GET /5?a HTTP/1.1\r\nHost: [::1]:8443\r\n\r\n");
+        assert_eq!(
+            http1_head(&with_size(&uri, Some(Size(5))), Size(0), true),
+            b"GET /5?a HTTP/1.1\r\nHost: [::1]:8443\r\n\r\n"
+        );
         assert_eq!(port(&parse("http://[::1]").unwrap()), 80);
         assert_eq!(request_target(&parse("HTTP://a?n={size}").unwrap()), "/?n={size}");
         for wrong in
@@ -84,7 +94,7 @@ mod tests {
         #[test]
         fn no_url_adds_a_line_to_the_request(text in r"https://[a1:/\[\]?#é \n]{0,8}") {
             if let Ok(uri) = parse(&text) {
-                prop_assert_eq!(request(&uri, None, true).iter().filter(|byte| **byte == b'\n').count(), 3);
+                prop_assert_eq!(http1_head(&with_size(&uri, None), Size(0), true).iter().filter(|byte| **byte == b'\n').count(), 3);
             }
         }
     }

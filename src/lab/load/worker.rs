@@ -1,5 +1,5 @@
-//! One thread of the load generator, which starts requests when they are due and drives each to its end. Times are
-//! measured from the start of the run, which all workers share.
+//! Runs one thread of the load generator, which starts requests when they are due and drives each to its end. Times
+//! are measured from the start of the run, which all workers share.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
@@ -10,14 +10,15 @@ use mio::{Events, Interest, Poll, Token};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::{ClockId, clock_gettime};
 use rustls::ClientConnection;
+use slab::Slab;
 
 use super::connection::{Connection, Progress};
 use super::control::RunControl;
 use super::failure::Failure;
 use super::plan::{Pace, Plan};
+use super::request::{Ended, Request};
 use super::sessions::Session;
 use super::summary::Counters;
-use super::url;
 
 /// Timeouts and the stop flag are checked at this interval.
 const TICK: Duration = Duration::from_millis(20);
@@ -34,12 +35,17 @@ pub struct Worker<'a> {
     thread_index: usize,
     thread_count: usize,
     start: Instant,
-    request: Vec<u8>,
+    request: Request,
     poll: Poll,
     scratch: Vec<u8>,
-    clients: Vec<Client>,
-    /// The most recently freed client is used first, so that its keep-alive connection is reused.
-    free: Vec<usize>,
+    connections: Slab<OpenConnection>,
+    /// A connection is listed once for each further request that it can take. The last entry is used first, so that an
+    /// open loop keeps few connections busy.
+    spare: Vec<usize>,
+    in_flight: usize,
+    ended: Ended,
+    /// The requests that were due at these times crossed a GOAWAY. They are sent again, as a browser would do.
+    retries: Vec<Duration>,
     paused: Vec<usize>,
     /// These connections stay open briefly so that the server closes first, because the side that does holds its port
     /// in TIME_WAIT.
@@ -48,14 +54,14 @@ pub struct Worker<'a> {
     counters: Counters,
 }
 
-#[derive(Default)]
-struct Client {
-    connection: Option<Connection>,
-    /// The request in flight was due at this time.
-    due: Option<Duration>,
-    connection_is_new: bool,
+struct OpenConnection {
+    connection: Connection,
+    /// A new connection is counted at its first reply.
+    is_new: bool,
     /// The session is held until the connection's first reply.
     session: Option<Session>,
+    /// After one request has failed, the connection takes no more, and is dropped when its other requests have ended.
+    has_failed: bool,
 }
 
 impl<'a> Worker<'a> {
@@ -74,11 +80,14 @@ impl<'a> Worker<'a> {
             thread_index,
             thread_count,
             start,
-            request: url::request(&plan.url, plan.size, plan.keep_alive || matches!(pace, Pace::Hold { .. })),
+            request: Request::new(plan, pace),
             poll: Poll::new()?,
             scratch: vec![0; 128 << 10],
-            clients: Vec::new(),
-            free: Vec::new(),
+            connections: Slab::new(),
+            spare: Vec::new(),
+            in_flight: 0,
+            ended: Vec::new(),
+            retries: Vec::new(),
             paused: Vec::new(),
             closing: VecDeque::new(),
             attempts: 0,
@@ -87,10 +96,9 @@ impl<'a> Worker<'a> {
     }
 
     pub fn run(mut self, ready: Vec<Connection>, duration: Duration) -> io::Result<Counters> {
-        for (index, mut connection) in ready.into_iter().enumerate() {
-            self.poll.registry().register(&mut connection.socket, Token(index), READ_WRITE)?;
-            self.clients.push(Client { connection: Some(connection), ..Client::default() });
-            self.free.push(index);
+        for connection in ready {
+            let key = self.register(OpenConnection { connection, is_new: false, session: None, has_failed: false })?;
+            self.spare.push(key);
         }
         let mut events = Events::with_capacity(1024);
         let busy_before = time_runnable();
@@ -98,14 +106,14 @@ impl<'a> Worker<'a> {
         while !self.control.is_stopped() {
             self.start_due_attempts(duration);
             let next_due = self.next_due(duration);
-            if next_due.is_none() && self.free.len() == self.clients.len() {
+            if next_due.is_none() && self.in_flight == 0 {
                 break;
             }
             let wake_at = next_due.filter(|_| self.has_free_client()).map_or(next_tick, |due| due.min(next_tick));
             let timeout = if self.paused.is_empty() { wake_at.saturating_sub(self.now()) } else { Duration::ZERO };
             self.wait(&mut events, timeout)?;
-            for index in mem::take(&mut self.paused).into_iter().chain(events.iter().map(|event| event.token().0)) {
-                self.advance(index);
+            for key in mem::take(&mut self.paused).into_iter().chain(events.iter().map(|event| event.token().0)) {
+                self.advance(key);
             }
             if self.now() >= next_tick {
                 self.expire();
@@ -114,14 +122,17 @@ impl<'a> Worker<'a> {
         }
         self.counters.elapsed = self.now();
         self.counters.busy = time_runnable().saturating_sub(busy_before).div_duration_f64(self.now()).min(1.0);
-        for mut connection in self.clients.into_iter().filter_map(|client| client.connection) {
-            connection.send_close_notify();
+        for (_, open) in &mut self.connections {
+            open.connection.send_close_notify();
         }
         self.closing.into_iter().for_each(Connection::close);
         Ok(self.counters)
     }
 
     fn start_due_attempts(&mut self, duration: Duration) {
+        for due in mem::take(&mut self.retries) {
+            self.send_request(due);
+        }
         for _ in 0..MAX_STARTS_PER_POLL {
             let Some(due) = self.next_due(duration).filter(|due| *due <= self.now()) else { return };
             if self.now() - due > self.plan.timeout {
@@ -133,14 +144,8 @@ impl<'a> Worker<'a> {
                 return;
             }
             self.attempts += 1;
-            let index = self.free.pop().unwrap_or_else(|| {
-                self.clients.push(Client::default());
-                self.clients.len() - 1
-            });
-            self.clients[index].due = Some(due);
-            if let Err(reason) = self.send_request(index) {
-                self.fail(index, reason);
-            }
+            self.in_flight += 1;
+            self.send_request(due);
         }
     }
 
@@ -170,36 +175,60 @@ impl<'a> Worker<'a> {
 
     fn has_free_client(&self) -> bool {
         let limit = match self.pace {
-            Pace::Closed { clients } | Pace::Open { clients, .. } => self.share_of(clients),
+            // Threads get whole connections, and the first thread has the one that is not full.
+            Pace::Closed { clients } | Pace::Open { clients, .. } => {
+                let streams = self.plan.streams;
+                let unused = if self.thread_index == 0 { (streams - clients % streams) % streams } else { 0 };
+                self.share_of(clients.div_ceil(streams)).saturating_mul(streams) - unused
+            }
             Pace::Hold { .. } => MAX_CONCURRENT_OPENS.div_ceil(self.thread_count),
         };
-        !self.free.is_empty() || self.clients.len() < limit
+        self.in_flight < limit
     }
 
     fn share_of(&self, total: usize) -> usize {
         total / self.thread_count + usize::from(self.thread_index < total % self.thread_count)
     }
 
-    fn send_request(&mut self, index: usize) -> Result<(), Failure> {
-        let kept = self.clients[index].connection.take();
-        self.clients[index].connection_is_new = kept.is_none();
-        let connection = kept.map_or_else(|| self.connect(index), Ok)?;
-        self.clients[index].connection.insert(connection).send_request(&self.request)
+    fn send_request(&mut self, due: Duration) {
+        let key = match self.take_spare().map_or_else(|| self.connect(), Ok) {
+            Ok(key) => key,
+            Err(reason) => return self.fail(reason),
+        };
+        let connection = &mut self.connections[key].connection;
+        let progress = connection.start_request(&self.request, due).and_then(|()| {
+            // Streams that start in the same turn are sent together.
+            let may_get_more = connection.due.len() < self.plan.streams;
+            if may_get_more { Ok(Progress::Paused) } else { connection.flush(&self.request, &mut self.ended) }
+        });
+        self.handle_progress(key, progress);
     }
 
-    fn connect(&mut self, index: usize) -> Result<Connection, Failure> {
+    fn take_spare(&mut self) -> Option<usize> {
+        let is_usable = |open: &OpenConnection| !open.has_failed && !open.connection.is_last();
+        std::iter::from_fn(|| self.spare.pop()).find(|key| is_usable(&self.connections[*key]))
+    }
+
+    fn connect(&mut self) -> Result<usize, Failure> {
         let plan = self.plan;
-        let client = &mut self.clients[index];
+        let mut session = None;
         let mut tls = None;
         if let Some((config, name)) = &plan.tls {
-            let config = client.session.insert(plan.sessions.take(config, plan.resume)).config.clone();
+            let config = session.insert(plan.sessions.take(config, plan.resume, plan.http.alpn())).config.clone();
             tls = Some(ClientConnection::new(config, name.clone()).map_err(Failure::Tls)?);
         }
-        let turn = (self.attempts as usize + self.thread_index).checked_rem(plan.sources.len());
+        let turn = (self.attempts as usize / plan.streams + self.thread_index).checked_rem(plan.sources.len());
         let source = turn.map(|turn| plan.sources[turn]);
-        let mut connection = Connection::open(plan.address, source, self.stalls(), tls)?;
-        self.poll.registry().register(&mut connection.socket, Token(index), READ_WRITE)?;
-        Ok(connection)
+        let connection = Connection::open(plan.address, source, self.request.stalls, tls)?;
+        Ok(self.register(OpenConnection { connection, is_new: true, session, has_failed: false })?)
+    }
+
+    /// Lists all but one of the connection's streams as spare.
+    fn register(&mut self, mut open: OpenConnection) -> io::Result<usize> {
+        let key = self.connections.vacant_key();
+        self.poll.registry().register(&mut open.connection.socket, Token(key), READ_WRITE)?;
+        self.spare.extend(std::iter::repeat_n(key, self.plan.streams - 1));
+        Ok(self.connections.insert(open))
     }
 
     fn wait(&mut self, events: &mut Events, mut timeout: Duration) -> io::Result<()> {
@@ -214,83 +243,101 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn advance(&mut self, index: usize) {
-        let stalls = self.stalls();
-        let client = &mut self.clients[index];
-        let Some(connection) = &mut client.connection else { return };
-        match (connection.advance(&mut self.scratch, stalls), client.due) {
-            (Ok(Progress::Waiting), _) => {}
-            (Ok(Progress::Paused), _) if self.paused.contains(&index) => {}
-            (Ok(Progress::Paused), _) => self.paused.push(index),
-            (Ok(Progress::Done), Some(due)) => self.complete(index, due),
-            (Err(reason), Some(_)) => self.fail(index, reason),
-            (Ok(Progress::Done), None) if !connection.reply.is_last => {}
-            // A server may close a connection between requests.
-            (_, None) => client.connection = None,
-        }
+    fn advance(&mut self, key: usize) {
+        let Some(open) = self.connections.get_mut(key) else { return };
+        let progress = open.connection.advance(&mut self.scratch, &self.request, &mut self.ended);
+        self.handle_progress(key, progress);
     }
 
-    fn complete(&mut self, index: usize, due: Duration) {
-        let latency = self.now() - due;
-        let Some(mut connection) = self.clients[index].connection.take() else { return };
-        if latency > self.plan.timeout {
-            return self.fail(index, Failure::TimedOut);
+    /// Counts the requests that have ended, and gives up the connection if it has no further use.
+    fn handle_progress(&mut self, key: usize, progress: Result<Progress, Failure>) {
+        let mut ended = mem::take(&mut self.ended);
+        match &progress {
+            Ok(Progress::Paused) if !self.paused.contains(&key) => self.paused.push(key),
+            Ok(_) => {}
+            Err(reason) => {
+                ended.extend(self.connections[key].connection.due.iter().map(|due| (*due, Err(reason.clone()))));
+            }
         }
-        if let Some(size) = self.plan.size.filter(|size| !self.stalls() && size.0 != connection.reply.body_bytes) {
-            return self.fail(index, Failure::WrongBodySize { expected: size.0 });
+        for (due, result) in ended.drain(..) {
+            self.end_request(key, due, result);
         }
-        let client = &mut self.clients[index];
-        self.counters.record(latency, connection.reply.body_bytes);
-        self.control.completed.fetch_add(1, Ordering::Relaxed);
-        if client.connection_is_new {
-            self.counters
-                .record_connection(&connection, client.session.as_ref().is_some_and(|session| session.connections > 1));
+        self.ended = ended;
+
+        let open = &self.connections[key];
+        let holds = matches!(self.pace, Pace::Hold { .. });
+        let is_kept = self.plan.keep_alive && progress.is_ok() && !open.has_failed && !open.connection.is_last();
+        if !open.connection.due.is_empty() || (is_kept && !holds) {
+            return;
         }
-        if let Some(session) = client.session.take() {
-            self.plan.sessions.put_back(session, self.plan.per_session);
-        }
-        self.counters.last_reply = due + latency;
-        client.due = None;
-        self.free.push(index);
-        if matches!(self.pace, Pace::Hold { .. }) {
-            let _ = self.poll.registry().deregister(&mut connection.socket);
+        self.spare.retain(|spare| *spare != key);
+        let OpenConnection { mut connection, has_failed: false, .. } = self.connections.remove(key) else { return };
+        let _ = self.poll.registry().deregister(&mut connection.socket);
+        if holds {
             if !self.plan.keep_alive {
-                connection.drop_tls();
+                connection.drop_state();
             }
             self.counters.held.push(connection);
-        } else if self.plan.keep_alive && !connection.reply.is_last {
-            client.connection = Some(connection);
         } else {
-            let _ = self.poll.registry().deregister(&mut connection.socket);
             connection.send_close_notify();
             self.closing.push_back(connection);
             self.closing.drain(..self.closing.len().saturating_sub(MAX_CLOSING)).for_each(Connection::close);
         }
     }
 
+    /// Does nothing for a request that has ended before, such as one whose reply comes after its timeout.
+    fn end_request(&mut self, key: usize, due: Duration, result: Result<u64, Failure>) {
+        let latency = self.now() - due;
+        let open = &mut self.connections[key];
+        let Some(place) = open.connection.due.iter().position(|other| *other == due) else { return };
+        open.connection.due.swap_remove(place);
+        let result = match (result, self.plan.size) {
+            (Ok(_) | Err(Failure::GoingAway), _) if latency > self.plan.timeout => Err(Failure::TimedOut),
+            (Ok(bytes), Some(size)) if bytes != size.0 && !self.request.stalls => {
+                Err(Failure::WrongBodySize { expected: size.0 })
+            }
+            (result, _) => result,
+        };
+        open.has_failed |= result.is_err();
+        match result {
+            Ok(bytes) => self.counters.record(latency, bytes, self.plan.upload.0),
+            Err(Failure::GoingAway) => return self.retries.push(due),
+            Err(reason) => return self.fail(reason),
+        }
+        self.control.completed.fetch_add(1, Ordering::Relaxed);
+        if mem::take(&mut open.is_new) {
+            let is_resumable = open.session.as_ref().is_some_and(|session| session.connections > 1);
+            self.counters.record_connection(&open.connection, is_resumable);
+        }
+        if let Some(session) = open.session.take() {
+            self.plan.sessions.put_back(session, self.plan.per_session);
+        }
+        self.counters.last_reply = due + latency;
+        self.in_flight -= 1;
+        self.spare.push(key);
+    }
+
     fn expire(&mut self) {
         self.closing.drain(..).for_each(Connection::close);
         let Some(oldest) = self.now().checked_sub(self.plan.timeout) else { return };
-        for index in 0..self.clients.len() {
-            if self.clients[index].due.is_some_and(|due| due < oldest) {
-                self.fail(index, Failure::TimedOut);
+        for key in 0..self.connections.capacity() {
+            let Some(open) = self.connections.get(key) else { continue };
+            let overdue = open.connection.due.iter().filter(|due| **due < oldest);
+            self.ended.extend(overdue.map(|due| (*due, Err(Failure::TimedOut))));
+            if !self.ended.is_empty() {
+                self.handle_progress(key, Ok(Progress::Waiting));
             }
         }
     }
 
-    fn fail(&mut self, index: usize, reason: Failure) {
-        self.clients[index] = Client::default();
-        self.free.push(index);
+    fn fail(&mut self, reason: Failure) {
+        self.in_flight -= 1;
         self.count_failures(reason, 1);
     }
 
     fn count_failures(&mut self, reason: Failure, count: u64) {
         self.counters.record_failures(reason, count);
         self.control.failed.fetch_add(count, Ordering::Relaxed);
-    }
-
-    fn stalls(&self) -> bool {
-        matches!(self.pace, Pace::Hold { stalled: true, .. })
     }
 
     fn now(&self) -> Duration {

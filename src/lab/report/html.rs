@@ -28,13 +28,14 @@ pub fn page(results: &Results, plots: &[Vec<Plot>]) -> String {
 
 fn overview(table: &Table) -> String {
     let rows = table.rows.iter().map(|row| {
-        let name = row.comparison;
-        let label = escape(row.label);
-        let unit = row.metric.label();
+        let labels = table.labels(row);
+        let name = labels[0];
+        let labels: String =
+            labels[1..].iter().map(|label| format!("<td class=\"label\">{}</td>", escape(label))).collect();
         let entries: String = row.entries.iter().map(entry).collect();
-        format!("<tr><th><a href=\"#{name}\">{name}</a> {label}</th><td class=\"unit\">{unit}</td>{entries}</tr>\n")
+        format!("<tr><th><a href=\"#{name}\">{name}</a></th>{labels}{entries}</tr>\n")
     });
-    grid("overview", ["", ""].into_iter().chain(table.columns.iter().copied()), rows)
+    grid("overview", &table.headings(), &table.columns, rows.collect())
 }
 
 fn entry(Entry { value, spread, ratio, within_noise, is_measured }: &Entry) -> String {
@@ -69,17 +70,18 @@ fn details(comparison: &Comparison) -> String {
         rows.push(row(metric.label(), &|cell| cell.metrics.get(metric).map(|spread| figure(spread.value))));
     }
     rows.push(row("negotiated", &|cell| cell.samples.first()?.negotiated.clone()));
+    rows.push(row("protocol", &|cell| cell.samples.first()?.protocol.clone()));
     let settings = |cell: &Cell| toml::Table::try_from(&cell.settings).unwrap_or_default();
     for key in cells.iter().flat_map(settings).map(|(key, _)| key).collect::<BTreeSet<_>>() {
         rows.push(row(&format!("<code>{key}</code>"), &|cell| Some(settings(cell).get(&key)?.to_string())));
     }
     let names: Vec<String> = cells.iter().map(Cell::name).collect();
-    grid("details", [""].into_iter().chain(names.iter().map(String::as_str)), rows.into_iter())
+    grid("details", &[""], &names.iter().map(String::as_str).collect::<Vec<_>>(), rows.concat())
 }
 
-fn grid<'a>(class: &str, headings: impl Iterator<Item = &'a str>, rows: impl Iterator<Item = String>) -> String {
-    let headings: String = headings.map(|heading| format!("<th>{}</th>", escape(heading))).collect();
-    let rows: String = rows.collect();
+fn grid(class: &str, labels: &[&str], columns: &[&str], rows: String) -> String {
+    let labels = labels.iter().map(|label| format!("<th class=\"label\">{label}</th>"));
+    let headings: String = labels.chain(columns.iter().map(|column| format!("<th>{}</th>", escape(column)))).collect();
     format!(
         "<div class=\"{class}\"><table>\n<thead><tr>{headings}</tr></thead>\n<tbody>\n{rows}</tbody></table></div>\n"
     )

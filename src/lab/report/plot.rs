@@ -1,4 +1,4 @@
-//! The type, size and colours that all plots share. Plots are drawn on a white background.
+//! Defines the type, size and colours that all plots share. Plots are drawn on a white background.
 
 use plotters::style::RGBColor;
 

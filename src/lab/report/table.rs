@@ -3,16 +3,18 @@
 use super::number::figure;
 use crate::lab::tune::{Cell, Comparison, Metric, Results, Spread, Statistic, Status};
 
-/// Consecutive rows that have the same columns.
+/// These columns come before the figures, and say what each row is.
+const HEADINGS: [&str; 4] = ["comparison", "server", "settings", "metric"];
+
+/// A table holds consecutive rows that have the same columns.
 pub struct Table<'a> {
     pub columns: Vec<&'a str>,
-    pub rows: Vec<Row<'a>>,
+    pub rows: Vec<Row>,
 }
 
-pub struct Row<'a> {
-    pub comparison: &'a str,
-    pub label: &'a str,
-    pub metric: Metric,
+pub struct Row {
+    /// There is a label for each of the `HEADINGS`, and it is empty if it does not apply.
+    labels: [String; 4],
     pub entries: Vec<Entry>,
 }
 
@@ -35,7 +37,7 @@ pub fn tables(results: &Results) -> Vec<Table<'_>> {
             for cells in comparison.rows() {
                 let columns: Vec<&str> = cells.iter().map(|cell| cell.column.as_str()).collect();
                 let entries = (0..cells.len()).map(|place| Entry::new(cells, place, metric)).collect();
-                let row = Row { comparison: &comparison.name, label: &cells[0].row, metric, entries };
+                let row = Row { labels: labels(comparison, cells, metric), entries };
                 match tables.last_mut() {
                     Some(table) if table.columns == columns => table.rows.push(row),
                     _ => tables.push(Table { columns, rows: vec![row] }),
@@ -44,6 +46,29 @@ pub fn tables(results: &Results) -> Vec<Table<'_>> {
         }
     }
     tables
+}
+
+fn labels(comparison: &Comparison, row: &[Cell], metric: Metric) -> [String; 4] {
+    let server = row[0].server.name();
+    let settings: Vec<&str> = row[0].row.split_whitespace().filter(|label| *label != server).collect();
+    // Where the columns are servers, the row is about all of them.
+    let server = if row[0].column == server { "" } else { server };
+    [comparison.name.clone(), server.into(), settings.join(", "), metric.label().into()]
+}
+
+impl Table<'_> {
+    pub fn headings(&self) -> Vec<&str> {
+        self.label_columns().map(|place| HEADINGS[place]).collect()
+    }
+
+    /// Returns the row's text under each of the headings. The first is the name of its comparison.
+    pub fn labels<'a>(&self, row: &'a Row) -> Vec<&'a str> {
+        self.label_columns().map(|place| row.labels[place].as_str()).collect()
+    }
+
+    fn label_columns(&self) -> impl Iterator<Item = usize> {
+        (0..HEADINGS.len()).filter(|place| self.rows.iter().any(|row| !row.labels[*place].is_empty()))
+    }
 }
 
 impl Entry {
@@ -81,6 +106,7 @@ pub fn warnings(results: &Results) -> Vec<&'static str> {
     let warnings = [
         (results.quick, "This was a quick run: it shows that the experiment works, and its figures mean little."),
         (results.host.debug_build, "This is a debug build of Ringbolt: build with --release to measure speed."),
+        (results.load.busy, "The host was busy with other programs: stop them, and measure again with another --out."),
         (results.count(Status::Unfinished) > 0, "The run was interrupted: the same command finishes it."),
     ];
     warnings.into_iter().filter_map(|(applies, warning)| applies.then_some(warning)).collect()
@@ -98,8 +124,8 @@ pub fn notes(comparison: &Comparison) -> Vec<String> {
         }
     }
     let line = |(note, cells): (&String, Vec<String>)| match cells.len() {
-        count if count > 1 && count == comparison.cells.len() => format!("all: {note}"),
-        _ => format!("{}: {note}", cells.join(", ")),
+        count if count > 1 && count == comparison.cells.len() => format!("For every cell: {note}"),
+        _ => format!("For {}: {note}", cells.join("; ")),
     };
     notes.into_iter().map(line).collect()
 }
@@ -107,9 +133,12 @@ pub fn notes(comparison: &Comparison) -> Vec<String> {
 /// Describes the host and the programs that were measured.
 pub fn conditions(results: &Results) -> Vec<(&'static str, String)> {
     let host = &results.host;
+    let known = |value: Option<f64>| value.map_or("unknown".into(), figure);
+    let [average, others] = [results.load.average_at_start, results.load.other_load_percent].map(known);
     let mut facts = vec![
         ("CPU", format!("{}, {} in use", host.cpu, host.cpus.len())),
         ("kernel", format!("Linux {}, {} descriptors a process", host.kernel, host.descriptor_limit)),
+        ("load", format!("other programs took {others}% of the CPU time; the load average was {average} at the start")),
         ("memory", host.memory_measure.describe().to_owned()),
     ];
     facts.extend(results.programs.iter().map(|(kind, program)| (kind.name(), program.version.clone())));

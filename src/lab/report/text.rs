@@ -9,17 +9,19 @@ pub fn results(results: &Results) -> Vec<String> {
     let mut lines = vec![results.title.clone()];
     lines.extend(table::conditions(results).into_iter().map(|(name, value)| format!("  {name:9}{value}")));
     for table in table::tables(results) {
-        let heading = ["", ""].iter().chain(&table.columns).map(|column| column.to_string()).collect();
-        let rows = table.rows.iter().map(|row| {
-            let start = [format!("{} {}", row.comparison, row.label), row.metric.label().to_owned()];
-            start.into_iter().chain(row.entries.iter().map(entry)).collect()
-        });
+        let heading = table.headings().iter().chain(&table.columns).map(|column| column.to_string()).collect();
+        let rows = table
+            .rows
+            .iter()
+            .map(|row| table.labels(row).into_iter().map(str::to_owned).chain(row.entries.iter().map(entry)).collect());
         lines.push(String::new());
         lines.extend(align([heading].into_iter().chain(rows).collect()));
     }
     lines.extend([String::new(), format!("{} ≈ marks a difference within the noise.", table::legend(results))]);
     for comparison in &results.comparisons {
-        lines.extend(table::notes(comparison).iter().map(|note| format!("- {}, {note}", comparison.name)));
+        lines.extend(
+            table::notes(comparison).iter().map(|note| format!("- Comparison \"{}\". {note}", comparison.name)),
+        );
     }
     lines.extend(table::warnings(results).into_iter().map(str::to_owned));
     lines
@@ -38,7 +40,7 @@ fn entry(entry: &Entry) -> String {
 pub fn summary(summary: &Summary) -> Vec<String> {
     let Summary { completed, failed, connections, resumed, resumable, seconds, latency_ms: ms, .. } = summary;
     let offered = summary.rate.map_or(String::new(), |rate| format!(" of {} offered", figure(rate)));
-    let speed = figure(summary.body_bytes as f64 / seconds / f64::from(1 << 20));
+    let speed = figure((summary.body_bytes + summary.upload_bytes) as f64 / seconds / f64::from(1 << 20));
     let [mean, p50, p90, p99, p999, max] = [ms.mean, ms.p50, ms.p90, ms.p99, ms.p999, ms.max].map(figure);
     let mut lines = vec![
         format!("completed    {completed} in {seconds:.2} s: {} a second{offered}, {speed} MiB/s", figure(summary.tps)),
@@ -53,6 +55,7 @@ pub fn summary(summary: &Summary) -> Vec<String> {
     lines.push(format!("latency ms   mean {mean}, p50 {p50}, p90 {p90}, p99 {p99}, p99.9 {p999}, max {max}"));
     lines.push(format!("connections  {connections}, of which {resumed} resumed ({resumable} could have)"));
     lines.extend(summary.negotiated.iter().map(|negotiated| format!("negotiated   {negotiated}")));
+    lines.extend(summary.protocol.iter().map(|protocol| format!("protocol     {protocol}")));
     lines
 }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use crate::config::{Cipher, Group, KtlsMode, Version};
-use crate::lab::load::{self, Offer, Pace, Plan, Resume, RunControl, Size, Trust};
+use crate::lab::load::{self, HttpVersion, Offer, Pace, Plan, Resume, RunControl, Size, Trust};
 use crate::lab::tune::backend::Backend;
 use crate::lab::tune::fixtures::{self, Fixtures};
 use crate::lab::tune::host;
@@ -42,11 +42,11 @@ struct Row {
     workload: &'static str,
     user_space_bytes_per_cpu_second: f64,
     kernel_bytes_per_cpu_second: Option<f64>,
-    /// The value of `ktls` to use for this workload.
+    /// This is the value of `ktls` to use for this workload.
     setting: &'static str,
 }
 
-/// A server in one mode, with a listener for files and one that relays.
+/// A subject is a server in one mode, with a listener for files and one that relays.
 struct Subject {
     server: Server,
     plans: [Plan; 2],
@@ -143,8 +143,13 @@ impl Subject {
 
 fn plan(address: SocketAddr) -> Result<Plan> {
     let name = fixtures::site_name(0);
-    let offer =
-        Offer { versions: &[Version::Tls13], ciphers: &Cipher::ALL, groups: &[Group::X25519], trust: Trust::Anyone };
+    let offer = Offer {
+        versions: &[Version::Tls13],
+        ciphers: &Cipher::ALL,
+        groups: &[Group::X25519],
+        key_shares: &[],
+        trust: Trust::Anyone,
+    };
     Ok(Plan {
         address,
         url: format!("https://{name}/{{size}}").parse()?,
@@ -153,6 +158,9 @@ fn plan(address: SocketAddr) -> Result<Plan> {
         sessions: Default::default(),
         resume: Resume::Tickets,
         keep_alive: true,
+        http: HttpVersion::Http1,
+        streams: 1,
+        upload: Size(0),
         size: Some(SIZE),
         timeout: TIMEOUT,
         threads: 1,

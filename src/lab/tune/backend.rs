@@ -1,5 +1,5 @@
-//! The backend behind the measured servers, which answers `GET /N` with N bytes at little cost. It listens on loopback,
-//! and serves only the lab's clients.
+//! Runs the backend behind the measured servers. It reads and discards a request's body, and then answers a request for
+//! `/N` with N bytes. It listens on loopback, and serves only the lab's clients.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -11,11 +11,12 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use slab::Slab;
 use socket2::{Domain, Socket, Type};
 
+use crate::http::{BodyDecoder, Request};
+
 const LISTENER: Token = Token(usize::MAX);
 const STOP: Token = Token(usize::MAX - 1);
-const MAX_REQUEST_BYTES: usize = 4096;
 
-/// A running backend, which stops when it is dropped.
+/// A running backend stops when it is dropped.
 pub struct Backend {
     pub address: SocketAddr,
     threads: Vec<(Waker, JoinHandle<io::Result<()>>)>,
@@ -56,7 +57,8 @@ impl Drop for Backend {
 
 fn serve(mut poll: Poll, listener: TcpListener) -> io::Result<()> {
     let filler = vec![b'x'; 256 << 10];
-    let mut connections = Slab::new();
+    let mut scratch = vec![0; 256 << 10];
+    let mut connections: Slab<Connection> = Slab::new();
     let mut events = Events::with_capacity(1024);
     let mut paused = Vec::new();
     loop {
@@ -73,17 +75,20 @@ fn serve(mut poll: Poll, listener: TcpListener) -> io::Result<()> {
                         poll.registry().register(&mut socket, token, Interest::READABLE | Interest::WRITABLE)?;
                         connections.insert(Connection {
                             socket,
-                            request: Vec::new(),
+                            head: Vec::new(),
+                            upload: None,
                             response: PendingResponse::default(),
                         });
                     }
                 }
-                Token(key) => match connections.get_mut(key).map(|connection| connection.serve_requests(&filler)) {
-                    Some(Ok(Progress::Paused)) if paused.contains(&token) => {}
-                    Some(Ok(Progress::Paused)) => paused.push(token),
-                    Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
-                    _ => drop(connections.try_remove(key)),
-                },
+                Token(key) => {
+                    match connections.get_mut(key).map(|connection| connection.serve_requests(&filler, &mut scratch)) {
+                        Some(Ok(Progress::Paused)) if paused.contains(&token) => {}
+                        Some(Ok(Progress::Paused)) => paused.push(token),
+                        Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
+                        _ => drop(connections.try_remove(key)),
+                    }
+                }
             }
         }
     }
@@ -91,11 +96,14 @@ fn serve(mut poll: Poll, listener: TcpListener) -> io::Result<()> {
 
 struct Connection {
     socket: TcpStream,
-    request: Vec<u8>,
+    /// This part of a request's head has arrived.
+    head: Vec<u8>,
+    /// The response waits until this body has been read.
+    upload: Option<BodyDecoder>,
     response: PendingResponse,
 }
 
-/// The part of a response that has not been sent yet.
+/// This part of a response has not been sent yet.
 #[derive(Default)]
 struct PendingResponse {
     head: Vec<u8>,
@@ -104,17 +112,17 @@ struct PendingResponse {
 }
 
 enum Progress {
-    /// The connection yields, so that a fast download does not add to the latency of other requests.
+    /// The connection yields, so that a fast transfer does not add to the latency of other requests.
     Paused,
     Closed,
 }
 
 impl Connection {
-    fn serve_requests(&mut self, filler: &[u8]) -> io::Result<Progress> {
-        let mut buffer = [0; 1024];
+    fn serve_requests(&mut self, filler: &[u8], scratch: &mut [u8]) -> io::Result<Progress> {
+        let mut received = 0;
         loop {
             let PendingResponse { head, body, then_close } = &mut self.response;
-            if !head.is_empty() || *body > 0 {
+            if self.upload.is_none() && (!head.is_empty() || *body > 0) {
                 let part = &filler[..(*body).min(filler.len() as u64) as usize];
                 let sent = self.socket.write_vectored(&[IoSlice::new(head), IoSlice::new(part)])?;
                 *body -= sent.saturating_sub(head.len()) as u64;
@@ -122,27 +130,42 @@ impl Connection {
                 if *body > 0 && sent >= filler.len() {
                     return Ok(Progress::Paused);
                 }
-            } else if *then_close || self.request.len() > MAX_REQUEST_BYTES {
+            } else if self.upload.is_none() && *then_close {
                 return Ok(Progress::Closed);
-            } else if self.request.ends_with(b"\r\n\r\n") {
-                self.response = PendingResponse::for_request(&self.request).ok_or(ErrorKind::InvalidData)?;
-                self.request.clear();
+            } else if received >= scratch.len() {
+                return Ok(Progress::Paused);
             } else {
-                match self.socket.read(&mut buffer)? {
-                    0 => return Ok(Progress::Closed),
-                    length => self.request.extend_from_slice(&buffer[..length]),
+                let length = self.socket.read(scratch)?;
+                if length == 0 || self.receive(&scratch[..length]).is_none() {
+                    return Ok(Progress::Closed);
                 }
+                received += length;
             }
         }
     }
-}
 
-impl PendingResponse {
-    /// Parses only the form of request that the lab's own clients send.
-    fn for_request(request: &[u8]) -> Option<Self> {
-        let (size, rest) = str::from_utf8(request).ok()?.strip_prefix("GET /")?.split_once(' ')?;
-        let body = size.parse().ok()?;
-        let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {body}\r\n\r\n").into_bytes();
-        Some(Self { head, body, then_close: rest.ends_with("close\r\n\r\n") })
+    /// Returns `None` for what the lab's clients never send, which includes a pipelined request.
+    fn receive(&mut self, mut bytes: &[u8]) -> Option<()> {
+        let upload = match &mut self.upload {
+            Some(upload) => upload,
+            None => {
+                let before = self.head.len();
+                self.head.extend_from_slice(bytes);
+                let Some((request, length)) = Request::parse(&self.head).ok()? else { return Some(()) };
+                self.head = Vec::new();
+                bytes = &bytes[length - before..];
+                let body = request.target.strip_prefix('/')?.parse().ok()?;
+                let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {body}\r\n\r\n").into_bytes();
+                self.response = PendingResponse { head, body, then_close: !request.keep_alive };
+                self.upload.insert(BodyDecoder::new(request.framing))
+            }
+        };
+        while !bytes.is_empty() && !upload.is_done() {
+            let count = upload.content_ahead().min(bytes.len() as u64) as usize;
+            upload.skip(count);
+            bytes = &bytes[if count > 0 { count } else { upload.read_line(bytes).ok()? }..];
+        }
+        self.upload.take_if(|upload| upload.is_done());
+        bytes.is_empty().then_some(())
     }
 }

@@ -38,6 +38,14 @@ pub fn allowed() -> anyhow::Result<Vec<usize>> {
     Ok((0..CpuSet::MAX_CPU).filter(|cpu| set.is_set(*cpu)).collect())
 }
 
+/// Counts the cores that this process may use. The hardware threads of one core count once.
+pub fn count_cores() -> anyhow::Result<usize> {
+    let mut cores: Vec<String> = allowed()?.into_iter().map(|cpu| core_of(cpu).unwrap_or(cpu.to_string())).collect();
+    cores.sort();
+    cores.dedup();
+    Ok(cores.len())
+}
+
 pub fn move_to(cpus: &[usize]) -> anyhow::Result<()> {
     sched_setaffinity(None, &set_of(cpus)).with_context(|| format!("cannot move to CPUs {cpus:?}"))
 }
@@ -51,7 +59,7 @@ pub fn restore_affinity(thread: Pid, cpus: &[usize]) {
     }
 }
 
-/// A scheduling policy of sched(7).
+/// These are scheduling policies of sched(7).
 pub enum Policy {
     Batch,
     Idle,

@@ -47,14 +47,16 @@ pub struct Cell {
     pub note: Option<String>,
 }
 
-/// What the command line and the host change about the file.
+/// The command line and the host change these things about the file.
 #[derive(Default)]
 pub struct Overrides {
     pub only: Vec<String>,
+    pub programs: Vec<(ServerKind, PathBuf)>,
     pub repeats: Option<NonZeroUsize>,
     pub duration: Option<Duration>,
     pub quick: bool,
     pub descriptors: u64,
+    pub cores: usize,
 }
 
 #[derive(Deserialize)]
@@ -109,12 +111,13 @@ impl Experiment {
         }
         comparisons.retain(|comparison| overrides.only.is_empty() || overrides.only.contains(&comparison.name));
         let folder = path.parent().unwrap_or(Path::new(""));
+        let in_file = file.programs.into_iter().map(|(kind, program)| (kind, folder.join(program)));
         Ok(Self {
             title: file.title.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned()),
             description: file.description,
             statistic: file.statistic,
             quick: overrides.quick,
-            programs: file.programs.into_iter().map(|(kind, program)| (kind, folder.join(program))).collect(),
+            programs: in_file.chain(overrides.programs.iter().cloned()).collect(),
             comparisons,
         })
     }
@@ -134,7 +137,11 @@ impl Comparison {
         let servers: Vec<ServerKind> = take(&mut keys, "servers")?.unwrap_or(vec![ServerKind::Ringbolt]);
 
         let mut axes = Vec::new();
-        list_axes("", take(&mut keys, "vary")?.unwrap_or_default(), &mut axes)?;
+        let mut vary: Table = take(&mut keys, "vary")?.unwrap_or_default();
+        if let Some(shards) = vary.get_mut("shards").filter(|shards| shards.as_str() == Some("auto")) {
+            *shards = shard_counts(overrides.cores).into();
+        }
+        list_axes("", vary, &mut axes)?;
         let named = (SERVER.to_owned(), servers.iter().map(|server| server.name().into()).collect());
         match servers[..] {
             [ServerKind::Ringbolt] if !axes.is_empty() => {}
@@ -175,7 +182,10 @@ impl Cell {
                 _ => {}
             }
         }
+        let per_shard: Option<NonZeroUsize> = take(&mut keys, "clients_per_shard")?;
         let mut settings: Settings = keys.try_into().map_err(one_line)?;
+        ensure!(per_shard.is_none() || settings.clients.is_none(), "set `clients` or `clients_per_shard`, not both");
+        settings.clients = settings.clients.or(per_shard.map(|clients| clients.saturating_mul(settings.shards)));
         settings.duration = overrides.duration.map_or(settings.duration, Time);
         settings.check()?;
         if server != ServerKind::Ringbolt {
@@ -203,7 +213,14 @@ impl Cell {
 }
 
 pub(super) fn cell_name(row: &str, column: &str) -> String {
-    format!("{row} {column}").trim_start().to_owned()
+    row.split_whitespace().chain([column]).collect::<Vec<_>>().join(", ")
+}
+
+/// Doubles from one shard up to half of the cores, which leaves the other half to the clients and the backend. The
+/// list always reaches two, so that there is something to compare.
+fn shard_counts(cores: usize) -> Vec<i64> {
+    let most = (cores as i64 / 2).max(2);
+    (0..).map(|power| 1 << power).take_while(|count| *count < most).chain([most]).collect()
 }
 
 /// Turns `vary`, whose tables may nest, into dotted keys with their values.
@@ -259,8 +276,19 @@ mod tests {
     }
 
     #[test]
+    fn shards_and_clients_follow_the_cores() {
+        let text = "format = 1\n[[comparison]]\nname = 'a'\nvary.shards = 'auto'\nclients_per_shard = 3\n";
+        for (cores, shards) in [(1, &[1, 2][..]), (2, &[1, 2]), (16, &[1, 2, 4, 8]), (24, &[1, 2, 4, 8, 12])] {
+            let overrides = Overrides { descriptors: 20_000, cores, ..Overrides::default() };
+            let cells = Experiment::parse(text, Path::new("x.toml"), &overrides).unwrap().comparisons.remove(0).cells;
+            assert_eq!(cells.iter().map(|cell| cell.settings.shards.get()).collect::<Vec<_>>(), shards);
+            assert!(cells.iter().all(|cell| cell.settings.clients() == 3 * cell.settings.shards.get()));
+        }
+    }
+
+    #[test]
     fn the_shipped_experiments_are_valid() {
-        for name in ["classic", "ktls", "memory", "peers", "scaling"] {
+        for name in ["classic", "ktls", "memory", "peers", "scaling", "shards"] {
             let path = format!("{}/scripts/experiments/{name}.toml", env!("CARGO_MANIFEST_DIR"));
             assert!(!parse(&std::fs::read_to_string(path).unwrap()).unwrap().comparisons.is_empty());
         }

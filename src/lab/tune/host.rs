@@ -36,13 +36,13 @@ pub struct HostInfo {
     pub debug_build: bool,
 }
 
-/// How memory is measured. Every server of a run is measured in the same way.
+/// The memory of every server of a run is measured in the same one of these ways.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum MemoryMeasure {
-    /// `Pss` of /proc/PID/smaps_rollup, which divides shared pages among their users.
+    /// `Pss` of /proc/PID/smaps_rollup divides shared pages among their users.
     Pss,
-    /// `VmRSS` of /proc/PID/status, which counts them for each.
+    /// `VmRSS` of /proc/PID/status counts shared pages for each of their users.
     Rss,
 }
 

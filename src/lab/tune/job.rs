@@ -8,7 +8,7 @@ use super::sample::{Sample, Status};
 use super::servers::{Program, ServerKind};
 use super::settings::Settings;
 
-/// One server with one set of settings. Cells that are alike share a job, and are measured once.
+/// A job is one server with one set of settings. Cells that are alike share a job, and are measured once.
 pub struct Job<'a> {
     pub name: String,
     pub server: ServerKind,

@@ -1,4 +1,4 @@
-//! The metrics that a measurement gives. Their names appear in experiment and result files, so they are stable.
+//! Lists the metrics that a measurement gives. Their names appear in experiment and result files, so they are stable.
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,7 @@ pub enum Metric {
     MemoryMib,
     BytesPerConnection,
     StartupMs,
+    OtherLoadPercent,
 }
 
 impl Metric {
@@ -54,6 +55,7 @@ impl Metric {
             Self::MemoryMib => "memory MiB",
             Self::BytesPerConnection => "bytes/connection",
             Self::StartupMs => "start-up ms",
+            Self::OtherLoadPercent => "% CPU of other programs",
         }
     }
 

@@ -1,11 +1,12 @@
 //! Runs an experiment: measures every cell of its matrix several times, on servers that it starts on loopback. It
-//! assumes an otherwise idle host.
+//! records how much CPU time other programs take meanwhile, since the figures assume an otherwise idle host.
 
 pub(super) mod backend;
 mod cpus;
 mod experiment;
 pub(super) mod fixtures;
 pub(super) mod host;
+mod host_load;
 mod job;
 mod journal;
 mod merge;
@@ -25,6 +26,7 @@ use std::time::Duration;
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 
+pub use cpus::count_cores;
 pub use experiment::{Experiment, Overrides};
 use fixtures::Fixtures;
 use host::HostInfo;
@@ -34,6 +36,7 @@ pub use metric::{Metric, Statistic};
 pub use results::{Cell, Comparison, Results, Spread};
 pub use sample::Status;
 use servers::Program;
+pub use servers::ServerKind;
 
 use super::load::RunControl;
 
@@ -41,6 +44,7 @@ use super::load::RunControl;
 pub fn run(experiment: &Experiment, out: &Path, control: &RunControl) -> anyhow::Result<Results> {
     fs::create_dir_all(out).with_context(|| format!("cannot create the folder {}", out.display()))?;
     let host = HostInfo::describe()?;
+    let load_average = host_load::load_average();
     let servers = experiment.comparisons.iter().flat_map(|comparison| &comparison.cells).map(|cell| cell.server);
     let mut programs = BTreeMap::new();
     for server in servers {
@@ -75,7 +79,7 @@ pub fn run(experiment: &Experiment, out: &Path, control: &RunControl) -> anyhow:
         progress.inc(1);
     }
     progress.finish_and_clear();
-    Ok(Results::gather(experiment, host, programs, &jobs))
+    Ok(Results::gather(experiment, host, load_average, programs, &jobs))
 }
 
 fn progress_bar(turns: usize) -> ProgressBar {

@@ -21,13 +21,13 @@ const GROUP: usize = 2;
 const USER_TICKS: usize = 11;
 const SYSTEM_TICKS: usize = 12;
 
-/// A running server, which is killed when it is dropped.
+/// A running server is killed when it is dropped.
 pub struct Server {
     child: Child,
     log: PathBuf,
 }
 
-/// The CPU time that a server has used so far.
+/// A server has used this much CPU time so far.
 pub struct Usage {
     /// The total includes threads that have ended.
     pub seconds: f64,

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::experiment::{self, Experiment, cell_name};
 use super::host::HostInfo;
+use super::host_load::{BUSY_PERCENT, HostLoad};
 use super::job::Job;
 use super::metric::{Metric, Statistic};
 use super::sample::{Sample, Status};
@@ -22,6 +23,7 @@ pub struct Results {
     pub statistic: Statistic,
     pub quick: bool,
     pub host: HostInfo,
+    pub load: HostLoad,
     /// Only the programs that were found are listed.
     pub programs: BTreeMap<ServerKind, Program>,
     pub comparisons: Vec<Comparison>,
@@ -62,16 +64,20 @@ impl Results {
     pub(super) fn gather(
         experiment: &Experiment,
         host: HostInfo,
+        load_average: Option<f64>,
         programs: BTreeMap<ServerKind, Result<Program, String>>,
         jobs: &[Job],
     ) -> Self {
         let cell = |cell| Some(Cell::gather(cell, jobs.iter().find(|job| job.measures(cell))?, experiment.statistic));
-        let comparisons = experiment.comparisons.iter().map(|comparison| Comparison {
-            name: comparison.name.clone(),
-            description: comparison.description.clone(),
-            show: comparison.show.clone(),
-            cells: comparison.cells.iter().filter_map(cell).collect(),
+        let comparisons = experiment.comparisons.iter().map(|comparison| {
+            let mut cells: Vec<Cell> = comparison.cells.iter().filter_map(cell).collect();
+            cells.chunk_by_mut(|a, b| a.row == b.row).for_each(note_unequal_handshakes);
+            let experiment::Comparison { name, description, show, .. } = comparison;
+            Comparison { name: name.clone(), description: description.clone(), show: show.clone(), cells }
         });
+        let samples = jobs.iter().flat_map(|job| &job.samples);
+        let other_load: Vec<f64> =
+            samples.filter_map(|sample| sample.metrics.get(&Metric::OtherLoadPercent).copied()).collect();
         Self {
             format: FORMAT,
             title: experiment.title.clone(),
@@ -79,6 +85,7 @@ impl Results {
             statistic: experiment.statistic,
             quick: experiment.quick,
             host,
+            load: HostLoad::new(load_average, &other_load),
             programs: programs.into_iter().filter_map(|(kind, program)| Some((kind, program.ok()?))).collect(),
             comparisons: comparisons.collect(),
         }
@@ -86,6 +93,19 @@ impl Results {
 
     pub fn count(&self, status: Status) -> usize {
         self.comparisons.iter().flat_map(|comparison| &comparison.cells).filter(|cell| cell.status == status).count()
+    }
+}
+
+/// Servers that get the same list of groups can choose differently, and then they do not do the same work.
+fn note_unequal_handshakes(row: &mut [Cell]) {
+    let negotiated = |cell: &Cell| cell.samples.first()?.negotiated.clone();
+    let Some((first, others)) = row.split_first_mut() else { return };
+    let Some(base) = negotiated(first) else { return };
+    for cell in others.iter_mut().filter(|cell| cell.server != first.server) {
+        // A resumed TLS 1.2 session names no group, so its text is a prefix of the full one.
+        if let Some(own) = negotiated(cell).filter(|own| !own.starts_with(&base) && !base.starts_with(own)) {
+            cell.notes.push(format!("it negotiated {own}, but {} negotiated {base}", first.server.name()));
+        }
     }
 }
 
@@ -107,17 +127,18 @@ impl Cell {
         for (metric, value) in job.samples.iter().flat_map(|sample| &sample.metrics) {
             values.entry(*metric).or_default().push(*value);
         }
+        let metrics: BTreeMap<Metric, Spread> =
+            values.into_iter().map(|(metric, values)| (metric, Spread::of(values, metric, statistic))).collect();
+        let is_busy = metrics.get(&Metric::OtherLoadPercent).is_some_and(|load| load.median >= BUSY_PERCENT);
+        let busy = is_busy.then(|| "the host was busy with other programs".to_owned());
         Self {
             row: cell.row.clone(),
             column: cell.column.clone(),
             server: cell.server,
             settings: cell.settings.clone(),
             status,
-            notes: stop_reason.into_iter().chain(&cell.note).chain(remarks).cloned().collect(),
-            metrics: values
-                .into_iter()
-                .map(|(metric, values)| (metric, Spread::of(values, metric, statistic)))
-                .collect(),
+            notes: stop_reason.into_iter().chain(&cell.note).chain(remarks).cloned().chain(busy).collect(),
+            metrics,
             samples: job.samples.clone(),
         }
     }

@@ -1,5 +1,5 @@
-//! One measurement of a cell, and the status of the cell. Both are stored in result files, so their fields keep their
-//! names.
+//! Defines one measurement of a cell, and the status of the cell. Both are stored in result files, so their fields keep
+//! their names.
 
 use std::collections::BTreeMap;
 
@@ -19,12 +19,14 @@ pub enum Status {
     Failed,
 }
 
-/// One repeat of one cell.
+/// A sample is one repeat of one cell.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Sample {
     pub metrics: BTreeMap<Metric, f64>,
     pub notes: Vec<String>,
     pub negotiated: Option<String>,
+    /// The clients spoke this version of HTTP.
+    pub protocol: Option<String>,
     /// Each of the server's busiest threads had this share of its CPU time.
     pub shard_percent: Vec<f64>,
     /// The steps of a ramp are listed in order of rate.

@@ -1,4 +1,4 @@
-//! The servers that can be measured, and a configuration that is fair to each.
+//! Lists the servers that can be measured, and writes a configuration that is fair to each.
 //!
 //! All get the same certificate, number of workers, CPUs and backend, a long accept queue, session
 //! resumption across workers, and no access log.
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
 use super::merge::merge;
-use super::settings::{Settings, Workload};
+use super::settings::{Mode, Settings, Workload};
 use super::{fixtures, host};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ pub enum ServerKind {
     Hitch,
     Nginx,
     Stunnel,
-    /// HAProxy without TLS: what relaying TCP alone costs.
+    /// This is HAProxy without TLS, which shows what the same work costs without encryption.
     Plain,
 }
 
@@ -38,6 +38,9 @@ impl ServerKind {
     pub fn unsupported_reason(self, settings: &Settings) -> Option<&'static str> {
         if settings.target == Workload::Files && !matches!(self, Self::Ringbolt | Self::Nginx) {
             return Some("it does not serve files");
+        }
+        if settings.mode == Mode::Http && matches!(self, Self::Hitch | Self::Stunnel) {
+            return Some("it has no HTTP mode");
         }
         let reads_folders = matches!(self, Self::Ringbolt | Self::Haproxy | Self::Hitch);
         (settings.certificates.get() > 1 && !reads_folders).then_some("it cannot load a folder of certificates")
@@ -69,7 +72,7 @@ impl Program {
             None if kind == ServerKind::Ringbolt => env::current_exe().ok(),
             None => names.iter().find_map(|name| search(name)),
         };
-        let path = path.ok_or(format!("{} is not installed: install it, or name it under [programs]", kind.name()))?;
+        let path = path.ok_or(format!("{0} is not installed: install it, or pass --program {0}=PATH", kind.name()))?;
         let output = Command::new(&path).arg(flag).stdin(Stdio::null()).output();
         let output = output.map_err(|error| format!("cannot run {}: {error}", path.display()))?;
         let banner = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -106,7 +109,7 @@ fn version_in(banner: &str, kind: ServerKind) -> String {
     own + &library.unwrap_or_default()
 }
 
-/// The inputs from which a server's configuration is written.
+/// A server's configuration is written from these inputs.
 pub struct Setup<'a> {
     pub settings: &'a Settings,
     pub address: SocketAddr,
@@ -124,11 +127,12 @@ impl Setup<'_> {
         let (text, flags): (_, &[&str]) = match kind {
             ServerKind::Ringbolt => (self.ringbolt()?, &["serve", "--config"]),
             ServerKind::Haproxy => {
-                (self.haproxy(&format!("ssl crt \"{}\"", self.certificates.display())), &["-db", "-f"])
+                let alpn = if self.is_http() { "alpn h2,http/1.1" } else { "" };
+                (self.haproxy(&format!("ssl crt \"{}\" {alpn}", self.certificates.display())), &["-db", "-f"])
             }
             ServerKind::Plain => (self.haproxy(""), &["-db", "-f"]),
             ServerKind::Hitch => (self.hitch(), &["--config"]),
-            ServerKind::Nginx => (self.nginx(&program.banner), &["-e", "stderr", "-c"]),
+            ServerKind::Nginx => (self.nginx(program), &["-e", "stderr", "-c"]),
             ServerKind::Stunnel => (self.stunnel(), &[]),
         };
         let config = self.scratch.join(format!("{}.conf", kind.name()));
@@ -142,6 +146,10 @@ impl Setup<'_> {
         let mut listener = Table::new();
         listener.insert("address".into(), self.address.to_string().into());
         listener.insert("certs".into(), Value::try_from([&self.certificates])?);
+        // A relay names no mode, so that releases without that key can be measured too.
+        if self.is_http() {
+            listener.insert("mode".into(), "http".into());
+        }
         match &self.root {
             Some(root) => listener.insert("root".into(), Value::try_from(root)?),
             None => listener.insert("backends".into(), vec![self.backend.to_string()].into()),
@@ -156,11 +164,13 @@ impl Setup<'_> {
     fn haproxy(&self, tls: &str) -> String {
         let Self { address, backend, settings: Settings { shards, .. }, .. } = self;
         let buffers = self.for_bulk("tune.bufsize 262144");
+        // Ringbolt's HTTP mode shares backend connections among clients, and tells the backend who the client is.
+        let mode = if self.is_http() { "http\n http-reuse always\n option forwardfor" } else { "tcp" };
         // By default HAProxy sizes its tables for the descriptor limit, which can be a billion.
         let max_connections = self.descriptor_budget() / 2 - 100;
         format!(
             "global\n nbthread {shards}\n maxconn {max_connections}\n {buffers}\n\
-             defaults\n mode tcp\n timeout connect 5s\n timeout client 10m\n timeout server 10m\n\
+             defaults\n mode {mode}\n timeout connect 5s\n timeout client 10m\n timeout server 10m\n\
              listen main\n bind {address} {tls}\n server origin {backend}\n"
         )
     }
@@ -178,26 +188,33 @@ impl Setup<'_> {
         )
     }
 
-    fn nginx(&self, banner: &str) -> String {
+    fn nginx(&self, Program { banner, version, .. }: &Program) -> String {
         let Self { address, backend, settings: Settings { shards, .. }, .. } = self;
         let pem = self.first_certificate();
         let scratch = self.scratch.display();
+        // nginx 1.25.1 replaced the `http2` parameter of `listen` with a directive.
+        let numbers: Vec<u32> = version.split(['.', ',']).map_while(|number| number.parse().ok()).collect();
+        let http2 = match self.is_http() {
+            true if numbers[..] >= [1, 25, 1][..] => "; http2 on",
+            true => " http2",
+            false => "",
+        };
         let tls = format!(
-            "listen {address} ssl reuseport backlog=4096; ssl_protocols TLSv1.2 TLSv1.3;\n\
+            "listen {address} ssl reuseport backlog=4096{http2}; ssl_protocols TLSv1.2 TLSv1.3;\n\
              ssl_session_cache shared:sessions:10m; ssl_certificate \"{pem}\"; ssl_certificate_key \"{pem}\";"
         );
         let mut preamble = String::from(if is_root() { "user root;\n" } else { "" });
-        let service = if let Some(root) = &self.root {
-            let root = root.display();
-            let buffers = self.for_bulk("output_buffers 1 256k;");
+        let service = if self.root.is_some() || self.is_http() {
             // Ringbolt uses kernel TLS where there is any, and so should nginx.
             let has_ktls = host::kernel_tls_connections().is_some() && banner.contains("OpenSSL 3");
             let ktls = if has_ktls { "ssl_conf_command Options KTLS;" } else { "" };
             let unused = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
             let unused = unused.map(|kind| format!("{kind}_temp_path \"{scratch}/{kind}\";\n")).concat();
             format!(
-                "http {{ access_log off; sendfile on; keepalive_requests 1000000000; keepalive_timeout 10m;\n\
-                 send_timeout 10m; open_file_cache max=1000; {buffers}\n{unused}server {{ {tls} {ktls} root \"{root}\"; }} }}"
+                "http {{ access_log off; keepalive_requests 1000000000; keepalive_timeout 10m; send_timeout 10m;\n\
+                 upstream origin {{ server {backend}; keepalive 1024; keepalive_requests 1000000000; }}\n\
+                 {unused}server {{ {tls} {ktls}\n{} }} }}",
+                self.nginx_content()
             )
         } else {
             if banner.contains("--with-stream=dynamic") {
@@ -216,6 +233,22 @@ impl Setup<'_> {
         )
     }
 
+    fn nginx_content(&self) -> String {
+        if let Some(root) = &self.root {
+            let buffers = self.for_bulk("output_buffers 1 256k;");
+            return format!("root \"{}\"; sendfile on; open_file_cache max=1000; {buffers}", root.display());
+        }
+        // Like the other servers, nginx reuses backend connections here, and writes no body to a file.
+        let buffers = self.for_bulk(
+            "proxy_buffering off; proxy_buffer_size 256k; proxy_buffers 4 256k; client_body_buffer_size 256k;",
+        );
+        format!(
+            "client_max_body_size 0; location / {{ proxy_pass http://origin; proxy_http_version 1.1;\n\
+             proxy_set_header Connection \"\"; proxy_set_header Host $host; proxy_set_header X-Forwarded-For $remote_addr;\n\
+             proxy_request_buffering off; proxy_max_temp_file_size 0; {buffers} }}"
+        )
+    }
+
     /// stunnel starts a thread for each connection, so `shards` sets only its CPUs.
     fn stunnel(&self) -> String {
         let Self { address, backend, .. } = self;
@@ -223,6 +256,10 @@ impl Setup<'_> {
         format!(
             "foreground = yes\nsyslog = no\ndebug = 3\n[main]\naccept = {address}\nconnect = {backend}\ncert = {pem}\n"
         )
+    }
+
+    fn is_http(&self) -> bool {
+        self.settings.mode == Mode::Http
     }
 
     fn first_certificate(&self) -> String {

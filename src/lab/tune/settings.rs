@@ -1,5 +1,5 @@
-//! The settings of one measurement, as the experiment file names them. Other modules assume that `Settings::check` has
-//! passed.
+//! Defines the settings of one measurement, as the experiment file names them. Other modules assume that
+//! `Settings::check` has passed.
 
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use anyhow::{anyhow, ensure};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::config::{Group, Version};
-use crate::lab::load::{self, CipherChoice, Offer, Resume, Size, Trust};
+use crate::lab::load::{self, CipherChoice, HttpVersion, Offer, Resume, Size, Trust};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -23,18 +23,24 @@ pub struct Settings {
     pub clients: Option<NonZeroUsize>,
 
     pub size: Size,
+    pub upload: Size,
     pub keep_alive: bool,
+    pub http: HttpVersion,
+    pub streams: NonZeroUsize,
     pub per_session: NonZeroU64,
     pub resume: Resume,
     pub tls: String,
     pub cipher: String,
+    /// Commas separate the names in this list and the next.
     pub group: String,
+    pub key_shares: String,
     pub hold: usize,
     pub stall: usize,
     /// This many large downloads run beside the measured requests.
     pub bulk: usize,
 
     pub target: Workload,
+    pub mode: Mode,
     pub key: KeyType,
     pub certificates: NonZeroUsize,
     pub shards: NonZeroUsize,
@@ -57,16 +63,21 @@ impl Default for Settings {
             load: None,
             clients: None,
             size: Size(1024),
+            upload: Size(0),
             keep_alive: false,
+            http: HttpVersion::Http1,
+            streams: NonZeroUsize::MIN,
             per_session: NonZeroU64::MIN,
             resume: Resume::Tickets,
             tls: "1.3".into(),
             cipher: "aes128".into(),
             group: "X25519".into(),
+            key_shares: String::new(),
             hold: 0,
             stall: 0,
             bulk: 0,
             target: Workload::Relay,
+            mode: Mode::Relay,
             key: KeyType::P256,
             certificates: NonZeroUsize::MIN,
             shards: NonZeroUsize::MIN,
@@ -93,6 +104,18 @@ impl Settings {
         );
         ensure!(!self.duration.0.is_zero() && !self.timeout.0.is_zero(), "`duration` and `timeout` must be above zero");
         ensure!(self.resume != Resume::Ids || self.tls.parse() == Ok(Version::Tls12), "session ids need tls = \"1.2\"");
+        let is_http2 = self.http == HttpVersion::Http2;
+        ensure!(!is_http2 || self.mode == Mode::Http, "http = \"2\" needs mode = \"http\"");
+        ensure!(
+            self.streams.get() == 1 || (is_http2 && self.keep_alive),
+            "`streams` needs http = \"2\" and `keep_alive`"
+        );
+        ensure!(self.streams.get() <= load::MAX_STREAMS, "`streams` can be at most {}", load::MAX_STREAMS);
+        ensure!(self.upload.0 <= load::MAX_UPLOAD.0, "`upload` can be at most {}", load::MAX_UPLOAD);
+        ensure!(
+            self.upload.0 == 0 || self.target == Workload::Relay,
+            "`upload` needs a backend: remove target = \"files\""
+        );
         self.offer("localhost").map(drop)
     }
 
@@ -100,12 +123,21 @@ impl Settings {
     pub fn offer(&self, host: &str) -> anyhow::Result<(rustls::ClientConfig, rustls::pki_types::ServerName<'static>)> {
         let version: Version = self.tls.parse().map_err(|error| anyhow!("`tls`: {error}"))?;
         let ciphers: CipherChoice = self.cipher.parse().map_err(|error| anyhow!("`cipher`: {error}"))?;
-        let mut groups: Vec<Group> = vec![self.group.parse().map_err(|error| anyhow!("`group`: {error}"))?];
+        let mut groups: Vec<Group> = parse_groups("group", &self.group)?;
+        let key_shares =
+            if self.key_shares.is_empty() { Vec::new() } else { parse_groups("key_shares", &self.key_shares)? };
         // In TLS 1.2 the certificate's curve must be offered too (RFC 8422, section 5.3).
-        if version == Version::Tls12 && self.key == KeyType::P256 && groups != [Group::P256] {
+        if version == Version::Tls12 && self.key == KeyType::P256 && !groups.contains(&Group::P256) {
             groups.push(Group::P256);
         }
-        Offer { versions: &[version], ciphers: &ciphers.0, groups: &groups, trust: Trust::Anyone }.to(host)
+        Offer {
+            versions: &[version],
+            ciphers: &ciphers.0,
+            groups: &groups,
+            key_shares: &key_shares,
+            trust: Trust::Anyone,
+        }
+        .to(host)
     }
 
     pub fn held(&self) -> usize {
@@ -144,6 +176,18 @@ impl Settings {
         let lowered = lowered.or(too_many.map(|clients| format!("used {spare} clients: {clients}")));
         lowered.map(|lowered| format!("{lowered} do not fit in {descriptors} descriptors"))
     }
+}
+
+fn parse_groups(key: &str, list: &str) -> anyhow::Result<Vec<Group>> {
+    list.split(',').map(|name| name.trim().parse().map_err(|error| anyhow!("`{key}`: {error}"))).collect()
+}
+
+/// The mode says whether a server passes bytes on, or reads each request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Relay,
+    Http,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use super::backend::Backend;
 use super::cpus::{self, Layout, Policy};
 use super::fixtures::{self, Fixtures};
 use super::host::{self, HostInfo};
+use super::host_load::CpuTimes;
 use super::metric::Metric;
 use super::process::{Server, Usage};
 use super::sample::Sample;
@@ -48,7 +49,7 @@ struct Trial<'a> {
     started: Instant,
 }
 
-/// The result of one period of load, and what it cost the server.
+/// A measurement is the result of one period of load, with what it cost the server.
 struct Measurement {
     summary: Summary,
     bulk_bytes: u64,
@@ -99,8 +100,11 @@ impl<'a> Trial<'a> {
         sample.metrics.insert(Metric::StartupMs, self.wait_for_first_reply()?.as_secs_f64() * 1e3);
         self.server.confine(&self.layout.server);
         let clients = settings.clients().min(load::CLOSED_CLIENTS);
-        sample.negotiated =
-            load::run(&self.plan, Pace::Closed { clients }, settings.warmup.0, self.control)?.negotiated;
+        let cpu_times = || CpuTimes::read(&self.host.cpus, self.server.usage().seconds);
+        let times_before = cpu_times();
+        let warmup = load::run(&self.plan, Pace::Closed { clients }, settings.warmup.0, self.control)?;
+        sample.negotiated = warmup.negotiated;
+        sample.protocol = warmup.protocol;
         self.server.confine(&self.layout.server);
 
         let memory_before = self.server.memory_bytes(self.host.memory_measure)?;
@@ -109,6 +113,9 @@ impl<'a> Trial<'a> {
         let outcome = self.apply_load(&mut sample);
         ensure!(!self.server.has_ended(), "it ended under load: {}", self.server.log_tail());
         outcome?;
+        if let Some(percent) = cpu_times().other_percent_since(&times_before) {
+            sample.metrics.insert(Metric::OtherLoadPercent, percent);
+        }
         let memory = self.server.memory_bytes(self.host.memory_measure)?;
         let closed = idle.closed() + stalled.closed();
         ensure!(closed == 0, "it closed {closed} of the {} held connections", settings.held());
@@ -179,13 +186,21 @@ impl<'a> Trial<'a> {
         let duration = self.settings.duration.0;
         let control = self.control;
         let downloads = self.settings.bulk;
-        let bulk_plan = Plan { size: Some(BULK_SIZE), keep_alive: true, timeout: STARTUP_TIMEOUT, ..self.plan.clone() };
+        let bulk_plan = Plan {
+            size: Some(BULK_SIZE),
+            upload: Size(0),
+            streams: 1,
+            keep_alive: true,
+            timeout: STARTUP_TIMEOUT,
+            ..self.plan.clone()
+        };
         let offloaded_before = host::kernel_tls_connections().unwrap_or(0);
         let opened = match pace {
             Pace::Closed { clients } if self.plan.keep_alive => clients,
             Pace::Open { clients, .. } if self.plan.keep_alive => clients.min(load::CLOSED_CLIENTS),
             _ => 0,
         };
+        let opened = opened.div_ceil(self.plan.streams);
         let ready = load::connect(&self.plan, opened, control)?;
         let before = self.server.usage();
         let (summary, bulk) = thread::scope(|scope| {
@@ -226,6 +241,9 @@ fn plan(kind: ServerKind, settings: &Settings, address: SocketAddr, threads: usi
         sessions: Default::default(),
         resume: settings.resume,
         keep_alive: settings.keep_alive,
+        http: settings.http,
+        streams: settings.streams.get(),
+        upload: settings.upload,
         size: Some(settings.size),
         timeout: settings.timeout.0,
         threads,
@@ -244,7 +262,7 @@ fn busiest_threads(before: &Usage, after: &Usage, count: usize) -> Vec<f64> {
 impl Measurement {
     fn record(self, sample: &mut Sample, settings: &Settings) {
         let Self { summary, cpu_seconds, shard_percent, .. } = self;
-        let mib = (summary.body_bytes + self.bulk_bytes) as f64 / MIB;
+        let mib = (summary.body_bytes + summary.upload_bytes + self.bulk_bytes) as f64 / MIB;
         let resumed_percent = 100.0 * summary.resumed as f64 / summary.connections as f64;
         let several_shards = shard_percent.len() > 1;
         let figures = [
