@@ -147,6 +147,17 @@ fn a_program_on_the_command_line_replaces_the_one_in_the_file() {
 }
 
 #[test]
+fn an_nginx_without_the_needed_module_is_unsupported() {
+    let lab = Lab::new("[[comparison]]\nname = 'a'\nservers = ['nginx']\nvary.mode = ['relay', 'http']\n");
+    // The version banner of `true` names no module.
+    assert!(lab.tune().args(["--program", "nginx=/bin/true"]).output().unwrap().status.success());
+    let cells = lab.cells(0);
+    for (cell, module) in [(&cells[0], "stream_ssl_module"), (&cells[1], "http_v2_module")] {
+        assert!(cell["status"] == "unsupported" && cell["notes"].to_string().contains(module), "{cell}");
+    }
+}
+
+#[test]
 fn a_busy_host_is_flagged() {
     let lab = Lab::new("[[comparison]]\nname = 'a'\nmethod = 'memory'\nhold = 1\nduration = '1s'\n");
     // The experiment inherits this thread's one CPU, which the loop below keeps busy.
@@ -276,7 +287,8 @@ fn every_peer_runs_and_resumes() {
 fn the_peers_have_an_http_mode() {
     let lab = Lab::new(
         "[[comparison]]\nname = 'a'\nservers = ['haproxy', 'nginx', 'plain', 'hitch']\nmode = 'http'\n\
-         keep_alive = true\nupload = '2MiB'\ntimeout = '1m'\nvary = { http = ['1.1', '2'], large_buffers = [false, true] }\n\
+         keep_alive = true\nupload = '2MiB'\ntimeout = '1m'\n\
+         vary = { http = ['1.1', '2'], large_buffers = [false, true] }\n\
          [[comparison]]\nname = 'b'\nservers = ['nginx']\nmode = 'http'\nhttp = '2'\ntarget = 'files'\n",
     );
     let output = lab.tune().output().unwrap();
@@ -289,6 +301,18 @@ fn the_peers_have_an_http_mode() {
             assert_eq!(value(cell, "lost_percent"), 0.0, "{cell}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs haproxy"]
+fn a_server_that_chooses_another_group_gets_a_note() {
+    let lab = Lab::new(
+        "[[comparison]]\nname = 'a'\nservers = ['ringbolt', 'haproxy']\ngroup = 'X25519,P-384'\n\
+         vary.ringbolt.listener.groups = [['X25519'], ['P-384']]\n",
+    );
+    assert!(lab.tune().output().unwrap().status.success());
+    let has_note = |cell: &Value| cell["notes"].to_string().contains("but ringbolt negotiated");
+    assert_eq!(lab.cells(0).iter().map(has_note).collect::<Vec<_>>(), [false, false, false, true]);
 }
 
 fn value(cell: &Value, metric: &str) -> f64 {

@@ -1,5 +1,5 @@
-//! Says why a request failed. Callers decide on the variant. Its text is a key of `failures` in the JSON output, so it is
-//! stable.
+//! Says why a request failed. Callers decide on the variant. Its text is a key of `failures` in the JSON output, so
+//! it is stable.
 
 use std::{fmt, io};
 

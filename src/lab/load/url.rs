@@ -94,7 +94,8 @@ mod tests {
         #[test]
         fn no_url_adds_a_line_to_the_request(text in r"https://[a1:/\[\]?#é \n]{0,8}") {
             if let Ok(uri) = parse(&text) {
-                prop_assert_eq!(http1_head(&with_size(&uri, None), Size(0), true).iter().filter(|byte| **byte == b'\n').count(), 3);
+                let head = http1_head(&with_size(&uri, None), Size(0), true);
+                prop_assert_eq!(head.iter().filter(|byte| **byte == b'\n').count(), 3);
             }
         }
     }

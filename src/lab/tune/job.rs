@@ -31,11 +31,12 @@ pub fn list_jobs<'a>(
                 existing.repeats = existing.repeats.max(comparison.repeats);
                 continue;
             }
-            let (samples, stop_reason) = match (&programs[&cell.server], cell.server.unsupported_reason(&cell.settings))
-            {
-                (Err(why), _) => (Vec::new(), Some((Status::Missing, why.clone()))),
-                (_, Some(why)) => (Vec::new(), Some((Status::Unsupported, why.to_owned()))),
-                (Ok(program), None) => (journal.samples(cell.server, program, &cell.settings), None),
+            let (samples, stop_reason) = match &programs[&cell.server] {
+                Err(why) => (Vec::new(), Some((Status::Missing, why.clone()))),
+                Ok(program) => match cell.server.unsupported_reason(program, &cell.settings) {
+                    Some(why) => (Vec::new(), Some((Status::Unsupported, why.to_owned()))),
+                    None => (journal.samples(cell.server, program, &cell.settings), None),
+                },
             };
             let name = format!("{}: {}", comparison.name, experiment::cell_name(&cell.row, &cell.column));
             let server = cell.server;

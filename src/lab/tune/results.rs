@@ -102,8 +102,7 @@ fn note_unequal_handshakes(row: &mut [Cell]) {
     let Some((first, others)) = row.split_first_mut() else { return };
     let Some(base) = negotiated(first) else { return };
     for cell in others.iter_mut().filter(|cell| cell.server != first.server) {
-        // A resumed TLS 1.2 session names no group, so its text is a prefix of the full one.
-        if let Some(own) = negotiated(cell).filter(|own| !own.starts_with(&base) && !base.starts_with(own)) {
+        if let Some(own) = negotiated(cell).filter(|own| *own != base) {
             cell.notes.push(format!("it negotiated {own}, but {} negotiated {base}", first.server.name()));
         }
     }

@@ -35,12 +35,20 @@ impl ServerKind {
     }
 
     /// Returns the reason why this server cannot run with these settings, if there is one.
-    pub fn unsupported_reason(self, settings: &Settings) -> Option<&'static str> {
+    pub fn unsupported_reason(self, program: &Program, settings: &Settings) -> Option<&'static str> {
         if settings.target == Workload::Files && !matches!(self, Self::Ringbolt | Self::Nginx) {
             return Some("it does not serve files");
         }
         if settings.mode == Mode::Http && matches!(self, Self::Hitch | Self::Stunnel) {
             return Some("it has no HTTP mode");
+        }
+        let lacks = |module| self == Self::Nginx && !program.banner.contains(module);
+        match (settings.mode, settings.target) {
+            (Mode::Http, _) if lacks("--with-http_v2_module") => return Some("it was built without http_v2_module"),
+            (Mode::Relay, Workload::Relay) if lacks("--with-stream_ssl_module") => {
+                return Some("it was built without stream_ssl_module, so it cannot relay");
+            }
+            _ => {}
         }
         let reads_folders = matches!(self, Self::Ringbolt | Self::Haproxy | Self::Hitch);
         (settings.certificates.get() > 1 && !reads_folders).then_some("it cannot load a folder of certificates")
@@ -218,9 +226,11 @@ impl Setup<'_> {
             )
         } else {
             if banner.contains("--with-stream=dynamic") {
-                let modules = banner.split(' ').find_map(|flag| flag.strip_prefix("--modules-path="));
-                preamble
-                    .insert_str(0, &format!("load_module {}/ngx_stream_module.so;\n", modules.unwrap_or("modules")));
+                // The path is given in full, because a build that was moved to another prefix cannot resolve it.
+                let option = |name| banner.split_whitespace().find_map(|flag| flag.strip_prefix(name));
+                let prefix = Path::new(option("--prefix=").unwrap_or_default());
+                let module = prefix.join(option("--modules-path=").unwrap_or("modules")).join("ngx_stream_module.so");
+                preamble.insert_str(0, &format!("load_module {};\n", module.display()));
             }
             let buffers = self.for_bulk("proxy_buffer_size 256k;");
             format!("stream {{ server {{ {tls} proxy_pass {backend}; {buffers} }} }}")
@@ -244,7 +254,8 @@ impl Setup<'_> {
         );
         format!(
             "client_max_body_size 0; location / {{ proxy_pass http://origin; proxy_http_version 1.1;\n\
-             proxy_set_header Connection \"\"; proxy_set_header Host $host; proxy_set_header X-Forwarded-For $remote_addr;\n\
+             proxy_set_header Connection \"\"; proxy_set_header Host $host;\n\
+             proxy_set_header X-Forwarded-For $remote_addr;\n\
              proxy_request_buffering off; proxy_max_temp_file_size 0; {buffers} }}"
         )
     }

@@ -102,9 +102,12 @@ impl<'a> Trial<'a> {
         let clients = settings.clients().min(load::CLOSED_CLIENTS);
         let cpu_times = || CpuTimes::read(&self.host.cpus, self.server.usage().seconds);
         let times_before = cpu_times();
-        let warmup = load::run(&self.plan, Pace::Closed { clients }, settings.warmup.0, self.control)?;
-        sample.negotiated = warmup.negotiated;
-        sample.protocol = warmup.protocol;
+        // One full handshake shows what the server chooses, however short the warm-up is.
+        let first =
+            load::run(&self.plan, Pace::Open { rate: 1.0, clients: 1 }, Duration::from_millis(1), self.control)?;
+        sample.negotiated = first.negotiated;
+        sample.protocol = first.protocol;
+        load::run(&self.plan, Pace::Closed { clients }, settings.warmup.0, self.control)?;
         self.server.confine(&self.layout.server);
 
         let memory_before = self.server.memory_bytes(self.host.memory_measure)?;
