@@ -53,7 +53,11 @@ impl Framing {
 
     pub fn write_field(self, out: &mut Vec<u8>) {
         match self {
-            Self::Length(length) => drop(write!(out, "Content-Length: {length}\r\n")),
+            Self::Length(length) => {
+                for part in ["Content-Length: ", itoa::Buffer::new().format(length), "\r\n"] {
+                    out.extend_from_slice(part.as_bytes());
+                }
+            }
             Self::Chunked => out.extend_from_slice(b"Transfer-Encoding: chunked\r\n"),
             Self::None | Self::UntilClose => {}
         }

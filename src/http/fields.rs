@@ -1,5 +1,6 @@
 //! The header or trailer fields of a message, in their order and with the case of their names.
 
+use std::collections::BTreeSet;
 use std::io::Write as _;
 
 /// The limit on a request's head, and on trailers.
@@ -187,7 +188,7 @@ impl Fields {
     /// Removes the fields that concern one connection, with those that `Connection` names (RFC 9110, section 7.6.1).
     pub fn remove_hop_by_hop(&mut self) {
         let is_usual = |item: &&[u8]| item.eq_ignore_ascii_case(b"keep-alive") || item.eq_ignore_ascii_case(b"close");
-        let named: ahash::HashSet<Vec<u8>> =
+        let named: BTreeSet<Vec<u8>> =
             self.list(Kind::Connection).filter(|item| !is_usual(item)).map(<[u8]>::to_ascii_lowercase).collect();
         self.retain(|field| {
             !field.kind.is_hop_by_hop() && (named.is_empty() || !named.contains(&field.name.to_ascii_lowercase()))

@@ -1,7 +1,5 @@
 //! Rewrites a message for its next hop (RFC 9110, section 7.6).
 
-use std::net::IpAddr;
-
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::fields::{Fields, Kind};
@@ -16,7 +14,8 @@ const IN_NAME: &AsciiSet = &CONTROLS.add(b'%').add(b',');
 
 /// What we know of a request's client.
 pub struct Origin<'a> {
-    pub address: IpAddr,
+    /// This is its IP address as text.
+    pub address: &'a str,
     pub is_tls: bool,
     /// Whether it is a proxy whose own claims about its client are passed on.
     pub is_trusted: bool,
@@ -36,14 +35,17 @@ pub fn prepare_request(request: &mut Request, origin: &Origin<'_>, rules: &Field
     let is = |field: &super::fields::Field<'_>, name: &str| field.name.eq_ignore_ascii_case(name.as_bytes());
     let has = |fields: &Fields, name| origin.is_trusted && fields.iter().any(|field| is(&field, name));
     if has(fields, FOR) {
-        let own = origin.address.to_string();
-        let chain: Vec<&[u8]> =
-            fields.iter().filter(|field| is(field, FOR)).map(|field| field.value).chain([own.as_bytes()]).collect();
+        let chain: Vec<&[u8]> = fields
+            .iter()
+            .filter(|field| is(field, FOR))
+            .map(|field| field.value)
+            .chain([origin.address.as_bytes()])
+            .collect();
         let chain = chain.join(&b", "[..]);
         fields.retain(|field| !is(&field, FOR));
         fields.push(FOR, chain);
     } else {
-        fields.push_display(FOR, origin.address);
+        fields.push(FOR, origin.address);
     }
     if !has(fields, PROTO) {
         fields.push(PROTO, if origin.is_tls { "https" } else { "http" });

@@ -14,7 +14,7 @@ fn forwarded(head: &str, is_trusted: bool) -> String {
     let mut rules = Fields::default();
     rules.push("X-Tenant", "blue");
     rules.push("X-Gone", "");
-    let origin = Origin { address: [10, 0, 0, 1].into(), is_tls: true, is_trusted, certificate_name: Some("a\r\nb") };
+    let origin = Origin { address: "10.0.0.1", is_tls: true, is_trusted, certificate_name: Some("a\r\nb") };
     forward::prepare_request(&mut request, &origin, &rules);
     let mut out = Vec::new();
     request.write_head(&mut out);

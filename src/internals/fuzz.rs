@@ -131,7 +131,7 @@ pub fn http(bytes: &[u8]) {
 pub fn http_proxy(bytes: &[u8]) {
     let mut head = Vec::new();
     let (framing, length) = if let Ok(Some((mut request, length))) = Request::parse(bytes) {
-        let origin = Origin { address: [0; 4].into(), is_tls: true, is_trusted: true, certificate_name: None };
+        let origin = Origin { address: "0.0.0.0", is_tls: true, is_trusted: true, certificate_name: None };
         forward::prepare_request(&mut request, &origin, &Fields::default());
         request.write_head(&mut head);
         let _ = crate::http::path::readings(request.path());

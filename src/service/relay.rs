@@ -31,6 +31,7 @@ pub async fn connect(
         upstream,
         client: connection.client.get().ip(),
         header: &peer.outgoing_header(connection, upstream, true, || peer.destination(connection, &client.socket)),
+        has_data: !client.buffered().is_empty(),
         protocol: peer.protocol.as_deref(),
         deadline: &connection.deadline,
         timeout: connection.settings.timeouts.connect,

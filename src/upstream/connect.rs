@@ -53,6 +53,8 @@ pub struct Dial<'a> {
     pub client: IpAddr,
     /// The PROXY header to send first, if any.
     pub header: &'a [u8],
+    /// Whether the caller has bytes to send as soon as it is connected.
+    pub has_data: bool,
     /// The protocol to agree on with a TLS backend.
     pub protocol: Option<&'a [u8]>,
     /// Each try is given `timeout` on this.
@@ -161,7 +163,8 @@ impl Connector {
 
     /// `phase` says how far it has got, also if it is cut short by the deadline.
     async fn try_backend(&self, pick: &Pick, dial: &Dial<'_>, phase: &Cell<FailureKind>) -> Result<Stream, TryError> {
-        let socket = self.open(pick.lease.endpoint()).await?;
+        let speaks_first = dial.has_data || !dial.header.is_empty() || dial.upstream.tls.is_some();
+        let socket = self.open(pick.lease.endpoint(), speaks_first).await?;
         socket.write(dial.header);
         let Some((config, peer)) = dial.upstream.tls.as_deref().zip(pick.tls.as_deref()) else {
             return Ok(Stream::plain(socket, Vec::new()));
@@ -221,13 +224,17 @@ impl Connector {
         }
     }
 
-    async fn open(&self, endpoint: &Arc<Endpoint>) -> Result<Socket, Errno> {
+    async fn open(&self, endpoint: &Arc<Endpoint>, speaks_first: bool) -> Result<Socket, Errno> {
         let address = &endpoint.address;
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let descriptor =
             rustix::net::socket_with(AddressFamily::from_raw(address.family()), SocketType::STREAM, flags, None)?;
         if !address.is_unix() {
             sockopt::set_tcp_nodelay(&descriptor, true)?;
+            if speaks_first {
+                // The last ACK of TCP's handshake then leaves with the first bytes, which saves a packet.
+                sockopt::set_tcp_quickack(&descriptor, false)?;
+            }
             let socket = Socket::new(descriptor);
             // If the process dies, the backend must not take half an upload for all of it. A clean close undoes this.
             socket.reset();

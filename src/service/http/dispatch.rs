@@ -70,7 +70,7 @@ async fn handle<'a, C: Client>(
         Handler::Proxy(upstream) => {
             let address = exchange.connection.client.get().ip();
             let origin = Origin {
-                address,
+                address: exchange.session.client_ip.get_or_init(|| address.to_string().into()),
                 is_tls: exchange.connection.negotiated.get().is_some(),
                 is_trusted: frontend.is_some_and(|frontend| {
                     frontend.trusted_forwarders.iter().any(|network| network.contains(&address))

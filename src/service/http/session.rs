@@ -22,6 +22,8 @@ pub struct Session {
     pub certificate_name: Option<String>,
     pub peer: PeerInfo,
     pub destination: SocketAddr,
+    /// The client's address is kept as text, since formatting it takes 1% of a small request.
+    pub(super) client_ip: OnceCell<Box<str>>,
     /// Whether the client has used a login scheme that authenticates a backend connection instead of a request.
     pub(super) has_connection_login: Cell<bool>,
     /// Connections with this client's PROXY header or login serve no other. The second list's headers name its certificate.
@@ -37,6 +39,7 @@ impl Session {
             certificate_name: peer.certificate.as_ref().and_then(client_auth::client_name),
             destination: peer.destination(connection, socket),
             peer,
+            client_ip: OnceCell::new(),
             has_connection_login: Cell::new(false),
             own_backends: OnceCell::new(),
         })
@@ -60,6 +63,7 @@ impl Session {
             // The destination stands for the addresses of the PROXY header.
             peer: PeerInfo { ends: None, proxy_header: state.proxy_header, protocol: state.protocol, certificate },
             destination: state.destination,
+            client_ip: OnceCell::new(),
             has_connection_login: state.has_connection_login.into(),
             own_backends: OnceCell::new(),
         })

@@ -166,6 +166,7 @@ async fn connect<C: Client>(
         upstream,
         client: connection.client.get().ip(),
         header: &session.peer.outgoing_header(connection, upstream, exchange.has_own_policy, || session.destination),
+        has_data: true,
         protocol: Some(b"http/1.1"),
         deadline: exchange.deadline,
         timeout: connection.settings.timeouts.connect,
