@@ -62,16 +62,18 @@ impl Download {
     pub async fn send<C: Client>(&mut self, exchange: &mut Exchange<'_, C>) -> Result<Served, Outcome> {
         loop {
             let left = self.left.end - self.left.start;
+            // What `sendfile` cannot send stays in the file, so there is no need to ask the socket how much room it has.
+            let uses_kernel = is_offloaded(exchange);
             let space = poll_fn(|context| match exchange.client.must_pause(context) {
                 true => Poll::Ready(Ok(None)),
+                false if uses_kernel => exchange.poll_space(context, 0).map_ok(|_| Some(MAX_BATCH)),
                 false => exchange.poll_space(context, left).map_ok(Some),
             });
             let Some(space) = space.await? else { return exchange.client.flush().map(|()| Served::Paused) };
             let count = left.min(space as u64) as usize;
             // The last byte is always copied, so that the file can be checked between reading and sending it.
             let before_last = count.min(left as usize - 1);
-            let sent = if before_last > 0 && exchange.client.direct().is_some_and(|client| client.is_output_offloaded())
-            {
+            let sent = if before_last > 0 && is_offloaded(exchange) {
                 self.send_by_kernel(exchange, before_last).await?
             } else {
                 Some(self.copy(exchange, count).await?)
@@ -209,6 +211,10 @@ impl Download {
             .map_err(disk_interrupted)?
             .map_err(|_| file_failed("the disk is not keeping up"))
     }
+}
+
+fn is_offloaded<C: Client>(exchange: &mut Exchange<'_, C>) -> bool {
+    exchange.client.direct().is_some_and(|client| client.is_output_offloaded())
 }
 
 /// Reads only what is in memory.
