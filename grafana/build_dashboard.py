@@ -10,6 +10,7 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as style
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+from grafana_foundation_sdk.models.table import Options as TableOptions
 
 OUTPUT = Path(__file__).parent / "dashboards" / "ringbolt.json"
 SOURCE = style.DataSourceRef(type_val="prometheus", uid="${datasource}")
@@ -668,7 +669,12 @@ def build() -> model.Dashboard:
         board.with_row(dashboard.Row(title).id(place * 100))
         for index, panel in enumerate(panels, 1):
             board.with_panel(panel.id(place * 100 + index).datasource(SOURCE))
-    return board.build()
+    built = board.build()
+    # The SDK gives every table a `footer` option, which Grafana 12.2 has dropped from its schema.
+    for placed in built.panels or []:
+        if isinstance(placed, model.Panel) and isinstance(placed.options, TableOptions):
+            placed.options.footer = None
+    return built
 
 
 def main() -> int:
