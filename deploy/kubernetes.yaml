@@ -10,6 +10,7 @@ data:
   ringbolt.toml: |
     [admin]
     listen = "0.0.0.0:9464"
+    socket = "/run/ringbolt/control.sock"
 
     [timeouts]
     # A stopping pod goes on accepting until every balancer has dropped it.
@@ -95,7 +96,10 @@ spec:
             - { name: config, mountPath: /etc/ringbolt/config, readOnly: true }
             - { name: certs, mountPath: /etc/ringbolt/certs, readOnly: true }
             - { name: tickets, mountPath: /etc/ringbolt/tickets, readOnly: true }
+            - { name: run, mountPath: /run/ringbolt }
       volumes:
+        - name: run
+          emptyDir: {}
         - name: config
           configMap: { name: ringbolt }
         # 288 is mode 0440.
