@@ -1,5 +1,6 @@
 //! The files in deploy/, and the package that scripts/deb makes of them.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -11,6 +12,8 @@ const EXAMPLE: &str = include_str!("../deploy/ringbolt.toml");
 const SERVICE: &str = include_str!("../deploy/ringbolt.service");
 const SOCKET: &str = include_str!("../deploy/ringbolt.socket");
 const MANIFEST: &str = include_str!("../deploy/kubernetes.yaml");
+const DOCKERFILE: &str = include_str!("../deploy/Dockerfile");
+const MANUAL: &str = include_str!("../docs/deploying.md");
 const SECCOMP: &str = include_str!("../deploy/seccomp.json");
 
 /// What sandboxes commonly block, and the server cannot do without.
@@ -43,6 +46,21 @@ fn the_example_passes_check_with_its_suggestions_taken() {
 #[test]
 fn the_manifests_configuration_passes_check() {
     check(&manifest_config());
+}
+
+#[test]
+fn the_manuals_configuration_for_the_image_passes_check() {
+    check(manual_config());
+}
+
+#[test]
+fn the_image_is_built_from_files_that_reach_the_build() {
+    let allowed: Vec<_> = include_str!("../.dockerignore").lines().filter_map(|line| line.strip_prefix('!')).collect();
+    let scripts: Vec<_> = DOCKERFILE.split_whitespace().filter(|word| word.starts_with("scripts/")).collect();
+    assert!(scripts.contains(&"scripts/notices"), "the image has no third-party notices");
+    for script in scripts {
+        assert!(allowed.contains(&script), ".dockerignore leaves {script} out");
+    }
 }
 
 #[test]
@@ -106,7 +124,7 @@ fn the_unit_allows_the_calls_that_the_server_makes() {
 }
 
 #[test]
-#[ignore = "needs dpkg-dev"]
+#[ignore = "needs dpkg-dev and jq"]
 fn the_package_holds_the_program_and_its_files() {
     let folder = tempfile::tempdir().unwrap();
     run(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/deb"))
@@ -130,11 +148,56 @@ fn the_package_holds_the_program_and_its_files() {
         ("usr/lib/systemd/system/ringbolt.socket", SOCKET),
         ("usr/share/bash-completion/completions/ringbolt", "--config"),
         ("usr/share/doc/ringbolt/LICENSE-MIT", "The Ringbolt authors"),
+        ("usr/share/doc/ringbolt/THIRD-PARTY-NOTICES", "\nCrate: rustls "),
+        ("usr/share/doc/ringbolt/copyright", "THIRD-PARTY-NOTICES"),
         ("usr/share/fish/vendor_completions.d/ringbolt.fish", "complete -c ringbolt"),
         ("usr/share/zsh/vendor-completions/_ringbolt", "#compdef ringbolt"),
     ] {
         assert!(fs::read_to_string(root.join(path)).expect(path).contains(text), "{path} lacks {text:?}");
     }
+}
+
+#[test]
+#[ignore = "needs jq"]
+fn the_notices_cover_the_linked_crates_and_their_c_libraries() {
+    let folder = tempfile::tempdir().unwrap();
+    run(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/notices")).arg(folder.path()));
+    let notices = fs::read_to_string(folder.path().join("THIRD-PARTY-NOTICES")).unwrap();
+    let entries: Vec<_> = notices.split("\nCrate: ").skip(1).collect();
+    let entry = |start: &str| entries.iter().find(|entry| entry.starts_with(start));
+
+    let listed: BTreeSet<_> = entries.iter().map(|entry| entry.lines().next().unwrap().replace(' ', "-")).collect();
+    let linked = crates_named_in_the_program();
+    assert!(linked.len() > 100, "{linked:?}");
+    assert_eq!(linked.difference(&listed).collect::<Vec<_>>(), Vec::<&String>::new(), "linked, but without a notice");
+    // These only build or test the program, or are not third-party code.
+    for name in ["cc ", "proptest ", "serde_derive ", "ringbolt "] {
+        assert!(entry(name).is_none(), "{name}is listed");
+    }
+    for entry in &entries {
+        assert!(entry.contains("\n--- "), "no licence text for {entry}");
+    }
+    for (name, text) in [
+        ("aws-lc-sys ", "Amazon.com"),
+        ("aws-lc-sys ", "The OpenSSL Project"),
+        ("aws-lc-sys ", "fiat-crypto"),
+        ("libmimalloc-sys ", "Microsoft Corporation, Daan Leijen"),
+        ("ring ", "Brian Smith"),
+        // The MPL asks that users are told where the source is.
+        ("bitmaps ", "\nSource: https://"),
+    ] {
+        assert!(entry(name).expect(name).contains(text), "the entry for {name}lacks {text:?}");
+    }
+    assert!(notices.contains("The standard library of rustc"));
+}
+
+/// Each `NAME-VERSION` in the source paths of the program's panic messages and debug information.
+/// This shows what is linked without asking Cargo, as the notices do.
+fn crates_named_in_the_program() -> BTreeSet<String> {
+    let mut grep = Command::new("grep");
+    let paths =
+        run(grep.env("LC_ALL", "C").args(["-aoE", r"/registry/src/[[:alnum:]._-]+/[[:alnum:].+_-]+/", RINGBOLT]));
+    paths.lines().map(|path| path.split('/').nth(4).unwrap().to_owned()).collect()
 }
 
 /// Runs `ringbolt check` with a scratch folder in the place of /etc/ringbolt, and a certificate and ticket keys in it.
@@ -164,6 +227,11 @@ fn check(config: &str) {
 fn manifest_config() -> String {
     let (_, block) = MANIFEST.split_once("ringbolt.toml: |\n").unwrap();
     block.split_once("---\n").unwrap().0.to_owned()
+}
+
+fn manual_config() -> &'static str {
+    let (_, block) = MANUAL.split_once("```toml\n").unwrap();
+    block.split_once("```").unwrap().0
 }
 
 /// The rest of the first line that starts with `key`.
