@@ -557,7 +557,19 @@ def shards() -> list[Panel]:
             f"ringbolt_build_info{{{PROCESS}}}",
             "uptime",
             empty="No instances",
-        ).span(24),
+        ).span(16),
+        graph(
+            "Upgrades",
+            "Old processes that still run after an upgrade, and the connections that they are finishing. Both should "
+            "fall to zero. Moved connections are those that the serving processes have taken over from old ones.",
+            "short",
+            {
+                "old processes": f"sum(ringbolt_old_processes{{{PROCESS}}})",
+                "draining connections": f"sum(ringbolt_connections_draining{{{PROCESS}}})",
+                # A new process may take its connections over before its first scrape, and a rate would miss them.
+                "moved connections": f"sum(ringbolt_connections_moved_total{{{PROCESS}}})",
+            },
+        ),
     ]
 
 
