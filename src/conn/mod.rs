@@ -79,3 +79,18 @@ async fn open(
     };
     Ok((client, handler))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn future_size<'a, F>(_: impl FnOnce(&'a Connection, Origin) -> F) -> usize {
+        size_of::<F>()
+    }
+
+    #[test]
+    fn an_idle_connection_holds_a_small_task() {
+        let size = future_size(run);
+        assert!(size <= 704, "the task takes {size} bytes: box the step that has grown");
+    }
+}

@@ -130,7 +130,11 @@ impl Listener {
         let connections = (0..count).map(|_| self.receive_connection()).collect::<io::Result<Vec<_>>>()?;
         channel::send(&self.channel, &connections.iter().map(Option::is_some).collect::<Vec<_>>(), &[])?;
         // The old process may have given the connections up already, so this outwaits a slow one.
-        while !self.has_message()? && !self.shared.must_stop.load(Ordering::Relaxed) {}
+        while !self.shared.must_stop.load(Ordering::Relaxed) {
+            if self.has_message()? {
+                break;
+            }
+        }
         channel::receive::<Commit>(&self.channel)?;
         for connection in connections.into_iter().flatten() {
             let shards = &self.shared.status.shards;
