@@ -44,24 +44,24 @@ pub async fn run<'a>(
 
     let result = async {
         let reader = hello::read(connection, &socket, &mut received).await?;
-        let offer = reader.hello().map_err(|_| hello::malformed_hello(&socket))?;
-        let name = offer.name().map(|name| &**connection.name.get_or_init(|| name));
-        if let Some((pending, name)) = frontend.challenges.as_ref().zip(name)
-            && offer.protocols().eq([TLS_ALPN_PROTOCOL])
-            && pending.has(name)
+        let hello = reader.hello().map_err(|_| hello::malformed_hello(&socket))?;
+        let name = hello.name().map(|name| &**connection.name.get_or_init(|| name));
+        if let Some((acme, name)) = frontend.challenges.as_ref().zip(name)
+            && hello.protocols().eq([TLS_ALPN_PROTOCOL])
+            && acme.has(name)
         {
-            let answer = challenges::tls_answer(connection, pending, name).await;
+            let answer = challenges::tls_answer(connection, acme, name).await;
             let Some(config) = answer.and_then(|answer| server::challenge_config(answer).ok()) else {
                 socket.write(&UNRECOGNIZED_NAME_ALERT);
                 return Err(Outcome::because(Reason::UnknownName, "no ACME challenge is pending for it"));
             };
             let runner =
-                StepRunner { connection, limiter, config, groups: [None; 2], signing_lane: None, dialled: None };
-            negotiate(&runner, &socket, &mut received, &offer, peer).await?;
+                StepRunner { connection, limiter, config, groups: [None; 2], signing_lane: None, destination_ip: None };
+            negotiate(&runner, &socket, &mut received, &hello, peer).await?;
             // The handshake is the whole answer, so this connection never reaches a service.
             return Err(Reason::Completed.into());
         }
-        let (service, only_http1) = hello::choose_service(frontend, name, &offer);
+        let (service, only_http1) = hello::choose_service(frontend, name, &hello);
         if matches!(service.target, Target::Passthrough(_)) {
             return Ok((None, service));
         }
@@ -78,12 +78,12 @@ pub async fn run<'a>(
             connection,
             limiter,
             config,
-            groups: groups::choose(&tls.groups, &offer),
+            groups: groups::choose(&tls.groups, &hello),
             signing_lane: tls.signing_lane,
-            dialled: (name.is_none() && tls.certificates.has_addresses())
+            destination_ip: (name.is_none() && tls.certificates.has_addresses())
                 .then(|| peer.destination(connection, &socket).ip().to_canonical()),
         };
-        Ok((Some(negotiate(&runner, &socket, &mut received, &offer, peer).await?), service))
+        Ok((Some(negotiate(&runner, &socket, &mut received, &hello, peer).await?), service))
     };
     match result.await {
         Ok((Some(established), service)) => Ok((Stream::with_tls(socket, established), service)),
@@ -99,7 +99,7 @@ pub async fn run<'a>(
 
 fn without_tls(socket: Socket, received: Vec<u8>) -> Stream {
     // Only a reset can tell this client that a dying process has cut its stream off.
-    socket.reset();
+    socket.reset_on_close();
     Stream::plain(socket, received)
 }
 
@@ -108,7 +108,7 @@ async fn negotiate(
     runner: &StepRunner<'_>,
     socket: &Socket,
     received: &mut Vec<u8>,
-    offer: &ClientHello<'_>,
+    hello: &ClientHello<'_>,
     peer: &mut PeerInfo,
 ) -> Result<Established, Outcome> {
     let connection = runner.connection;
@@ -117,7 +117,7 @@ async fn negotiate(
         buffers::release(received);
         if let Err(error) = step.result {
             socket.write(&step.reply);
-            return Err(explain(&error, &step.handshake.context, offer));
+            return Err(explain(&error, &step.handshake.context, hello));
         }
         if let Some(negotiated) = step.handshake.negotiated().filter(|_| !step.handshake.is_handshaking()) {
             return finish(connection, socket, step, negotiated, peer);
@@ -138,11 +138,11 @@ async fn negotiate(
 fn finish(
     connection: &Connection,
     socket: &Socket,
-    step: Step,
+    step: StepResult,
     negotiated: Negotiated,
     peer: &mut PeerInfo,
 ) -> Result<Established, Outcome> {
-    let Step { handshake, mut reply, .. } = step;
+    let StepResult { handshake, mut reply, .. } = step;
     let is_tls13 = negotiated.cipher.version == Version::Tls13;
     if (is_tls13 || reply.is_empty()) && !handshake.has_received_more() {
         // Nothing is sent now, and a client without TCP_NODELAY holds its request until its Finished is acknowledged.
@@ -180,13 +180,13 @@ fn finish(
 }
 
 /// A handshake after it has worked through some received bytes, with what must be sent in answer.
-struct Step {
+struct StepResult {
     handshake: Box<Handshake>,
     reply: Vec<u8>,
     result: Result<(), TlsError>,
 }
 
-impl Step {
+impl StepResult {
     fn run(mut handshake: Box<Handshake>, received: &[u8], must_not_block: bool) -> Self {
         let mut reply = buffers::spare();
         handshake.context.must_not_block = must_not_block;
@@ -203,12 +203,12 @@ struct StepRunner<'a> {
     groups: [Option<Group>; 2],
     /// This is set if any of the service's keys is slow.
     signing_lane: Option<u64>,
-    dialled: Option<IpAddr>,
+    destination_ip: Option<IpAddr>,
 }
 
 impl StepRunner<'_> {
     /// The hello is tried on the shard first, since a resumption or a fast key needs no worker.
-    async fn first_step(&self, hello: &[u8]) -> Result<Step, Outcome> {
+    async fn first_step(&self, hello: &[u8]) -> Result<StepResult, Outcome> {
         self.connection.deadline.race(self.limiter.wait_for_budget()).await.map_err(interrupted)?;
         let step = self.on_shard(self.begin()?, hello);
         match step.handshake.context.signing_lane {
@@ -217,7 +217,7 @@ impl StepRunner<'_> {
         }
     }
 
-    async fn next_step(&self, handshake: Box<Handshake>, received: &[u8]) -> Result<Step, Outcome> {
+    async fn next_step(&self, handshake: Box<Handshake>, received: &[u8]) -> Result<StepResult, Outcome> {
         if handshake.awaits_second_hello() {
             // After a HelloRetryRequest there is no starting again, so this step cannot be tried on the shard first.
             if let Some(lane) = self.signing_lane {
@@ -231,20 +231,20 @@ impl StepRunner<'_> {
     fn begin(&self) -> Result<Box<Handshake>, Outcome> {
         let mut handshake = Handshake::server(self.config.clone()).map_err(|error| error.outcome())?;
         handshake.context.groups = self.groups;
-        handshake.context.dialled = self.dialled;
+        handshake.context.destination_ip = self.destination_ip;
         Ok(handshake)
     }
 
-    fn on_shard(&self, handshake: Box<Handshake>, received: &[u8]) -> Step {
+    fn on_shard(&self, handshake: Box<Handshake>, received: &[u8]) -> StepResult {
         let started = Instant::now();
-        let step = Step::run(handshake, received, true);
+        let step = StepResult::run(handshake, received, true);
         self.limiter.charge(started.elapsed());
         step
     }
 
-    async fn on_worker(&self, lane: u64, handshake: Box<Handshake>, received: &[u8]) -> Result<Step, Outcome> {
+    async fn on_worker(&self, lane: u64, handshake: Box<Handshake>, received: &[u8]) -> Result<StepResult, Outcome> {
         let received = received.to_vec();
-        let job = self.connection.shard.process.signing.run(lane, move || Step::run(handshake, &received, false));
+        let job = self.connection.shard.process.signing.run(lane, move || StepResult::run(handshake, &received, false));
         match self.connection.deadline.race(job).await.map_err(interrupted) {
             Ok(Ok(step)) => Ok(step),
             Ok(Err(Failed::Full)) => Err(Reason::SigningQueue.into()),

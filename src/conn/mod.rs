@@ -1,6 +1,6 @@
 //! Handles one connection: admission, PROXY header, ClientHello, TLS handshake and service.
 
-mod handler;
+mod active;
 mod handshake;
 mod hello;
 mod limiter;
@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 pub use limiter::HandshakeLimiter;
 
-use self::handler::Handler;
+use self::active::ActiveService;
 use crate::runtime::ring::Socket;
 use crate::service::connection::{Connection, Served};
 use crate::service::frontend::{Frontend, Target};
@@ -35,15 +35,15 @@ pub enum Origin {
 pub async fn run(connection: &Connection, origin: Origin) {
     let outcome = panic::contain_panic(async || {
         // The boxes keep each step's state out of the task, which is all that an idle connection holds.
-        let (mut client, mut handler) = match origin {
+        let (mut client, mut active) = match origin {
             Origin::Accepted(socket, frontend, limiter) => {
                 Box::pin(open(connection, socket, frontend, limiter)).await?
             }
             Origin::Moved(detached) => moving::resume(connection, *detached),
         };
-        while handler.serve(connection, &mut client).await? == Served::Paused {
-            let Some(kept) = Box::pin(moving::offer(connection, client, handler)).await? else { return Ok(()) };
-            (client, handler) = kept;
+        while active.serve(connection, &mut client).await? == Served::Paused {
+            let Some(kept) = Box::pin(moving::offer(connection, client, active)).await? else { return Ok(()) };
+            (client, active) = kept;
         }
         Ok(())
     })
@@ -51,33 +51,34 @@ pub async fn run(connection: &Connection, origin: Origin) {
     connection.finish(outcome.err().unwrap_or(Reason::Completed.into()));
 }
 
-/// This consumes the frontend, so that a long connection keeps no old certificates alive after a reload.
+/// Takes a new connection as far as its service. This consumes the frontend,
+/// so that a long connection keeps no old certificates alive after a reload.
 async fn open(
     connection: &Connection,
     socket: Socket,
     frontend: Arc<Frontend>,
     limiter: Rc<HandshakeLimiter>,
-) -> Result<(Stream, Handler), Outcome> {
+) -> Result<(Stream, ActiveService), Outcome> {
     if connection.permit.borrow().is_none() {
-        socket.reset();
+        socket.reset_on_close();
         return Err(Reason::ConnectionLimit.into());
     }
     let permit = limiter.admit(connection.deadline.interrupter(), connection.settings.limits.handshakes_per_shard);
-    let (mut peer, received) = proxy_header::read(connection, &socket, &frontend).await?;
+    let (mut peer, received) = proxy_header::identify_and_admit(connection, &socket, &frontend).await?;
     let (mut client, service) = handshake::run(connection, socket, received, &frontend, &limiter, &mut peer).await?;
     drop(permit);
     connection.route.get_or_init(|| service.label.clone());
-    let handler = match &service.target {
+    let active = match &service.target {
         Target::Relay(upstream) | Target::Passthrough(upstream) => {
             let backend = relay::connect(connection, &mut client, upstream, &peer).await?;
-            Handler::Relay(Relay::start(connection, backend))
+            ActiveService::Relay(Relay::start(connection, backend))
         }
         Target::Files(_) | Target::Http(_) => {
-            Handler::Http(Session::new(connection, &client.socket, service, peer), Next::Request)
+            ActiveService::Http(Session::new(connection, &client.socket, service, peer), Next::Request)
         }
         Target::Refuse => return Err(Reason::UnknownName.into()),
     };
-    Ok((client, handler))
+    Ok((client, active))
 }
 
 #[cfg(test)]

@@ -1,12 +1,12 @@
 //! Offers a paused connection to a new process, and carries on with one that has moved here or was not taken.
 
-use super::handler::Handler;
+use super::active::ActiveService;
 use crate::runtime::deadline;
 use crate::service::connection::Connection;
 use crate::service::http::Session;
 use crate::service::http::http1::Next;
 use crate::service::moving::state::{ConnectionState, Detached, HttpStep, ServiceState};
-use crate::service::moving::{MoveStatus, Verdict};
+use crate::service::moving::{MoveStatus, OfferResult};
 use crate::service::relay::Relay;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::transport::Stream;
@@ -15,16 +15,16 @@ use crate::transport::Stream;
 pub async fn offer(
     connection: &Connection,
     client: Stream,
-    handler: Handler,
-) -> Result<Option<(Stream, Handler)>, Outcome> {
+    active: ActiveService,
+) -> Result<Option<(Stream, ActiveService)>, Outcome> {
     let since = deadline::now();
     let (client, descriptor) = client.detach().await;
-    let (service, other) = match handler {
-        Handler::Relay(relay) => {
+    let (service, other) = match active {
+        ActiveService::Relay(relay) => {
             let (service, backend) = relay.detach().await;
             (service, Some(backend))
         }
-        Handler::Http(session, next) => {
+        ActiveService::Http(session, next) => {
             let (step, file) = match next {
                 Next::Request | Next::Wait => (HttpStep::Request, None),
                 Next::Download(saved) => (HttpStep::Download(Box::new(saved.0)), Some(saved.1)),
@@ -35,26 +35,26 @@ pub async fn offer(
     };
     let state = ConnectionState { facts: connection.facts(), client, service };
     match connection.shard.moves.offer(Box::new(Detached { state, client: descriptor, other }), since).await {
-        Verdict::Moved => {
+        OfferResult::Moved => {
             connection.end_pause(MoveStatus::Moved);
             Ok(None)
         }
-        Verdict::Kept(detached) => {
+        OfferResult::Kept(detached) => {
             connection.end_pause(connection.shard.moves.refusal());
             Ok(Some(resume(connection, *detached)))
         }
-        Verdict::Lost => Err(Reason::MoveFailed.into()),
+        OfferResult::Lost => Err(Reason::MoveFailed.into()),
     }
 }
 
-pub fn resume(connection: &Connection, Detached { state, client, other }: Detached) -> (Stream, Handler) {
+pub fn resume(connection: &Connection, Detached { state, client, other }: Detached) -> (Stream, ActiveService) {
     let metrics = &connection.shard.metrics;
     let other = || other.expect("a `Detached` has the descriptors that its state calls for");
     connection.deadline.set(state.facts.time_left.min(connection.settings.timeouts.idle));
     let client = Stream::attach(state.client, client, metrics);
-    let handler = match state.service {
+    let active = match state.service {
         ServiceState::Relay { backend, upload, download } => {
-            Handler::Relay(Relay::resume(Stream::attach(backend, other(), metrics), upload, download))
+            ActiveService::Relay(Relay::resume(Stream::attach(backend, other(), metrics), upload, download))
         }
         ServiceState::Http { session, step } => {
             let next = match step {
@@ -62,8 +62,8 @@ pub fn resume(connection: &Connection, Detached { state, client, other }: Detach
                 HttpStep::Download(download) => Next::Download(Box::new((*download, other()))),
                 HttpStep::Close => Next::Close(Reason::Completed),
             };
-            Handler::Http(Session::resume(connection, *session), next)
+            ActiveService::Http(Session::resume(connection, *session), next)
         }
     };
-    (client, handler)
+    (client, active)
 }

@@ -7,7 +7,7 @@ use std::task::Poll;
 
 use crate::telemetry::outcome::{Outcome, Reason};
 
-/// Taking a function keeps the future from being stored twice.
+/// Runs `work`, and turns a panic into an outcome. Taking a function keeps the future from being stored twice.
 pub async fn contain_panic<F>(work: impl FnOnce() -> F) -> Result<(), Outcome>
 where
     F: Future<Output = Result<(), Outcome>>,

@@ -10,7 +10,7 @@ use crate::service::peer::PeerInfo;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 
 /// Reads any PROXY header and applies the limit for each client. Returns the peer's details and the remaining bytes.
-pub async fn read(
+pub async fn identify_and_admit(
     connection: &Connection,
     socket: &Socket,
     frontend: &Frontend,
@@ -31,7 +31,7 @@ pub async fn read(
     let client = connection.client.get().ip();
     if connection.permit.borrow_mut().as_mut().is_some_and(|permit| !permit.assign(client, &connection.settings.limits))
     {
-        socket.reset();
+        socket.reset_on_close();
         return Err(Reason::ClientLimit.into());
     }
     Ok((peer, received))

@@ -26,7 +26,7 @@ use crate::proxy_protocol::incoming;
 use crate::proxy_protocol::incoming::Header;
 use crate::service::file_store::Found;
 use crate::service::http::files::reply;
-use crate::supervisor::upgrade::Offer;
+use crate::supervisor::upgrade::InheritedStateMessage;
 use crate::sys::disk::{Contents, Disk, Kind, LocalDisk, Stamp};
 use crate::tls::hello::HelloReader;
 use crate::tls::record::{Controls, Opener, Role, Sealer};
@@ -232,9 +232,9 @@ pub fn tickets(bytes: &[u8]) {
 }
 
 pub fn upgrade(bytes: &[u8]) {
-    let Ok(offer) = serde_json::from_slice::<Offer>(bytes) else { return };
+    let Ok(message) = serde_json::from_slice::<InheritedStateMessage>(bytes) else { return };
     let (reader, writer) = io::pipe().expect("there are descriptors");
-    if let Ok(inherited) = offer.accept(vec![reader.into(), writer.into()]) {
+    if let Ok(inherited) = message.accept(vec![reader.into(), writer.into()]) {
         assert!(inherited.ports.all().all(|port| !port.sockets.is_empty()));
         crate::tls::tickets::Rotator::inherit(inherited.ticket_keys).keys(&Default::default(), 1 << 31);
     }

@@ -42,13 +42,13 @@ pub async fn after_refusal(connection: &Connection, client: &mut Stream) {
 /// Delivers all that was written, and then resets, so that the peer does not take it for the whole.
 pub async fn reset_after_delivery(connection: &Connection, stream: &mut Stream) {
     let mut linger = None;
-    stream.socket.reset();
+    stream.socket.reset_on_close();
     with_idle_timeout(connection, stream, |context, stream| poll_delivered(context, stream, &mut linger)).await;
 }
 
 pub async fn reset_after_flush(connection: &Connection, stream: &mut Stream) {
     let mut linger = None;
-    stream.socket.reset();
+    stream.socket.reset_on_close();
     briefly(connection, |context| poll_delivered(context, stream, &mut linger)).await;
 }
 

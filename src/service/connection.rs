@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::admission::ConnectionPermit;
 use super::context::ShardContext;
 use super::moving::MoveStatus;
-use super::moving::state::{Facts, Offload};
+use super::moving::state::{ConnectionFacts, KtlsStatus};
 use super::settings::Settings;
 use crate::config::KtlsMode;
 use crate::runtime::deadline::{self, Deadline, Interrupt};
@@ -50,7 +50,7 @@ pub struct Connection {
     pub request_backends: RefCell<Vec<Arc<Endpoint>>>,
     /// These two are indexed by [`Direction`].
     bytes: [Cell<u64>; 2],
-    offload: [Cell<Offload>; 2],
+    offload: [Cell<KtlsStatus>; 2],
     move_status: Cell<MoveStatus>,
 }
 
@@ -71,7 +71,7 @@ impl Connection {
     pub fn moved_here(
         shard: Rc<ShardContext>,
         settings: Arc<Settings>,
-        facts: &Facts,
+        facts: &ConnectionFacts,
         mut permit: ConnectionPermit,
         backend: Option<Lease>,
     ) -> Self {
@@ -116,13 +116,13 @@ impl Connection {
             negotiated: None.into(),
             backend: None.into(),
             bytes: Default::default(),
-            offload: [Offload::NotYet; 2].map(Cell::new),
+            offload: [KtlsStatus::NotYet; 2].map(Cell::new),
             move_status: MoveStatus::Serving(0).into(),
         }
     }
 
-    pub fn facts(&self) -> Facts {
-        Facts {
+    pub fn facts(&self) -> ConnectionFacts {
+        ConnectionFacts {
             listener: self.settings.listener,
             client: self.client.get(),
             name: self.name.get().cloned(),
@@ -147,11 +147,11 @@ impl Connection {
     /// A service asks this wherever it could pause for a move, and must pause if the answer is yes.
     #[inline]
     pub fn must_pause(&self, context: &Context<'_>, client: &Stream) -> bool {
-        self.is_to_move() && client.can_detach() && self.shard.moves.take_turn(context, &self.move_status)
+        self.is_to_move() && client.can_detach() && self.shard.moves.take_permit(context, &self.move_status)
     }
 
     pub fn end_pause(&self, status: MoveStatus) {
-        self.shard.moves.end_turn(&self.move_status, status);
+        self.shard.moves.release_permit(&self.move_status, status);
     }
 
     /// Whether an HTTP/1.x connection must end after its present request.
@@ -174,7 +174,7 @@ impl Connection {
     }
 
     pub fn is_offloaded(&self) -> bool {
-        self.offload.iter().any(|state| state.get() == Offload::Done)
+        self.offload.iter().any(|state| state.get() == KtlsStatus::Done)
     }
 
     /// Gives a direction to kernel TLS if it is due. `coming` is what is known to follow, such as the rest of a file.
@@ -188,14 +188,14 @@ impl Connection {
             KtlsMode::Always => true,
             KtlsMode::Off => false,
         };
-        if is_due && self.offload[direction as usize].get() == Offload::NotYet {
+        if is_due && self.offload[direction as usize].get() == KtlsStatus::NotYet {
             self.offload[direction as usize].set(self.offload(client, direction));
         }
     }
 
     /// The metrics count a connection once, however many of its directions are due.
-    fn offload(&self, client: &mut Stream, direction: Direction) -> Offload {
-        let Some(negotiated) = self.negotiated.get() else { return Offload::Refused };
+    fn offload(&self, client: &mut Stream, direction: Direction) -> KtlsStatus {
+        let Some(negotiated) = self.negotiated.get() else { return KtlsStatus::Refused };
         let kernel = &self.shard.process.kernel;
         let metrics = &self.shard.metrics;
         let settings = &self.settings.ktls;
@@ -205,14 +205,14 @@ impl Connection {
         {
             Ok(true) => {
                 metrics.offloads.increment(u64::from(!self.is_offloaded()));
-                Offload::Done
+                KtlsStatus::Done
             }
-            Ok(false) => Offload::NotYet,
+            Ok(false) => KtlsStatus::NotYet,
             Err(reason) => {
-                if self.offload.iter().all(|state| state.get() == Offload::NotYet) {
+                if self.offload.iter().all(|state| state.get() == KtlsStatus::NotYet) {
                     metrics.fallback(reason);
                 }
-                Offload::Refused
+                KtlsStatus::Refused
             }
         }
     }
@@ -308,7 +308,7 @@ impl Connection {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Served {
     Completed,
-    /// The connection has its turn to move to a new process.
+    /// The connection has paused, and is to move to a new process.
     Paused,
 }
 

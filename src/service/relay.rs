@@ -134,8 +134,8 @@ enum Ending {
 }
 
 async fn abort(connection: &Connection, client: &mut Stream, backend: &mut Stream, ending: Ending) -> Outcome {
-    client.socket.reset();
-    backend.socket.reset();
+    client.socket.reset_on_close();
+    backend.socket.reset_on_close();
     match ending {
         Ending::Completed | Ending::Paused => Reason::Completed.into(),
         Ending::Interrupted(reason) => reason.into(),

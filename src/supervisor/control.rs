@@ -1,4 +1,4 @@
-//! Keeps the control socket open through reloads and upgrades, and carries out the orders about backends.
+//! Keeps the control socket open through reloads and upgrades, and carries out the requests about backends.
 
 use std::net::SocketAddr;
 use std::os::unix::net::UnixListener;
@@ -34,9 +34,9 @@ impl ControlSocket {
 
 /// The control socket that is being served, if there is one.
 #[derive(Default)]
-pub struct Control(Option<(ControlSocket, ControlServer)>);
+pub struct ServedControlSocket(Option<(ControlSocket, ControlServer)>);
 
-impl Control {
+impl ServedControlSocket {
     pub fn serve(&mut self, socket: Option<&ControlSocket>, privileged: &PrivilegedClient, handler: Handler) {
         let identity = |socket: &ControlSocket| Arc::as_ptr(&socket.listener);
         if socket.map(identity) == self.0.as_ref().map(|(served, _)| identity(served)) {

@@ -14,8 +14,8 @@ pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Opti
     let per_connection = if targets().any(|target| matches!(target, Target::Backends(_))) { 2 } else { 1 };
     let cached_files = config.limits.cached_files.unwrap_or((descriptors / 32).min(8192));
     let lookups_per_shard = ((descriptors / 256).min(4096) / shards).max(4);
-    let has_siblings = targets().any(|target| matches!(target, Target::Files(files) if files.precompressed));
-    let per_lookup = if has_siblings { 4 } else { usize::from(serves_files) };
+    let serves_precompressed = targets().any(|target| matches!(target, Target::Files(files) if files.precompressed));
+    let per_lookup = if serves_precompressed { 4 } else { usize::from(serves_files) };
     let looked_up = (cached_files + shards * lookups_per_shard) * per_lookup;
     let is_checked =
         |service: &Service| matches!(&service.target, Target::Backends(pool) if pool.health_check.is_some());

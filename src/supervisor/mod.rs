@@ -1,7 +1,6 @@
 //! Runs the process around the shards: start, signals, reload, upgrade and drain.
 //!
-//! Whatever waits for a disk, DNS or another process happens on the control thread, and the shards are sent the
-//! immutable result.
+//! Configurations are loaded on the control thread, and the shards are sent the immutable result.
 
 mod control;
 mod ktls_policy;
@@ -23,7 +22,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-pub use self::plan::guards::find_auth_bypass;
+pub use self::plan::auth_bypass::find_auth_bypass;
 use self::plan::review;
 use crate::config::{KtlsMode, Loaded, LogLevel, Source};
 use crate::pki::certs::Certificate;
@@ -56,7 +55,7 @@ pub fn check(source: &dyn Source) -> Result<CheckReport> {
     let Loaded { config, mut warnings } = source.load(&disk)?;
     crate::privsep::identity::Identity::look_up(&config)?;
     logs::check(&config.log)?;
-    let plan = plan::Planner::new(1).plan(&config, &disk, plan::LoadMode::Check)?;
+    let plan = plan::Planner::new(1).plan(&config, &disk, plan::PlanReason::Check)?;
     warnings.extend(plan.warnings);
     warnings.extend(plan.review.warnings);
     let mut faults = plan.review.faults;

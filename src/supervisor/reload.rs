@@ -1,4 +1,4 @@
-//! Holds the configuration in force, and replaces it in two steps: prepare, which may fail, and commit, which cannot.
+//! Holds the configuration in force, and replaces it in two steps: loading, which may fail, and the commit, which cannot.
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
@@ -9,7 +9,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::listeners::{Port, Ports};
 use super::logs::Logs;
-use super::plan::{LoadMode, Plan, Planner};
+use super::plan::{Plan, PlanReason, Planner};
 use super::reload_status::ReloadStatus;
 use super::{ktls_policy, limits};
 use crate::admin::http::Admin;
@@ -29,7 +29,7 @@ use crate::tls::tickets::Rotator;
 use crate::upstream::monitor::Monitor;
 
 /// The configuration in force, with the shards, sockets and background work that carry it out.
-pub struct RunningConfig {
+pub struct RunningServer {
     pub config: Config,
     pub privileged: PrivilegedClient,
     pub planner: Planner,
@@ -58,7 +58,7 @@ pub struct PreparedConfig {
     pub ports: Ports,
 }
 
-impl RunningConfig {
+impl RunningServer {
     pub fn reload(&mut self, source: &dyn Source) {
         let _ = self.privileged.perform(Request::Notify(Notice::Reloading));
         let result = self.try_reload(source);
@@ -74,7 +74,7 @@ impl RunningConfig {
         disk.prefetch(&self.watch);
         let fixed = restore_fixed_settings(&self.config, &mut config);
         let policy = ktls_policy::describe(&config.ktls, &self.shared.kernel)?;
-        let plan = self.planner.plan(&config, &disk, LoadMode::Load)?;
+        let plan = self.planner.plan(&config, &disk, PlanReason::StartOrReload)?;
         let logs = Logs::open(&config.log, &self.privileged)?;
         let ports = self.ports.for_config(&config, self.shards.len(), &self.privileged)?;
 
@@ -103,16 +103,16 @@ impl RunningConfig {
         let changed = self.watch.scan(&self.privileged);
         // A new plan logs the expiry, and drops the sessions with backends, which are not verified again.
         let has_expired = self.trust_deadline.take_if(|deadline| *deadline < SystemTime::now()).is_some();
-        let has_acme_news = self.planner.acme().take_news();
-        let is_retry = changed.is_none() && !has_expired && !has_acme_news;
+        let has_new_certificate = self.planner.acme().take_news();
+        let is_retry = changed.is_none() && !has_expired && !has_new_certificate;
         if is_retry && !self.reload_status.take_retry(Instant::now()) {
             return;
         }
         let disk = Recorder::for_reload(&self.privileged, &self.pipes);
         disk.prefetch(&self.watch);
-        let planned = self.planner.plan(&self.config, &disk, LoadMode::FileChanged);
+        let planned = self.planner.plan(&self.config, &disk, PlanReason::FileChanged);
         let watch = disk.take_watch();
-        if is_retry && !planned.as_ref().is_ok_and(|plan| self.reload_status.has_fewer_errors(plan.bad_files.len())) {
+        if is_retry && !planned.as_ref().is_ok_and(|plan| self.reload_status.is_improvement(plan.bad_files.len())) {
             return;
         }
         let result = planned.map(|plan| {
@@ -122,7 +122,7 @@ impl RunningConfig {
         let cause = match changed {
             Some(path) => format!("{} changed", path.display()),
             None if has_expired => "a CA or a CRL has expired".into(),
-            None if has_acme_news => "there is a new certificate by ACME".into(),
+            None if has_new_certificate => "there is a new certificate by ACME".into(),
             None => "they can be loaded now".into(),
         };
         self.reload_status.report_files(result, &cause);

@@ -99,7 +99,8 @@ impl ReloadStatus {
         is_due && self.retry.is_some()
     }
 
-    pub fn has_fewer_errors(&self, bad_files: usize) -> bool {
+    /// Whether a plan that has loaded, with this many bad files, is better than what is in force.
+    pub fn is_improvement(&self, bad_files: usize) -> bool {
         self.files_error.is_some() || bad_files < self.bad_files
     }
 }

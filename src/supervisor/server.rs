@@ -1,4 +1,4 @@
-//! Runs the control thread's loop, which turns signals and orders into a reload, an upgrade or a drain. It never
+//! Runs the control thread's loop, which turns signals and control requests into a reload, an upgrade or a drain. It never
 //! touches a connection: the shards are sent commands.
 
 use std::os::unix::net::UnixStream;
@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 
-use super::control::{self, Control};
+use super::control::{self, ServedControlSocket};
 use super::listeners::Ports;
-use super::moving::{Predecessors, Successor};
-use super::reload::RunningConfig;
-use super::upgrade::{InheritedState, Serving};
+use super::moving::{MoveReceivers, MoverHandle};
+use super::reload::RunningServer;
+use super::upgrade::{InheritedState, StartedSuccessor};
 use crate::admin::control::protocol::{Done, Reply, Retry};
 use crate::admin::control::server::{ControlRequest, Handler};
 use crate::config::Source;
@@ -31,7 +31,7 @@ pub enum Event {
     Upgrade,
     Stop,
     /// The successor of an upgrade serves, or has failed.
-    Upgraded(Result<Serving>),
+    Upgraded(Result<StartedSuccessor>),
     ShardDied(usize),
     /// A request from the control socket, whose client waits for the reply.
     Control(ControlRequest, Sender<Reply>),
@@ -49,7 +49,7 @@ enum Phase {
 
 /// The control thread's state machine. It owns the running configuration, and decides when to exit.
 pub struct Supervisor {
-    running: RunningConfig,
+    running: RunningServer,
     events: Sender<Event>,
     inbox: Receiver<Event>,
     phase: Phase,
@@ -57,24 +57,24 @@ pub struct Supervisor {
     is_upgrading: bool,
     successor: Option<u32>,
     /// This is set while connections move to the successor.
-    moving: Option<Successor>,
-    pub predecessors: Arc<Predecessors>,
+    moving: Option<MoverHandle>,
+    pub predecessors: Arc<MoveReceivers>,
     /// Signals that come in a burst, or during an upgrade, become one reload after it.
     has_pending_reload: bool,
-    control: Control,
+    control: ServedControlSocket,
     awaiting_reload: Vec<Sender<Reply>>,
     awaiting_upgrade: Option<Sender<Reply>>,
-    /// Orders wait here during an upgrade, because the new process would not know of their effect.
+    /// Requests wait here during an upgrade, because the new process would not know of their effect.
     deferred: Vec<(ControlRequest, Sender<Reply>)>,
 }
 
 impl Supervisor {
-    pub fn new(running: RunningConfig, events: Sender<Event>, inbox: Receiver<Event>) -> Self {
+    pub fn new(running: RunningServer, events: Sender<Event>, inbox: Receiver<Event>) -> Self {
         running.reload_status.publish();
         UPGRADE_FAILURES.counter(&[]).increment(0);
         Self {
             moving: None,
-            predecessors: Predecessors::new(running.status.clone(), running.shared.admission.clone(), running.limits),
+            predecessors: MoveReceivers::new(running.status.clone(), running.shared.admission.clone(), running.limits),
             running,
             events,
             inbox,
@@ -83,7 +83,7 @@ impl Supervisor {
             is_upgrading: false,
             successor: None,
             has_pending_reload: false,
-            control: Control::default(),
+            control: ServedControlSocket::default(),
             awaiting_reload: Vec::new(),
             awaiting_upgrade: None,
             deferred: Vec::new(),
@@ -121,14 +121,14 @@ impl Supervisor {
             };
             let events: Vec<Event> = self.inbox.recv_timeout(wait).into_iter().chain(self.inbox.try_iter()).collect();
             events.into_iter().try_for_each(|event| self.handle(event))?;
-            let is_idle = self.phase == Phase::Serving && !self.is_upgrading;
-            if is_idle && std::mem::take(&mut self.has_pending_reload) {
+            let may_reload = self.phase == Phase::Serving && !self.is_upgrading;
+            if may_reload && std::mem::take(&mut self.has_pending_reload) {
                 self.reload(source);
             }
             let now = Instant::now();
             if now >= next_tick {
                 self.running.tick();
-                if is_idle {
+                if may_reload {
                     self.running.reload_changed_files();
                     self.publish_last_reload();
                 }
@@ -136,7 +136,7 @@ impl Supervisor {
             }
             match self.phase {
                 Phase::DrainDelay(until) if now >= until => self.drain(Some(self.running.config.timeouts.drain)),
-                Phase::Draining(_) if self.open() == 0 => return Ok(()),
+                Phase::Draining(_) if self.open_connections() == 0 => return Ok(()),
                 Phase::Draining(Some(deadline)) if now >= deadline => return Ok(()),
                 _ => {}
             }
@@ -157,10 +157,10 @@ impl Supervisor {
             Event::Upgraded(result) => {
                 self.end_upgrade(result);
                 for (request, client) in std::mem::take(&mut self.deferred) {
-                    self.obey(request, client)?;
+                    self.handle_request(request, client)?;
                 }
             }
-            Event::Control(request, client) => self.obey(request, client)?,
+            Event::Control(request, client) => self.handle_request(request, client)?,
             Event::Stop if self.is_stopping => self.drain(Some(Duration::ZERO)),
             Event::Stop => self.stop(),
             Event::ShardDied(index) => bail!("shard {index} has died; please report the message above"),
@@ -168,7 +168,7 @@ impl Supervisor {
         Ok(())
     }
 
-    fn obey(&mut self, request: ControlRequest, client: Sender<Reply>) -> Result<()> {
+    fn handle_request(&mut self, request: ControlRequest, client: Sender<Reply>) -> Result<()> {
         match request {
             _ if self.phase != Phase::Serving => drop(client.send(self.refusal())),
             ControlRequest::Upgrade if self.is_upgrading => {
@@ -184,14 +184,14 @@ impl Supervisor {
                 self.handle(Event::Upgrade)?;
             }
             ControlRequest::SetDrained { backend, is_drained } => {
-                let RunningConfig { planner, config, .. } = &self.running;
+                let RunningServer { planner, config, .. } = &self.running;
                 let _ = client.send(Reply::of(control::set_drained(&planner.registry, config, &backend, is_drained)));
             }
         }
         Ok(())
     }
 
-    /// Returns the reply of a process that no longer takes orders.
+    /// Returns the reply of a process that no longer takes requests.
     fn refusal(&self) -> Reply {
         match self.successor {
             Some(pid) => Reply::Retry(Retry { pid }),
@@ -202,7 +202,7 @@ impl Supervisor {
     fn serve_control(&mut self) {
         let events = self.events.clone();
         let submit = move |request, client| drop(events.send(Event::Control(request, client)));
-        let RunningConfig { ports, privileged, status, .. } = &self.running;
+        let RunningServer { ports, privileged, status, .. } = &self.running;
         self.control.serve(ports.control.as_ref(), privileged, Handler::new(status.clone(), submit));
     }
 
@@ -229,7 +229,7 @@ impl Supervisor {
 
     fn start_upgrade(&mut self) -> Result<()> {
         ensure!(std::process::id() != 1, "a container ends with its first process; replace the container instead");
-        let RunningConfig { privileged, ports, rotator, pipes, status, .. } = &self.running;
+        let RunningServer { privileged, ports, rotator, pipes, status, .. } = &self.running;
         let channel =
             UnixStream::from(privileged.descriptor(Request::StartSuccessor).context("cannot start the new process")?);
         let certificates = &status.in_force.load().certificates;
@@ -248,11 +248,11 @@ impl Supervisor {
         Ok(())
     }
 
-    fn end_upgrade(&mut self, result: Result<Serving>) {
+    fn end_upgrade(&mut self, result: Result<StartedSuccessor>) {
         self.is_upgrading = false;
         let privileged = &self.running.privileged;
         let reply = match result {
-            Ok(Serving { pid, channel }) => {
+            Ok(StartedSuccessor { pid, channel }) => {
                 log::info!("process {pid} has taken over");
                 if self.has_pending_reload {
                     let _ = privileged.perform(Request::SignalSuccessor(SIGHUP));
@@ -289,7 +289,7 @@ impl Supervisor {
                 "the new process is of a release that cannot take these connections, so they drain here"
             );
         };
-        match Successor::start(channel, self.predecessors.stop(), self.running.status.clone()) {
+        match MoverHandle::start(channel, self.predecessors.stop(), self.running.status.clone()) {
             Ok(moving) => self.moving = Some(moving),
             Err(error) => log::warn!("cannot move connections to the new process, so they drain here: {error}"),
         }
@@ -327,7 +327,7 @@ impl Supervisor {
             log::info!(
                 "process {} has stopped accepting, and waits for {} connections",
                 std::process::id(),
-                self.open()
+                self.open_connections()
             );
         }
         self.phase = Phase::Draining(timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
@@ -335,11 +335,11 @@ impl Supervisor {
 
     /// Resets what is left, so that no peer takes a cut-off stream for a whole one.
     fn abort(&self) {
-        if self.open() > 0 {
-            log::warn!("resetting the {} connections that are still open", self.open());
+        if self.open_connections() > 0 {
+            log::warn!("resetting the {} connections that are still open", self.open_connections());
         }
         let deadline = Instant::now() + Duration::from_millis(500);
-        while self.open() > 0 && Instant::now() < deadline {
+        while self.open_connections() > 0 && Instant::now() < deadline {
             for shard in &self.running.shards {
                 shard.tell(Command::Abort);
             }
@@ -347,7 +347,7 @@ impl Supervisor {
         }
     }
 
-    fn open(&self) -> usize {
+    fn open_connections(&self) -> usize {
         self.running.shared.admission.open()
     }
 }

@@ -12,10 +12,10 @@ use signal_hook::consts::{SIGHUP, SIGUSR2, SIGXFSZ};
 use super::ktls_policy;
 use super::listeners::Ports;
 use super::logs::Logs;
-use super::plan::{LoadMode, Planner};
-use super::reload::{PreparedConfig, RunningConfig};
+use super::plan::{PlanReason, Planner};
+use super::reload::{PreparedConfig, RunningServer};
 use super::server::{Event, Supervisor};
-use super::upgrade::{InheritedState, Predecessor};
+use super::upgrade::{InheritedState, UpgradeChannel};
 use crate::admin::doctor;
 use crate::admin::scrape::Status;
 use crate::config::watch::{Pipes, Recorder};
@@ -46,7 +46,7 @@ pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Supervisor> {
     process::forbid_core_dumps().context("cannot switch core dumps off")?;
     process::raise_limit(Resource::Memlock);
     process::raise_limit(Resource::Nofile);
-    let Some(predecessor) = Predecessor::find()? else {
+    let Some(predecessor) = UpgradeChannel::find()? else {
         return start_with(
             InheritedState { ports: Ports::activated()?, ..InheritedState::default() },
             None,
@@ -91,7 +91,7 @@ fn start_with(
     let mut planner = Planner::new(count);
     planner.registry.inherit_drained(inherited.drained_backends);
     planner.allow_acme_storage(false);
-    let mut plan = planner.plan(&config, &disk, LoadMode::Load)?;
+    let mut plan = planner.plan(&config, &disk, PlanReason::StartOrReload)?;
     plan.must_still_serve(&inherited.certificate_files, &config)?;
     let shared = shared(&config, count)?;
     let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
@@ -116,13 +116,13 @@ fn start_with(
     if config.acme.is_some() {
         // The stored certificates must be in the first plan that serves, and root must not read them.
         let warnings = std::mem::take(&mut plan.warnings);
-        plan = planner.plan(&config, &Recorder::for_reload(&privileged, &disk.pipes()), LoadMode::Load)?;
+        plan = planner.plan(&config, &Recorder::for_reload(&privileged, &disk.pipes()), PlanReason::StartOrReload)?;
         let earlier: Vec<_> = warnings.into_iter().filter(|warning| !plan.warnings.contains(warning)).collect();
         plan.warnings.extend(earlier);
     }
     privileged.perform(Request::WritePidfile)?;
 
-    let mut running = RunningConfig {
+    let mut running = RunningServer {
         config: config.clone(),
         privileged,
         planner,
@@ -165,12 +165,14 @@ fn shared(config: &Config, shards: usize) -> Result<Arc<ProcessContext>> {
     };
     log::info!("{}", ktls_policy::describe(&config.ktls, &kernel)?);
     KTLS_AVAILABLE.gauge(&[]).set(u8::from(kernel.lack.is_none()));
-    let lanes = (2 * shards).clamp(2, 32);
+    let threads_per_lane = (2 * shards).clamp(2, 32);
     // Two threads are left when a root hangs in both of its lanes.
-    let disk =
-        Workers::start("disk", Size { threads: 2 * lanes + 2, threads_per_lane: lanes, waiting_per_lane: 1 << 20 })?;
+    let disk = Workers::start(
+        "disk",
+        Size { threads: 2 * threads_per_lane + 2, threads_per_lane, waiting_per_lane: 1 << 20 },
+    )?;
     let signing =
-        Workers::start("signing", Size { threads: 2 * lanes, threads_per_lane: lanes, waiting_per_lane: 1024 })?;
+        Workers::start("signing", Size { threads: 2 * threads_per_lane, threads_per_lane, waiting_per_lane: 1024 })?;
     Ok(Arc::new(ProcessContext { admission: Arc::default(), kernel, disk, signing }))
 }
 

@@ -1,6 +1,6 @@
 //! The hand-shake between a running process and its successor.
 //!
-//! Whoever starts the new one sends it a [`Greeting`]. Then the old one sends an [`Offer`] with every listening socket,
+//! Whoever starts the new one sends it a [`Greeting`]. Then the old one sends an [`InheritedStateMessage`] with every listening socket,
 //! and the new one answers once it serves. Fields may be added to a version, since unknown ones are ignored; every
 //! later release must go on reading version 1.
 
@@ -29,10 +29,10 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The wire form of [`InheritedState`]. The listening sockets travel with it as descriptors.
 #[derive(Serialize, Deserialize)]
-pub struct Offer {
+pub struct InheritedStateMessage {
     version: u32,
     /// Each port takes the next `sockets` descriptors, in order.
-    ports: Vec<OfferedPort>,
+    ports: Vec<InheritedPort>,
     ticket_keys: Vec<RandomKey>,
     pipes: Pipes,
     certificate_files: Vec<String>,
@@ -43,9 +43,9 @@ pub struct Offer {
     drained_backends: BTreeSet<String>,
 }
 
-/// One listening address in an [`Offer`].
+/// One listening address in an [`InheritedStateMessage`].
 #[derive(Serialize, Deserialize)]
-struct OfferedPort {
+struct InheritedPort {
     address: SocketAddr,
     sockets: usize,
     activated: bool,
@@ -67,7 +67,7 @@ enum StartReport {
 }
 
 /// A successor that serves.
-pub struct Serving {
+pub struct StartedSuccessor {
     pub pid: u32,
     /// This is `None` if it cannot take this release's connections.
     pub channel: Option<UnixStream>,
@@ -85,14 +85,14 @@ pub struct InheritedState {
 
 impl InheritedState {
     /// Returns once the successor serves.
-    pub fn send_to(self, channel: UnixStream) -> Result<Serving> {
+    pub fn send_to(self, channel: UnixStream) -> Result<StartedSuccessor> {
         let successor = &channel;
-        let describe = |port: &Port| OfferedPort {
+        let describe = |port: &Port| InheritedPort {
             address: port.address,
             sockets: port.sockets.len(),
             activated: port.is_activated,
         };
-        let offer = Offer {
+        let message = InheritedStateMessage {
             version: VERSION,
             ports: self.ports.all().map(describe).collect(),
             ticket_keys: self.ticket_keys,
@@ -105,11 +105,11 @@ impl InheritedState {
         successor.set_write_timeout(Some(START_TIMEOUT))?;
         let listeners = self.ports.all().flat_map(|port| &port.sockets).map(AsFd::as_fd);
         let control = self.ports.control.as_ref().map(|socket| socket.listener.as_fd());
-        let sent = channel::send(successor, &offer, &listeners.chain(control).collect::<Vec<_>>());
+        let sent = channel::send(successor, &message, &listeners.chain(control).collect::<Vec<_>>());
         drop(self.ports);
         match sent.and_then(|()| channel::receive(successor)) {
             Ok((StartReport::Serving { pid, moves }, _)) => {
-                Ok(Serving { pid, channel: moves.contains(&state::VERSION).then_some(channel) })
+                Ok(StartedSuccessor { pid, channel: moves.contains(&state::VERSION).then_some(channel) })
             }
             Ok((StartReport::Failed { cause }, _)) => Err(anyhow!(cause)),
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
@@ -120,7 +120,7 @@ impl InheritedState {
     }
 }
 
-impl Offer {
+impl InheritedStateMessage {
     pub fn accept(self, descriptors: Vec<OwnedFd>) -> Result<InheritedState> {
         ensure!(
             self.version == VERSION,
@@ -129,7 +129,7 @@ impl Offer {
         );
         let mut descriptors = descriptors.into_iter();
         let mut ports = Ports::default();
-        for OfferedPort { address, sockets: count, activated } in self.ports {
+        for InheritedPort { address, sockets: count, activated } in self.ports {
             let sockets: Vec<_> = descriptors.by_ref().take(count).map(Arc::new).collect();
             ensure!(count > 0 && sockets.len() == count, "the sockets of {address} did not arrive");
             ports.spare.push(Port { address, sockets, is_activated: activated });
@@ -149,9 +149,9 @@ impl Offer {
 }
 
 /// The successor's end of the channel to the process that it replaces.
-pub struct Predecessor(UnixStream);
+pub struct UpgradeChannel(UnixStream);
 
-impl Predecessor {
+impl UpgradeChannel {
     pub fn find() -> Result<Option<Self>> {
         let Ok(number) = std::env::var(CHANNEL_VARIABLE) else { return Ok(None) };
         let channel = number.parse().map_err(std::io::Error::other).and_then(process::take_inherited);
@@ -162,8 +162,8 @@ impl Predecessor {
     pub fn inherited(&self) -> Result<(InheritedState, Pipes)> {
         const FAILURE: &str = "cannot take over from the running process";
         let (greeting, _) = channel::receive::<Greeting>(&self.0).context(FAILURE)?;
-        let (offer, descriptors) = channel::receive::<Offer>(&self.0).context(FAILURE)?;
-        Ok((offer.accept(descriptors)?, greeting.config_pipes))
+        let (message, descriptors) = channel::receive::<InheritedStateMessage>(&self.0).context(FAILURE)?;
+        Ok((message.accept(descriptors)?, greeting.config_pipes))
     }
 
     /// Returns the channel, on which the old process may go on to offer its connections.
@@ -182,7 +182,7 @@ impl Predecessor {
 mod tests {
     use super::*;
 
-    /// As the first release sends them. These texts must never be edited.
+    /// The first release sends these texts, so they must never be edited.
     const VERSION_1: &str = r#"{"version":1,"ports":[{"address":"[::]:443","sockets":2,"activated":false}],
         "ticket_keys":[{"secret":[1,2,3,4,5,6,7,8,9,0,1,2,3,4,5,6,7,8,9,0,1,2,3,4,5,6,7,8,9,0,1,2],"created":5,"retired":null}],
         "pipes":{"/dev/fd/63":[{"kind":"Stream","identity":[1,2],"size":0,"changed":[3,4]},[80,69,77]]},
@@ -191,7 +191,7 @@ mod tests {
 
     fn accept(text: &[u8]) -> Result<InheritedState> {
         let (first, second) = UnixStream::pair().unwrap();
-        serde_json::from_slice::<Offer>(text)?.accept(vec![first.into(), second.into()])
+        serde_json::from_slice::<InheritedStateMessage>(text)?.accept(vec![first.into(), second.into()])
     }
 
     #[test]

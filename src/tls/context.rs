@@ -20,7 +20,7 @@ pub struct HandshakeContext {
     /// The lane of the signing pool that this step has to be repeated on.
     pub signing_lane: Option<u64>,
     /// The address that a client without a server name has dialled.
-    pub dialled: Option<IpAddr>,
+    pub destination_ip: Option<IpAddr>,
     /// The certificate that has been chosen for the client.
     pub certificate: Option<Arc<Certificate>>,
     pub signing_error: Option<String>,

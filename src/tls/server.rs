@@ -78,7 +78,7 @@ struct Resolver(Arc<Chooser>);
 impl ResolvesServerCert for Resolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let now = SystemTime::now();
-        let certificate = self.0.choose(&hello, context::with(|context| context.dialled), now)?;
+        let certificate = self.0.choose(&hello, context::with(|context| context.destination_ip), now)?;
         context::with(|context| context.certificate = Some(certificate.clone()));
         Some(certificate.certified_key(now))
     }

@@ -237,7 +237,7 @@ impl Connector {
             }
             let socket = Socket::new(descriptor);
             // If the process dies, the backend must not take half an upload for all of it. A clean close undoes this.
-            socket.reset();
+            socket.reset_on_close();
             return socket.connect(address).await.map(|()| socket);
         }
         // A Unix socket connects at once, or has a full backlog and no event for when that ends. So the clients queue,

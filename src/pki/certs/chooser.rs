@@ -67,15 +67,15 @@ impl Chooser {
         self.slow_signing
     }
 
-    /// `None` means that the client is to be refused. `dialled` is given for a client that sent no name.
+    /// `None` means that the client is to be refused. `destination_ip` is given for a client that sent no name.
     pub fn choose(
         &self,
         hello: &ClientHello<'_>,
-        dialled: Option<IpAddr>,
+        destination_ip: Option<IpAddr>,
         now: SystemTime,
     ) -> Option<&Arc<Certificate>> {
         let offer = Offer::new(hello.signature_schemes(), hello.cipher_suites(), hello.named_groups());
-        let for_address = dialled.and_then(|address| self.by_address.get(&address));
+        let for_address = destination_ip.and_then(|address| self.by_address.get(&address));
         let for_address = for_address.and_then(|list| best(&[list], &offer, now)).filter(|it| it.is_valid_at(now));
         for_address.or_else(|| self.choose_for(hello.server_name(), &offer, now))
     }

@@ -41,7 +41,7 @@ impl Socket {
     /// Waits until the ring has nothing in flight for this socket. Until it is attached again, a close resets it.
     pub async fn detach(self) -> (SocketState, OwnedFd) {
         let resets_on_close = self.with(|slot| slot.resets_on_close);
-        self.reset();
+        self.reset_on_close();
         uring::with(|ring| {
             ring.slots[self.key].is_leaving = true;
             // A send never waits, and cancelling one would count as a failure of the connection.

@@ -277,7 +277,7 @@ impl Socket {
     }
 
     /// The peer will see a reset when this socket is closed, also if that is because the process was killed.
-    pub fn reset(&self) {
+    pub fn reset_on_close(&self) {
         self.set_reset_on_close(true);
     }
 
@@ -304,7 +304,7 @@ impl Socket {
 impl Drop for Socket {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.reset();
+            self.reset_on_close();
         }
         uring::with(|ring| {
             let slot = &ring.slots[self.key];

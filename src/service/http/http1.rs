@@ -46,7 +46,7 @@ pub enum Ending {
     Completed,
     /// The connection has switched to another protocol, and must now be relayed.
     Upgraded(Box<Upgraded>),
-    /// The connection has its turn to move to a new process, where it does this.
+    /// The connection has paused, and is to move to a new process, where it does this.
     Paused(Next),
 }
 

@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::state::Detached;
 use crate::runtime::inbox;
 
+/// Limits how many of a shard's connections are paused for a move. Each of those holds a permit.
 #[derive(Default)]
 pub struct MoveQueue {
     /// This is set while another process takes connections.
@@ -39,10 +40,11 @@ pub struct Offer {
     /// This is when the connection paused.
     pub since: Instant,
     connection: Option<Box<Detached>>,
-    reply: Option<Box<dyn FnOnce(Verdict) + Send>>,
+    reply: Option<Box<dyn FnOnce(OfferResult) + Send>>,
 }
 
-pub enum Verdict {
+/// How an offer has ended.
+pub enum OfferResult {
     Moved,
     Kept(Box<Detached>),
     /// This process had given it up, and the other could not be told.
@@ -74,18 +76,18 @@ impl MoveQueue {
         self.round.update(|round| round + 1);
     }
 
-    fn free_turns(&self) -> usize {
+    fn free_permits(&self) -> usize {
         self.max_paused.get().saturating_sub(self.paused.get())
     }
 
     /// Returns whether the connection must pause now. Otherwise it carries on, and is woken when it may ask again.
-    pub fn take_turn(&self, context: &Context<'_>, status: &Cell<MoveStatus>) -> bool {
+    pub fn take_permit(&self, context: &Context<'_>, status: &Cell<MoveStatus>) -> bool {
         let number = match status.get() {
             MoveStatus::Serving(number) => number,
             MoveStatus::Refused(round) if round < self.round.get() => 0,
             _ => return false,
         };
-        if self.free_turns() > 0 {
+        if self.free_permits() > 0 {
             self.paused.update(|paused| paused + 1);
             status.set(MoveStatus::Paused);
             return true;
@@ -98,34 +100,34 @@ impl MoveQueue {
         false
     }
 
-    /// Sets the connection's status, and frees its turn if it had one.
-    pub fn end_turn(&self, status: &Cell<MoveStatus>, next: MoveStatus) {
+    /// Sets the connection's status, and frees its permit if it had one.
+    pub fn release_permit(&self, status: &Cell<MoveStatus>, next: MoveStatus) {
         if status.replace(next) == MoveStatus::Paused {
             self.paused.update(|paused| paused - 1);
         }
     }
 
     pub fn can_wake(&self) -> bool {
-        self.free_turns() > 0 && !self.waiting.borrow().is_empty()
+        self.free_permits() > 0 && !self.waiting.borrow().is_empty()
     }
 
-    /// Wakes one connection for each free turn. One that cannot pause just then asks again by itself later.
+    /// Wakes one connection for each free permit. One that cannot pause just then asks again by itself later.
     pub fn wake_waiting(&self) {
-        for _ in 0..self.free_turns() {
+        for _ in 0..self.free_permits() {
             let Some(waker) = self.waiting.borrow_mut().pop_front() else { return };
             self.woken.update(|woken| woken + 1);
             waker.wake();
         }
     }
 
-    pub async fn offer(&self, connection: Box<Detached>, since: Instant) -> Verdict {
-        let (reply, verdict) = inbox::one_reply();
+    pub async fn offer(&self, connection: Box<Detached>, since: Instant) -> OfferResult {
+        let (reply, result) = inbox::one_reply();
         let offer = Offer { since, connection: Some(connection), reply: Some(Box::new(reply)) };
         match &*self.offers.borrow() {
             Some(offers) => drop(offers.send(offer)),
             None => drop(offer),
         }
-        verdict.await
+        result.await
     }
 }
 
@@ -142,7 +144,7 @@ impl Offer {
     /// Reports that the other process has been told to serve the connection.
     pub fn confirm(mut self) {
         if let Some(reply) = self.reply.take() {
-            reply(Verdict::Moved);
+            reply(OfferResult::Moved);
         }
     }
 }
@@ -150,7 +152,7 @@ impl Offer {
 impl Drop for Offer {
     fn drop(&mut self) {
         if let Some(reply) = self.reply.take() {
-            reply(self.connection.take().map_or(Verdict::Lost, Verdict::Kept));
+            reply(self.connection.take().map_or(OfferResult::Lost, OfferResult::Kept));
         }
     }
 }
@@ -165,17 +167,17 @@ mod tests {
         queue.open(std::sync::mpsc::channel().0, 2);
         let context = Context::from_waker(Waker::noop());
         let statuses = [MoveStatus::Serving(0); 5].map(Cell::new);
-        let ask_all = || statuses.each_ref().map(|status| queue.take_turn(&context, status));
+        let ask_all = || statuses.each_ref().map(|status| queue.take_permit(&context, status));
         assert_eq!(ask_all(), [true, true, false, false, false]);
         assert_eq!(ask_all(), [false; 5]);
         assert!(queue.waiting.borrow().len() == 3 && !queue.can_wake());
 
-        queue.end_turn(&statuses[0], MoveStatus::Staying);
+        queue.release_permit(&statuses[0], MoveStatus::Staying);
         queue.wake_waiting();
-        // The one that was woken could not pause, so the turn goes to the next.
+        // The one that was woken could not pause, so the permit goes to the next.
         assert!(queue.can_wake());
         queue.wake_waiting();
-        assert!(queue.take_turn(&context, &statuses[3]));
+        assert!(queue.take_permit(&context, &statuses[3]));
         assert_eq!(ask_all(), [false; 5]);
         assert_eq!(queue.waiting.borrow().len(), 2);
     }

@@ -28,25 +28,27 @@ pub struct Detached {
 
 #[derive(Serialize, Deserialize)]
 pub struct ConnectionState {
-    pub facts: Facts,
+    pub facts: ConnectionFacts,
     pub client: StreamState,
     pub service: ServiceState,
 }
 
 /// What the logs, the metrics and the timeouts need.
 #[derive(Serialize, Deserialize)]
-pub struct Facts {
+pub struct ConnectionFacts {
     pub listener: SocketAddr,
     pub client: SocketAddr,
+    /// This is the server name from the ClientHello.
     pub name: Option<Box<str>>,
     pub route: Option<String>,
+    /// This is the name in the client's certificate.
     pub client_name: Option<Box<str>>,
     pub negotiated: Option<Negotiated>,
     /// This is the label of a relay's backend.
     pub backend: Option<String>,
-    /// In these two, what comes from the client is first.
+    /// `bytes` and `offload` have what comes from the client first, and then what goes to it.
     pub bytes: [u64; 2],
-    pub offload: [Offload; 2],
+    pub offload: [KtlsStatus; 2],
     pub age: Duration,
     pub time_left: Duration,
 }
@@ -54,7 +56,7 @@ pub struct Facts {
 /// Where one direction stands with kernel TLS.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Offload {
+pub enum KtlsStatus {
     NotYet,
     Done,
     Refused,

@@ -1,6 +1,6 @@
 //! The new process's side of a move. A thread for each old process takes its connections and its reports.
 //!
-//! These threads start after privileges are dropped, since what they read comes from a process that has faced clients.
+//! These threads start after privileges are dropped, since what they read comes from a process that has handled untrusted input.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -26,8 +26,8 @@ use crate::upstream::endpoint::Lease;
 /// A thread that waits for a message checks this often whether it must stop.
 const STOP_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
-/// The old processes that this one listens to.
-pub struct Predecessors {
+/// The threads that receive from old processes.
+pub struct MoveReceivers {
     status: Arc<Status>,
     admission: Arc<Admission>,
     /// These are the limits in force, which a reload replaces.
@@ -37,7 +37,7 @@ pub struct Predecessors {
     threads: Mutex<Vec<JoinHandle<Option<UnixStream>>>>,
 }
 
-impl Predecessors {
+impl MoveReceivers {
     pub fn new(status: Arc<Status>, admission: Arc<Admission>, limits: Limits) -> Arc<Self> {
         Arc::new(Self {
             status,
@@ -50,12 +50,12 @@ impl Predecessors {
 
     /// A release that moves no connections closes the channel at once, and then the thread ends.
     pub fn listen_to(self: &Arc<Self>, channel: UnixStream) {
-        let mut listener = Listener { shared: self.clone(), channel, pid: None, leases: Leases::new() };
+        let mut receiver = MoveReceiver { shared: self.clone(), channel, pid: None, leases: Leases::new() };
         let thread = std::thread::Builder::new().name("moving".into()).spawn(move || {
-            let result = listener.run();
-            listener.shared.status.has_counters.get_or_init(|| ());
-            listener.shared.status.old_processes().retain(|&pid, _| Some(pid) != listener.pid);
-            result.ok().map(|()| listener.channel)
+            let result = receiver.run();
+            receiver.shared.status.has_counters.get_or_init(|| ());
+            receiver.shared.status.old_processes().retain(|&pid, _| Some(pid) != receiver.pid);
+            result.ok().map(|()| receiver.channel)
         });
         match thread {
             Ok(thread) => self.threads.lock().unwrap_or_else(PoisonError::into_inner).push(thread),
@@ -74,15 +74,15 @@ impl Predecessors {
     }
 }
 
-/// Listens to one old process.
-struct Listener {
-    shared: Arc<Predecessors>,
+/// Receives from one old process.
+struct MoveReceiver {
+    shared: Arc<MoveReceivers>,
     channel: UnixStream,
     pid: Option<u32>,
     leases: Leases,
 }
 
-impl Listener {
+impl MoveReceiver {
     /// Returns without an error if it was told to stop.
     fn run(&mut self) -> io::Result<()> {
         protocol::set_timeouts(&self.channel)?;
@@ -105,7 +105,7 @@ impl Listener {
                     status.has_counters.get_or_init(|| ());
                 }
                 (Message::Batch(count), _) => self.take_batch(count)?,
-                (Message::Predecessor { version }, descriptors) => {
+                (Message::UpgradeChannel { version }, descriptors) => {
                     for older in descriptors.into_iter().filter(|_| version == VERSION) {
                         self.shared.listen_to(older.into());
                     }
@@ -129,7 +129,7 @@ impl Listener {
     fn take_batch(&self, count: usize) -> io::Result<()> {
         let connections = (0..count).map(|_| self.receive_connection()).collect::<io::Result<Vec<_>>>()?;
         channel::send(&self.channel, &connections.iter().map(Option::is_some).collect::<Vec<_>>(), &[])?;
-        // The old process may have given the connections up already, so this outwaits a slow one.
+        // The old process may have given the connections up already, so this waits for the commit until it is told to stop.
         while !self.shared.must_stop.load(Ordering::Relaxed) {
             if self.has_message()? {
                 break;
@@ -153,7 +153,7 @@ impl Listener {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => return Ok(None),
             Err(error) => return Err(error),
         };
-        let Predecessors { status, admission, limits, .. } = &*self.shared;
+        let MoveReceivers { status, admission, limits, .. } = &*self.shared;
         let endpoint = state.facts.backend.as_deref().and_then(|label| status.registry.endpoint(label));
         let backend = endpoint.as_ref().map(Lease::take);
         let parts = Detached::new(state, descriptors).zip(admission.permit(&limits.load()));

@@ -19,7 +19,7 @@ pub enum Message {
     /// which say whether the successor can take them. Then comes a [`Commit`].
     Batch(usize),
     /// The descriptor is the channel to a still older process, which the successor now listens to instead.
-    Predecessor {
+    UpgradeChannel {
         version: u32,
     },
 }

@@ -21,14 +21,14 @@ const MAX_PAUSED: usize = 64;
 const RETRY_INTERVAL: Duration = Duration::from_secs(3);
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The thread that talks to the successor.
-pub struct Successor {
+/// The old process's handle to the thread of its [`Mover`].
+pub struct MoverHandle {
     status: Arc<Status>,
     /// This is disconnected when the thread ends.
     ended: Receiver<()>,
 }
 
-impl Successor {
+impl MoverHandle {
     /// `predecessors` are the channels to older processes, which the successor takes over.
     pub fn start(channel: UnixStream, predecessors: Vec<UnixStream>, status: Arc<Status>) -> io::Result<Self> {
         protocol::set_timeouts(&channel)?;
@@ -78,6 +78,7 @@ fn stop_moving(status: &Status) {
     }
 }
 
+/// Sends paused connections and reports to the successor.
 struct Mover {
     channel: UnixStream,
     status: Arc<Status>,
@@ -94,7 +95,7 @@ impl Mover {
     fn run(&mut self, predecessors: Vec<UnixStream>, offers: &Receiver<Offer>) -> io::Result<()> {
         let mut next_report = self.report()?;
         for predecessor in predecessors {
-            channel::send(&self.channel, &Message::Predecessor { version: VERSION }, &[predecessor.as_fd()])?;
+            channel::send(&self.channel, &Message::UpgradeChannel { version: VERSION }, &[predecessor.as_fd()])?;
         }
         loop {
             match offers.recv_timeout(next_report.saturating_duration_since(Instant::now())) {

@@ -70,7 +70,7 @@ pub fn check(config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// A reload can add such a listener, but a start cannot bind both.
+/// Describes the first two listeners whose addresses overlap. A reload could add the second, but a start cannot bind both.
 pub fn overlapping_listeners(config: &Config) -> Option<String> {
     let mut by_port: HashMap<u16, Vec<BindAddress>> = HashMap::new();
     for bound in config.listeners.iter().map(|listener| BindAddress::of(listener, config)) {
@@ -86,7 +86,7 @@ pub fn overlapping_listeners(config: &Config) -> Option<String> {
     None
 }
 
-/// A TLS connection to a listener with routes may take another route, so only certain loops count.
+/// A TLS connection to a listener with routes may take another route, so this finds only loops that no route avoids.
 fn relays_to_itself<'a>(start: &'a Listener, by_port: &ListenersByPort<'a>) -> bool {
     let routes = start.routes.iter().map(|route| &route.service).collect();
     comes_back(start, vec![&start.service], true, by_port) || comes_back(start, routes, false, by_port)

@@ -21,13 +21,13 @@ use crate::tls::client_auth::ClientPolicy;
 use crate::tls::signer;
 use crate::tls::tickets::file::FileKeys;
 
-/// Decides what a bad file means.
+/// Why a plan is made. It decides what is read again, and what a bad file means.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum LoadMode {
+pub enum PlanReason {
     /// Any bad file is an error.
     Check,
     /// This is the mode at start and on a signal. Only a bad file in a folder is skipped.
-    Load,
+    StartOrReload,
     /// A file that has gone bad keeps its last good contents, so that it holds up no other.
     FileChanged,
 }
@@ -47,7 +47,7 @@ pub struct TrustFiles {
 }
 
 /// The certificates, CAs and CRLs that are kept from one plan to the next.
-pub struct Credentials {
+pub struct CredentialCache {
     store: CertStore,
     pub acme: Arc<Manager>,
     /// This is false while the process is still root, which must not read what the serving user can write.
@@ -65,7 +65,7 @@ pub struct Credentials {
     system_roots: Vec<rustls::pki_types::CertificateDer<'static>>,
 }
 
-impl Default for Credentials {
+impl Default for CredentialCache {
     fn default() -> Self {
         Self {
             store: CertStore::new(signer::wrap),
@@ -81,7 +81,7 @@ impl Default for Credentials {
     }
 }
 
-impl Credentials {
+impl CredentialCache {
     pub fn sweep(&mut self) {
         self.store.sweep();
     }
@@ -114,8 +114,8 @@ impl PartialEq for BackendCredentials {
 /// Loads the credentials of one plan, each only once, and collects the problems and warnings.
 pub struct Loader<'a> {
     pub disk: &'a dyn Disk,
-    pub load_mode: LoadMode,
-    credentials: &'a mut Credentials,
+    pub reason: PlanReason,
+    credentials: &'a mut CredentialCache,
     acme_storage: Option<Storage>,
     placeholders: HashMap<String, Arc<Certificate>>,
     lists: HashMap<SharedList<CertSource>, Certificates>,
@@ -134,14 +134,14 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     /// Refreshes the certificate store with all that `config` names.
-    pub fn new(credentials: &'a mut Credentials, config: &Config, disk: &'a dyn Disk, load_mode: LoadMode) -> Self {
-        let reread = if load_mode == LoadMode::FileChanged { Reread::Changed } else { Reread::All };
+    pub fn new(credentials: &'a mut CredentialCache, config: &Config, disk: &'a dyn Disk, reason: PlanReason) -> Self {
+        let reread = if reason == PlanReason::FileChanged { Reread::Changed } else { Reread::All };
         credentials.store.refresh(config.cert_sources(), disk, reread);
         Self {
             disk,
-            load_mode,
+            reason,
             credentials,
-            acme_storage: acme::storage(config, load_mode == LoadMode::Check),
+            acme_storage: acme::storage(config, reason == PlanReason::Check),
             placeholders: HashMap::new(),
             lists: HashMap::new(),
             in_order: Vec::new(),
@@ -184,10 +184,10 @@ impl<'a> Loader<'a> {
     fn load(&mut self, sources: &[CertSource]) -> Result<Vec<Arc<Certificate>>> {
         let found = self.credentials.store.get(sources);
         let is_fatal = (found.certificates.is_empty() && !found.problems.is_empty())
-            || found.problems.iter().any(|problem| match self.load_mode {
-                LoadMode::Check => true,
-                LoadMode::Load => !problem.in_folder,
-                LoadMode::FileChanged => false,
+            || found.problems.iter().any(|problem| match self.reason {
+                PlanReason::Check => true,
+                PlanReason::StartOrReload => !problem.in_folder,
+                PlanReason::FileChanged => false,
             });
         if is_fatal {
             bail!("{}", found.problems.into_iter().map(|problem| problem.message).collect::<Vec<_>>().join("\n"));
@@ -209,7 +209,7 @@ impl<'a> Loader<'a> {
         if let Some(storage) = self.acme_storage.as_ref().filter(|_| self.credentials.may_read_acme) {
             match self.credentials.acme.certificate(storage, name) {
                 Ok(Some(certificate)) => return Ok(certificate),
-                Ok(None) if self.load_mode == LoadMode::Check => {
+                Ok(None) if self.reason == PlanReason::Check => {
                     self.warnings.push(format!("{name} has no certificate yet: the server will order one"));
                 }
                 Ok(None) => {}
@@ -271,7 +271,7 @@ impl<'a> Loader<'a> {
         }
         let paths: Vec<&PathBuf> = files.crl.iter().chain(&files.ca).chain(&files.pins).collect();
         let stamps: Vec<_> = paths.iter().map(|path| self.disk.stamp(path).ok()).collect();
-        if self.load_mode == LoadMode::FileChanged
+        if self.reason == PlanReason::FileChanged
             && let Some(last) = self.credentials.last_trusts.get(&files)
             && self.credentials.trust_stamps.get(&files) == Some(&stamps)
         {
@@ -295,7 +295,7 @@ impl<'a> Loader<'a> {
         let trust =
             trust.with_context(|| paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" with "));
         let trust = match (trust, self.credentials.last_trusts.get(&files).cloned(), paths.first()) {
-            (Err(error), Some(last), Some(path)) if self.load_mode == LoadMode::FileChanged => {
+            (Err(error), Some(last), Some(path)) if self.reason == PlanReason::FileChanged => {
                 self.skip(path, format!("{error:#}"));
                 last
             }
@@ -354,7 +354,7 @@ impl<'a> Loader<'a> {
             read.and_then(|bytes| Ok((parse(path, &bytes)?, Arc::new(bytes)))),
             self.credentials.last_good.get(path),
         ) {
-            (Err(error), Some(bytes)) if self.load_mode == LoadMode::FileChanged => {
+            (Err(error), Some(bytes)) if self.reason == PlanReason::FileChanged => {
                 let bytes = bytes.clone();
                 self.skip(path, format!("{error:#}"));
                 (parse(path, &bytes)?, bytes)

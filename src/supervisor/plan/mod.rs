@@ -1,9 +1,9 @@
-//! Loads all that a configuration names. Nothing that serves is touched, so a plan can fail at no cost.
+//! Loads all that a configuration names. A plan that fails leaves the configuration in force.
 
 mod acme;
 mod addresses;
+pub mod auth_bypass;
 mod credentials;
-pub mod guards;
 pub mod review;
 mod secrets;
 #[cfg(test)]
@@ -18,8 +18,8 @@ use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
 use rustls::ServerConfig;
 
-pub use self::credentials::LoadMode;
-use self::credentials::{BackendCredentials, BadFiles, Credentials, Loader};
+pub use self::credentials::PlanReason;
+use self::credentials::{BackendCredentials, BadFiles, CredentialCache, Loader};
 use self::review::Review;
 use crate::config;
 use crate::config::{Backends, CertSource, ClientAuth, Config, Listener, Mode, Sessions, SharedList, Tls};
@@ -42,7 +42,7 @@ use crate::upstream::registry::{BackendRegistry, Group};
 pub struct Planner {
     pub store: Arc<SessionStore>,
     pub registry: Arc<BackendRegistry>,
-    credentials: Credentials,
+    credentials: CredentialCache,
     /// The number of site ids that have been given out.
     sites: u64,
     in_force: ReusableState,
@@ -73,7 +73,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// A file's last good contents do not cross an upgrade, and a site must not vanish in one.
+    /// Fails if a certificate that the old process serves no longer loads, since a site must not vanish in an upgrade.
     pub fn must_still_serve(&self, files: &[String], config: &Config) -> Result<()> {
         let served: HashSet<&Path> = self.certificates.iter().map(|certificate| &*certificate.origin).collect();
         let sources: HashSet<&Path> = config.cert_sources().map(|source| source.cert.as_path()).collect();
@@ -98,7 +98,7 @@ impl Planner {
         Self {
             store,
             registry: Arc::default(),
-            credentials: Credentials::default(),
+            credentials: CredentialCache::default(),
             sites: 0,
             in_force: ReusableState::default(),
         }
@@ -113,10 +113,10 @@ impl Planner {
         self.credentials.may_read_acme = is_allowed;
     }
 
-    pub fn plan(&mut self, config: &Config, disk: &dyn Disk, load_mode: LoadMode) -> Result<Plan> {
+    pub fn plan(&mut self, config: &Config, disk: &dyn Disk, reason: PlanReason) -> Result<Plan> {
         addresses::check(config)?;
-        let loader = Loader::new(&mut self.credentials, config, disk, load_mode);
-        let reusable = Some(&self.in_force).filter(|_| load_mode == LoadMode::FileChanged);
+        let loader = Loader::new(&mut self.credentials, config, disk, reason);
+        let reusable = Some(&self.in_force).filter(|_| reason == PlanReason::FileChanged);
         let site_base = reusable.map_or(self.sites, |targets| targets.site_base);
         let mut builder = PlanBuilder {
             config,
@@ -138,15 +138,15 @@ impl Planner {
         let acme = loader.acme_settings(config)?;
         let review = Review::of(config, &mut loader, SystemTime::now())?;
         let (certificates, bad_files, mut warnings) = loader.finish();
-        warnings.extend(guards::find_auth_bypass(config));
+        warnings.extend(auth_bypass::find_auth_bypass(config));
         secrets.get_or_init(|| secrets::collect(config, &certificates, disk));
-        if load_mode != LoadMode::FileChanged {
+        if reason != PlanReason::FileChanged {
             warnings.extend(self.registry.resolve(&groups));
         }
         for group in &new_groups {
             self.registry.fill(group)?;
         }
-        let has_new_groups = load_mode != LoadMode::FileChanged || !new_groups.is_empty();
+        let has_new_groups = reason != PlanReason::FileChanged || !new_groups.is_empty();
         Ok(Plan {
             listeners,
             groups,
@@ -171,7 +171,7 @@ impl Planner {
 
 /// What sets the TLS of one service apart from the others on its listener.
 #[derive(PartialEq, Eq, Hash)]
-struct ServerTlsKey {
+struct SharedTlsSettings {
     certs: SharedList<CertSource>,
     alpn: Vec<String>,
     client_auth: Option<ClientAuth>,
@@ -200,7 +200,7 @@ struct PlanBuilder<'a> {
     /// The id of the last site.
     sites: u64,
     /// The TLS settings that the present listener's services use.
-    server_tls: HashMap<ServerTlsKey, ServerTls>,
+    server_tls: HashMap<SharedTlsSettings, ServerTls>,
     secrets: Arc<OnceLock<Secrets>>,
 }
 
@@ -278,7 +278,7 @@ impl PlanBuilder<'_> {
             Target::Http(_) if service.alpn.is_empty() => http.to_vec(),
             _ => service.alpn.clone(),
         };
-        let key = ServerTlsKey { certs: service.certs.clone(), alpn, client_auth: service.client_auth.clone() };
+        let key = SharedTlsSettings { certs: service.certs.clone(), alpn, client_auth: service.client_auth.clone() };
         let ServerTls { config, certificates, signing_lane, policy } = self.server_tls(listener, tls, key)?;
         Ok(Service {
             label,
@@ -287,7 +287,7 @@ impl PlanBuilder<'_> {
         })
     }
 
-    fn server_tls(&mut self, listener: &Listener, tls: &Tls, key: ServerTlsKey) -> Result<ServerTls> {
+    fn server_tls(&mut self, listener: &Listener, tls: &Tls, key: SharedTlsSettings) -> Result<ServerTls> {
         if let Some(shared) = self.server_tls.get(&key) {
             return Ok(shared.clone());
         }
@@ -314,7 +314,7 @@ impl PlanBuilder<'_> {
     /// Checks that `root` is a folder, and returns its path as the serving process sees it.
     fn root(&self, root: &Path) -> Result<PathBuf> {
         let outside = self.config.outside_chroot(root);
-        if self.loader.load_mode != LoadMode::FileChanged {
+        if self.loader.reason != PlanReason::FileChanged {
             let found = self
                 .loader
                 .disk

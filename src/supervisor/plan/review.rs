@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, ensure};
 
 use super::addresses;
-use super::credentials::{LoadMode, Loader, TrustFiles};
+use super::credentials::{Loader, PlanReason, TrustFiles};
 use crate::config::{Cipher, Config, Listener, Target, Tls, Version};
 use crate::pki::certs::Certificate;
 use crate::pki::trust::{CrlStatus, Trust};
@@ -70,7 +70,7 @@ impl Review {
         if !has_certificates {
             return Ok(false);
         }
-        ensure!(can_serve || loader.load_mode == LoadMode::FileChanged, "{}", no_cipher(&place, "its certificates"));
+        ensure!(can_serve || loader.reason == PlanReason::FileChanged, "{}", no_cipher(&place, "its certificates"));
         for route in &listener.routes {
             for name in route.names.iter().filter(|name| !names[&route.service.certs].covers(name)) {
                 self.warnings.push(format!(

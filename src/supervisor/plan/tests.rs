@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use tempfile::TempDir;
 
-use super::{LoadMode, Plan, Planner};
+use super::{Plan, PlanReason, Planner};
 use crate::config::watch::{Pipes, Recorder, Watch};
 use crate::config::{self, Config, native};
 use crate::pki::certs::samples::Sample;
@@ -86,7 +86,7 @@ impl Fixture {
     }
 
     /// Plans and commits as a reload does.
-    fn load(&mut self, config: &Config, mode: LoadMode) -> (Plan, CountingDisk) {
+    fn load(&mut self, config: &Config, mode: PlanReason) -> (Plan, CountingDisk) {
         let disk = CountingDisk::default();
         let recorder = Recorder::for_reload(&disk, &Pipes::default());
         if let Some(watch) = &self.watch {
@@ -127,7 +127,7 @@ fn routes_share_what_they_inherit() {
     };
     assert!(config.services().all(|service| lists(service) == lists(&config.listeners[0].service)));
 
-    let (plan, disk) = fixture.load(&config, LoadMode::Load);
+    let (plan, disk) = fixture.load(&config, PlanReason::StartOrReload);
     let tls: Vec<_> = plan.listeners[0].2.iter().map(|service| service.tls.as_ref().unwrap()).collect();
     assert!(tls.iter().all(|other| Arc::ptr_eq(&other.config, &tls[0].config)));
     assert_eq!(plan.groups.len(), 1);
@@ -138,8 +138,8 @@ fn routes_share_what_they_inherit() {
 fn a_reload_reads_each_file_once_and_stats_in_one_batch() {
     let mut fixture = Fixture::new();
     let config = fixture.config("certs = ['certs/0.pem']\nroot = '.'", own_certificate);
-    fixture.load(&config, LoadMode::Load);
-    let (_, disk) = fixture.load(&config, LoadMode::Load);
+    fixture.load(&config, PlanReason::StartOrReload);
+    let (_, disk) = fixture.load(&config, PlanReason::StartOrReload);
     assert_eq!(disk.read.lock().unwrap().len(), COUNT);
     // The second call is for the root, which is not watched.
     assert_eq!(disk.stat_calls.into_inner(), 2);
@@ -150,10 +150,10 @@ fn a_new_certificate_reads_one_file_and_keeps_pools_and_caches() {
     let mut fixture = Fixture::new();
     let listener = "certs = ['certs']\nbackends = ['127.0.0.1:1']\nbackend_tls.ca = 'ca.pem'\nhealth_check = true";
     let config = fixture.config(listener, |_| "root = '.'\nclient_ca = 'ca.pem'".into());
-    let (first, _) = fixture.load(&config, LoadMode::Load);
+    let (first, _) = fixture.load(&config, PlanReason::StartOrReload);
 
     let added = fixture.issue(COUNT);
-    let (second, disk) = fixture.load(&config, LoadMode::FileChanged);
+    let (second, disk) = fixture.load(&config, PlanReason::FileChanged);
     assert_eq!(*disk.read.lock().unwrap(), [added]);
     assert_eq!(second.certificates.len(), COUNT + 1);
     assert!(Arc::ptr_eq(&first.groups[0], &second.groups[0]));
@@ -161,10 +161,10 @@ fn a_new_certificate_reads_one_file_and_keeps_pools_and_caches() {
 
     let both = fixture.ca.certificate_pem() + &Sample::authority("Other").certificate_pem();
     fs::write(fixture.folder.path().join("ca.pem"), both).unwrap();
-    let (third, _) = fixture.load(&config, LoadMode::FileChanged);
+    let (third, _) = fixture.load(&config, PlanReason::FileChanged);
     assert!(!Arc::ptr_eq(&first.groups[0], &third.groups[0]), "a pool must follow its own CA");
 
-    let (reloaded, _) = fixture.load(&config, LoadMode::Load);
+    let (reloaded, _) = fixture.load(&config, PlanReason::StartOrReload);
     assert!(site_ids(&reloaded).iter().min() > site_ids(&first).iter().max(), "a reload must empty the caches");
 }
 
@@ -172,7 +172,7 @@ fn a_new_certificate_reads_one_file_and_keeps_pools_and_caches() {
 fn scans_skip_missing_files_until_their_folder_changes() {
     let mut fixture = Fixture::new();
     let config = fixture.config("certs = ['certs/0.pem']\nroot = '.'", own_certificate);
-    fixture.load(&config, LoadMode::Load);
+    fixture.load(&config, PlanReason::StartOrReload);
     let mut watch = fixture.watch.take().unwrap();
     let mut scan = || loop {
         let disk = CountingDisk::default();

@@ -8,12 +8,12 @@ use crate::telemetry::outcome::Outcome;
 use crate::transport::Stream;
 
 /// A connection's service, with how far it has come.
-pub enum Handler {
+pub enum ActiveService {
     Relay(Relay),
     Http(Box<Session>, Next),
 }
 
-impl Handler {
+impl ActiveService {
     /// After a pause, the handler holds what is needed to carry on.
     pub async fn serve(&mut self, connection: &Connection, client: &mut Stream) -> Result<Served, Outcome> {
         if let Self::Http(session, next) = self {

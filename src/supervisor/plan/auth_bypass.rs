@@ -21,68 +21,69 @@ enum Resource {
 
 /// A listener's own service, or one of its routes.
 #[derive(Clone, Copy)]
-struct AccessPath<'a> {
+struct EntryPoint<'a> {
     listener: &'a Listener,
     route: Option<&'a Route>,
     service: &'a Service,
     /// The number of its required client policy, which all spellings of that policy share.
-    guard: Option<usize>,
+    required_policy: Option<usize>,
 }
 
 /// A sample of the access paths to one resource, sufficient to find any bypass of a client policy.
 #[derive(Default)]
-struct AccessPathSample<'a> {
-    unguarded: Vec<AccessPath<'a>>,
-    guarded: HashMap<*const Listener, Vec<AccessPath<'a>>>,
+struct BypassCandidates<'a> {
+    unprotected: Vec<EntryPoint<'a>>,
+    protected: HashMap<*const Listener, Vec<EntryPoint<'a>>>,
 }
 
-impl<'a> AccessPathSample<'a> {
-    /// Two different guards of each kind are enough, since any guard differs from one of them.
-    fn add(&mut self, entry: AccessPath<'a>) {
-        let sample = match entry.guard {
-            Some(_) => self.guarded.entry(entry.listener).or_default(),
-            None => &mut self.unguarded,
+impl<'a> BypassCandidates<'a> {
+    /// Keeps two entries with different policies that tell the backend of the certificate, and two that do not. That is
+    /// enough, since any policy differs from one of two.
+    fn add(&mut self, entry: EntryPoint<'a>) {
+        let sample = match entry.required_policy {
+            Some(_) => self.protected.entry(entry.listener).or_default(),
+            None => &mut self.unprotected,
         };
         let same_kind = || sample.iter().filter(|other| other.tells_backend() == entry.tells_backend());
-        if same_kind().count() < 2 && same_kind().all(|other| other.guard != entry.guard) {
+        if same_kind().count() < 2 && same_kind().all(|other| other.required_policy != entry.required_policy) {
             sample.push(entry);
         }
     }
 
-    fn bypass_of(&self, guarded: AccessPath<'a>) -> Option<AccessPath<'a>> {
-        let same_listener = self.guarded.get(&ptr::from_ref(guarded.listener)).into_iter().flatten();
-        self.unguarded.iter().chain(same_listener).copied().find(|other| other.bypasses(guarded))
+    fn bypass_of(&self, protected: EntryPoint<'a>) -> Option<EntryPoint<'a>> {
+        let same_listener = self.protected.get(&ptr::from_ref(protected.listener)).into_iter().flatten();
+        self.unprotected.iter().chain(same_listener).copied().find(|other| other.bypasses(protected))
     }
 }
 
 /// Describes the first bypass, with the fix.
 pub fn find_auth_bypass(config: &Config) -> Option<String> {
-    let mut entries: Vec<AccessPath<'_>> = config.listeners.iter().flat_map(AccessPath::all_of).collect();
+    let mut entries: Vec<EntryPoint<'_>> = config.listeners.iter().flat_map(EntryPoint::all_of).collect();
     let mut as_written = HashMap::new();
     let mut numbers = HashMap::new();
     for entry in &mut entries {
-        entry.guard = entry.service.client_auth.as_ref().filter(|auth| auth.required).map(|auth| {
+        entry.required_policy = entry.service.client_auth.as_ref().filter(|auth| auth.required).map(|auth| {
             *as_written.entry(auth).or_insert_with(|| {
                 let next = numbers.len();
                 *numbers.entry(normalised(auth)).or_insert(next)
             })
         });
     }
-    entries.iter().find_map(|entry| entry.guard)?;
+    entries.iter().find_map(|entry| entry.required_policy)?;
     // Thousands of routes may inherit one target, and one route of each kind is enough.
     let mut kinds = HashSet::new();
-    entries.retain(|entry| kinds.insert((ptr::from_ref(entry.listener), entry.guard, &entry.service.target)));
-    let mut index: HashMap<Resource, AccessPathSample<'_>> = HashMap::new();
+    entries.retain(|entry| kinds.insert((ptr::from_ref(entry.listener), entry.required_policy, &entry.service.target)));
+    let mut index: HashMap<Resource, BypassCandidates<'_>> = HashMap::new();
     for &entry in &entries {
         for resource in entry.resources(config) {
             index.entry(resource).or_default().add(entry);
         }
     }
-    entries.into_iter().filter(|entry| entry.guard.is_some()).find_map(|guarded| {
-        let resources = guarded.resources(config);
+    entries.into_iter().filter(|entry| entry.required_policy.is_some()).find_map(|protected| {
+        let resources = protected.resources(config);
         let mut users = resources.iter().flat_map(Resource::with_enclosing).filter_map(|it| index.get(&it));
-        let open = users.find_map(|users| users.bypass_of(guarded))?;
-        let fix = match guarded.service.target {
+        let open = users.find_map(|users| users.bypass_of(protected))?;
+        let fix = match protected.service.target {
             Target::Backends(_) => {
                 "give it backends of its own, require the same certificate on both, or tell the backend the \
                  certificate's state on both with send_proxy = \"v2\" and \"tls\" in proxy_fields"
@@ -91,7 +92,7 @@ pub fn find_auth_bypass(config: &Config) -> Option<String> {
         };
         Some(format!(
             "{} requires a client certificate, but {} reaches the same backends or files without that one: {fix}",
-            guarded.name(),
+            protected.name(),
             open.name()
         ))
     })
@@ -111,11 +112,15 @@ fn normalised(auth: &ClientAuth) -> ClientAuth {
     }
 }
 
-impl<'a> AccessPath<'a> {
+impl<'a> EntryPoint<'a> {
     fn all_of(listener: &'a Listener) -> impl Iterator<Item = Self> {
-        let routes =
-            listener.routes.iter().map(move |it| Self { listener, route: Some(it), service: &it.service, guard: None });
-        std::iter::once(Self { listener, route: None, service: &listener.service, guard: None }).chain(routes)
+        let routes = listener.routes.iter().map(move |it| Self {
+            listener,
+            route: Some(it),
+            service: &it.service,
+            required_policy: None,
+        });
+        std::iter::once(Self { listener, route: None, service: &listener.service, required_policy: None }).chain(routes)
     }
 
     fn tells_backend(self) -> bool {
@@ -130,10 +135,10 @@ impl<'a> AccessPath<'a> {
 
     /// Two listeners may each admit their own CA's clients to one backend. Within a listener, the same would make a
     /// route look stricter than it is.
-    fn bypasses(self, guarded: Self) -> bool {
-        let is_weaker =
-            self.guard.is_none() || (ptr::eq(self.listener, guarded.listener) && self.guard != guarded.guard);
-        is_weaker && !(self.tells_backend() && guarded.tells_backend())
+    fn bypasses(self, protected: Self) -> bool {
+        let is_weaker = self.required_policy.is_none()
+            || (ptr::eq(self.listener, protected.listener) && self.required_policy != protected.required_policy);
+        is_weaker && !(self.tells_backend() && protected.tells_backend())
     }
 
     fn resources(self, config: &Config) -> Vec<Resource> {
