@@ -65,6 +65,14 @@ pub fn check(source: &dyn Source) -> Result<CheckReport> {
         let refusal = ktls_policy::describe(&config.ktls, &KtlsSupport::probe()).err();
         warnings.extend(refusal.map(|refusal| format!("it would not start on this host: {refusal}")));
     }
+    if let Some(root) = config.chroot.as_ref().filter(|_| config.acme.is_some())
+        && !["etc/resolv.conf", "etc/hosts"].iter().any(|file| root.join(file).exists())
+    {
+        warnings.push(format!(
+            "ACME cannot look up the CA's name in the chroot: copy /etc/resolv.conf to {}/etc",
+            root.display()
+        ));
+    }
     if let Some(pidfile) =
         config.pidfile.filter(|path| path.parent().is_some_and(|folder| !Path::new(".").join(folder).exists()))
     {

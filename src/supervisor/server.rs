@@ -32,6 +32,8 @@ pub enum Event {
     Stop,
     /// The successor of an upgrade serves, or has failed.
     Upgraded(Result<StartedSuccessor>),
+    /// The process that has taken over was told to stop.
+    SuccessorStops,
     ShardDied(usize),
     /// A request from the control socket, whose client waits for the reply.
     Control(ControlRequest, Sender<Reply>),
@@ -163,6 +165,8 @@ impl Supervisor {
             Event::Control(request, client) => self.handle_request(request, client)?,
             Event::Stop if self.is_stopping => self.drain(Some(Duration::ZERO)),
             Event::Stop => self.stop(),
+            Event::SuccessorStops if self.is_stopping => {}
+            Event::SuccessorStops => self.drain(Some(self.running.config.timeouts.drain)),
             Event::ShardDied(index) => bail!("shard {index} has died; please report the message above"),
         }
         Ok(())
@@ -289,7 +293,9 @@ impl Supervisor {
                 "the new process is of a release that cannot take these connections, so they drain here"
             );
         };
-        match MoverHandle::start(channel, self.predecessors.stop(), self.running.status.clone()) {
+        let events = self.events.clone();
+        let on_stop = move || drop(events.send(Event::SuccessorStops));
+        match MoverHandle::start(channel, self.predecessors.stop(), self.running.status.clone(), on_stop) {
             Ok(moving) => self.moving = Some(moving),
             Err(error) => log::warn!("cannot move connections to the new process, so they drain here: {error}"),
         }
@@ -311,7 +317,11 @@ impl Supervisor {
     }
 
     fn drain(&mut self, timeout: Option<Duration>) {
-        self.predecessors.stop();
+        if self.is_stopping {
+            self.predecessors.stop_all();
+        } else {
+            self.predecessors.stop();
+        }
         self.running.monitor.stop();
         self.running.stapler.watch(self.running.config.ocsp, Vec::new());
         for client in std::mem::take(&mut self.awaiting_reload) {

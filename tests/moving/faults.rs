@@ -169,7 +169,9 @@ impl Upgrade {
         for (mut client, mut peer) in self.pairs {
             // A write would take the reset's error, so nothing is written unless all has come.
             let mut downloaded = vec![0; self.sent.len()];
-            let is_open = client.read_exact(&mut downloaded).is_ok() && {
+            let read = client.read_exact(&mut downloaded).map_err(|error| error.kind());
+            assert_ne!(read, Err(ErrorKind::WouldBlock), "the connection hangs:\n{}", self.server.log());
+            let is_open = read.is_ok() && {
                 assert!(downloaded == self.sent);
                 client.tls.send_close_notify();
                 client.flush().is_ok()
@@ -223,7 +225,7 @@ pub fn a_kill_at_any_step_leaves_each_connection_whole_or_reset(mode: Mode) {
 #[test]
 fn the_old_process_carries_on_if_the_new_one_hangs() {
     let mut upgrade = Upgrade::begin(Mode::UserSpace);
-    assert!(upgrade.run(Value::is_array));
+    assert!(upgrade.run(|message| message.get("takes").is_some()));
     upgrade.server.wait_for_log("the new process does not answer");
     // The new process still holds the sockets and the keys. It must use neither, nor keep the connections from ending.
     upgrade.send_both_ways();

@@ -46,6 +46,9 @@ fn a_request_under_way_is_counted_through_later_upgrades_and_then_moves() {
     let status = server.folder.command("status --socket control").output().unwrap();
     assert!(String::from_utf8_lossy(&status.stdout).contains(&format!("1 of them in old process {first}")));
 
+    let listing = server.folder.command("connections --socket control").output().unwrap();
+    assert!(String::from_utf8_lossy(&listing.stdout).contains("in old processes: 1"));
+
     peer.write_all(OK).unwrap();
     assert!(!read_head(&mut client).contains("close"));
     server.wait_until("the first process has exited", || !is_running(first));
@@ -54,4 +57,17 @@ fn a_request_under_way_is_counted_through_later_upgrades_and_then_moves() {
     assert_eq!(server.metric("ringbolt_requests_total"), 1.0);
     get(&mut client, "/next", "");
     assert!(read_head(&mut backend.accept()).starts_with("get /next"));
+}
+
+#[test]
+fn stopping_the_server_stops_its_old_processes_too() {
+    let backend = Backend::new();
+    let mut server = Ringbolt::start("timeouts.drain = '100ms'", &format!("mode = 'http'\n{}", backend.setting()));
+    let mut client = server.connect();
+    get(&mut client, "/never", "");
+    let _peer = backend.accept();
+    assert!(server.upgrade());
+    server.wait_for_metric("ringbolt_connections_draining", 1);
+    server.signal(rustix::process::Signal::TERM);
+    assert!(server.exit_status().success() && !client.read_rest().1);
 }

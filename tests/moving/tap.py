@@ -1,4 +1,4 @@
-#!/usr/bin/env python3
+#!/usr/bin/python3 -IS
 """Stands in for the new program in an upgrade, and puts the test between the two processes."""
 
 import os

@@ -9,8 +9,9 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::admin::scrape::Status;
 use crate::service::connection::Connection;
-use crate::shard::{Command, OpenConnections, Shard};
+use crate::shard::{Command, OpenConnections};
 use crate::telemetry::shard::Direction;
 use crate::upstream::endpoint::{Endpoint, Lease};
 
@@ -31,8 +32,11 @@ pub struct Query {
     pub limit: Option<usize>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Listing {
+    /// Connections that are still in old processes after an upgrade are only counted, whatever the filters say.
+    #[serde(default)]
+    pub in_old_processes: u64,
     /// This includes the connections that the limit has left out.
     pub matched: usize,
     /// The oldest comes first.
@@ -60,13 +64,14 @@ struct Search {
     now: Instant,
 }
 
-pub fn list(shards: &[Shard], query: Query) -> Result<Listing> {
+pub fn list(status: &Status, query: Query) -> Result<Listing> {
     let limit = query.limit.unwrap_or(DEFAULT_LIMIT);
     ensure!(limit <= MAX_LIMIT, "at most {MAX_LIMIT} connections can be listed: lower the limit, and use a filter");
     let network = query.client.as_deref().map(parse_network).transpose()?;
     let search = Arc::new(Search { query, network, now: Instant::now() });
-    let mut listing = Listing { matched: 0, connections: Vec::new() };
-    for (index, shard) in shards.iter().enumerate() {
+    let in_old_processes = status.old_processes().values().map(|old| old.connections).sum();
+    let mut listing = Listing { in_old_processes, ..Listing::default() };
+    for (index, shard) in status.shards.iter().enumerate() {
         let mut next = Some(0);
         while let Some(start) = next {
             let youngest = listing.connections.last().filter(|_| listing.connections.len() == limit);
@@ -94,7 +99,7 @@ fn parse_network(text: &str) -> Result<IpNet> {
 impl Search {
     /// Runs on the shard. Matches that are no older than `cutoff` are only counted. Also returns whether more follow.
     fn batch(&self, open: &OpenConnections, start: usize, cutoff: Option<f64>) -> (Listing, bool) {
-        let mut batch = Listing { matched: 0, connections: Vec::new() };
+        let mut batch = Listing::default();
         let has_more = open.visit(start..start + BATCH, |connection| {
             if self.matches(connection) {
                 batch.matched += 1;

@@ -72,7 +72,7 @@ impl Handler {
         let reply = match protocol::read_request(&mut client) {
             Err(error) => Reply::Error(format!("{error:#}")),
             Ok(Request::Status) => Reply::of(Ok(self.status.snapshot())),
-            Ok(Request::Connections(query)) => Reply::of(connections::list(&self.status.shards, query)),
+            Ok(Request::Connections(query)) => Reply::of(connections::list(&self.status, query)),
             Ok(Request::Reload) => self.wait_for(ControlRequest::Reload, evictable),
             Ok(Request::Upgrade) => self.wait_for(ControlRequest::Upgrade, evictable),
             Ok(Request::Drain { backend }) => {

@@ -85,6 +85,9 @@ pub fn connections(listing: &Listing) -> String {
         let shown = listing.connections.len();
         text += &format!("These are the oldest {shown} of {}. Use a filter, or --limit.\n", listing.matched);
     }
+    if listing.in_old_processes > 0 {
+        text += &format!("Not listed, because they are still in old processes: {}\n", listing.in_old_processes);
+    }
     text
 }
 

@@ -29,7 +29,10 @@ pub fn read(keys: &ServiceKeys, folder: &Path) -> Result<Option<ClientAuth>, Str
         return Err(format!("{keys} a CA: add client_ca = \"clients.pem\""));
     }
     if keys.client_names.as_ref().is_some_and(Vec::is_empty) {
-        return Err("client_names is empty: name at least one client, or remove the key".into());
+        return Err(
+            "client_names is empty: name at least one client. Without the key, every client of client_ca is admitted"
+                .into(),
+        );
     }
     if !auth.names.is_empty() && !auth.required {
         return Err("client_verify = \"optional\" would admit clients without any of client_names: remove one".into());

@@ -79,6 +79,12 @@ impl fmt::Display for Failure {
                 f.write_str("the client ran out of ports, or its source address is not this host's (see --source)")
             }
             Self::WrongBodySize { expected } => write!(f, "the body was not {expected} bytes long"),
+            Self::Tls(rustls::Error::InvalidCertificate(
+                rustls::CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+            )) => f.write_str("TLS: the server's certificate is not signed by a trusted CA"),
+            Self::Tls(rustls::Error::AlertReceived(rustls::AlertDescription::NoApplicationProtocol)) => {
+                f.write_str("TLS: the server does not speak this version of HTTP (see --http)")
+            }
             Self::Tls(error) => write!(f, "TLS: {error}"),
             Self::Http2(message) => write!(f, "HTTP/2: {message}"),
             Self::GoingAway => f.write_str("HTTP/2: the server is going away"),

@@ -13,7 +13,7 @@ use arc_swap::ArcSwap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 
-use super::protocol::{self, Commit, Message};
+use super::protocol::{self, Answer, Commit, Message};
 use super::report::Leases;
 use crate::admin::scrape::Status;
 use crate::service::admission::Admission;
@@ -63,6 +63,13 @@ impl MoveReceivers {
                 self.status.has_counters.get_or_init(|| ());
                 log::warn!("cannot start a thread, so an old process keeps its connections: {error}");
             }
+        }
+    }
+
+    /// Takes no more connections, and tells the old processes that the server is stopping.
+    pub fn stop_all(&self) {
+        for channel in self.stop() {
+            let _ = channel::send(&channel, &Answer::Stop, &[]);
         }
     }
 
@@ -128,7 +135,7 @@ impl MoveReceiver {
     /// Without the commit, the connections are dropped untouched, since the old process may carry on with them.
     fn take_batch(&self, count: usize) -> io::Result<()> {
         let connections = (0..count).map(|_| self.receive_connection()).collect::<io::Result<Vec<_>>>()?;
-        channel::send(&self.channel, &connections.iter().map(Option::is_some).collect::<Vec<_>>(), &[])?;
+        channel::send(&self.channel, &Answer::Takes(connections.iter().map(Option::is_some).collect()), &[])?;
         // The old process may have given the connections up already, so this waits for the commit until it is told to stop.
         while !self.shared.must_stop.load(Ordering::Relaxed) {
             if self.has_message()? {

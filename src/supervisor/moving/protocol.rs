@@ -15,13 +15,22 @@ pub const TIMEOUT: Duration = Duration::from_secs(5);
 #[serde(rename_all = "snake_case")]
 pub enum Message {
     Report(Report),
-    /// This many connections follow, each in a frame with its descriptors. The answer is a list of that many booleans,
-    /// which say whether the successor can take them. Then comes a [`Commit`].
+    /// This many connections follow, each in a frame with its descriptors. After the [`Answer`] comes a [`Commit`].
     Batch(usize),
     /// The descriptor is the channel to a still older process, which the successor now listens to instead.
     UpgradeChannel {
         version: u32,
     },
+}
+
+/// What the successor says.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    /// This says for each connection of a batch whether the successor can take it.
+    Takes(Vec<bool>),
+    /// The server has been told to stop, and the old process is a part of it. The channel is closed after this.
+    Stop,
 }
 
 /// The old process has given up the connections that the successor can take.

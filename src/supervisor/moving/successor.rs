@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 
 use std::time::{Duration, Instant};
 
-use super::protocol::{self, Commit, Message};
+use super::protocol::{self, Answer, Commit, Message};
 use super::report::Reporter;
 use crate::admin::scrape::Status;
 use crate::service::moving::Offer;
@@ -29,8 +29,14 @@ pub struct MoverHandle {
 }
 
 impl MoverHandle {
-    /// `predecessors` are the channels to older processes, which the successor takes over.
-    pub fn start(channel: UnixStream, predecessors: Vec<UnixStream>, status: Arc<Status>) -> io::Result<Self> {
+    /// `predecessors` are the channels to older processes, which the successor takes over. `on_stop` is called if the
+    /// successor is told to stop.
+    pub fn start(
+        channel: UnixStream,
+        predecessors: Vec<UnixStream>,
+        status: Arc<Status>,
+        on_stop: impl FnOnce() + Send + 'static,
+    ) -> io::Result<Self> {
         protocol::set_timeouts(&channel)?;
         let (sender, offers) = mpsc::channel();
         let mut mover = Mover {
@@ -41,22 +47,15 @@ impl MoverHandle {
             has_warned: false,
             retry_at: None,
             longest_pause: Duration::ZERO,
+            is_told_to_stop: false,
         };
         let (running, ended) = mpsc::channel();
         std::thread::Builder::new().name("moving".into()).spawn(move || {
             let _running = running;
-            match mover.run(predecessors, &offers) {
-                Ok(()) => log::info!(
-                    "{} connections have moved; the longest pause was {:.1?}",
-                    mover.moved,
-                    mover.longest_pause
-                ),
-                Err(error) => {
-                    let cause = if error.kind() == io::ErrorKind::WouldBlock { "does not answer" } else { "has ended" };
-                    log::warn!("the new process {cause}, so what is still open drains here; {} had moved", mover.moved);
-                    stop_moving(&mover.status);
-                }
-            }
+            let result = mover.run(predecessors, &offers);
+            stop_moving(&mover.status);
+            drop(offers);
+            mover.end(result, on_stop);
         })?;
         for shard in &status.shards {
             shard.tell(Command::Move(sender.clone(), MAX_PAUSED.div_ceil(status.shards.len())));
@@ -88,6 +87,7 @@ struct Mover {
     /// This is when the connections that were refused are offered again.
     retry_at: Option<Instant>,
     longest_pause: Duration,
+    is_told_to_stop: bool,
 }
 
 impl Mover {
@@ -114,6 +114,25 @@ impl Mover {
         }
     }
 
+    fn end(self, result: io::Result<()>, on_stop: impl FnOnce()) {
+        let pid = std::process::id();
+        let moved = self.moved;
+        match result.map_err(|error| error.kind()) {
+            Ok(()) if moved == 0 => log::info!("process {pid} exits; it had no connection to move"),
+            Ok(()) => log::info!(
+                "process {pid} exits; connections moved: {moved}; the longest pause was {:.1?}",
+                self.longest_pause
+            ),
+            Err(io::ErrorKind::WouldBlock) => {
+                log::warn!("the new process does not answer, so what is still open drains in process {pid}");
+            }
+            Err(_) if self.is_told_to_stop || matches!(channel::receive(&self.channel), Ok((Answer::Stop, _))) => {
+                on_stop()
+            }
+            Err(_) => log::warn!("the new process has ended, so what is still open drains in process {pid}"),
+        }
+    }
+
     /// Returns when the next report is due.
     fn report(&mut self) -> io::Result<Instant> {
         channel::send(&self.channel, &Message::Report(self.reporter.next(&self.status, true)), &[])?;
@@ -128,10 +147,13 @@ impl Mover {
                 std::iter::once(&connection.client).chain(&connection.other).map(AsFd::as_fd).collect();
             channel::send(&self.channel, &connection.state, &descriptors)?;
         }
-        let (answers, _) = channel::receive::<Vec<bool>>(&self.channel)?;
-        if answers.len() != batch.len() {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
+        let answers = match channel::receive(&self.channel)?.0 {
+            Answer::Takes(answers) if answers.len() == batch.len() => answers,
+            answer => {
+                self.is_told_to_stop = matches!(answer, Answer::Stop);
+                return Err(io::ErrorKind::InvalidData.into());
+            }
+        };
         let offered = batch.len();
         let mut taken: Vec<_> =
             batch.into_iter().zip(answers).filter_map(|(offer, is_taken)| is_taken.then_some(offer)).collect();

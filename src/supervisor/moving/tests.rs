@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::protocol::{Commit, Message};
+use super::protocol::{Answer, Commit, Message};
 use crate::service::moving::state::{ConnectionState, Detached};
 
 /// Each comes with this many descriptors.
@@ -42,6 +42,7 @@ fn version_1_is_read_whole_and_written_the_same() {
         assert_eq!(accepted, [descriptors]);
     }
     MESSAGES.into_iter().for_each(assert_read_whole::<Message>);
+    [r#"{"takes":[true,false]}"#, r#""stop""#].into_iter().for_each(assert_read_whole::<Answer>);
     assert_read_whole::<Commit>(r#""commit""#);
 }
 
