@@ -4,7 +4,8 @@ use std::cell::RefCell;
 
 /// One full TLS record. Up to this, bytes are moved without asking the socket how much room it has.
 pub const SMALL_BATCH: usize = 16 << 10;
-/// Large enough to make system calls rare, and small enough to stay in a core's own cache.
+/// Large enough to make system calls rare, and small enough to stay in a core's own cache. Smaller batches
+/// cost more CPU, and do little for the latency of small requests beside a download.
 pub const MAX_BATCH: usize = 256 << 10;
 
 /// A batch, with room for a record that began earlier and for the head of an HTTP reply.
