@@ -112,7 +112,7 @@ impl MoveReceiver {
                     status.has_counters.get_or_init(|| ());
                 }
                 (Message::Batch(count), _) => self.take_batch(count)?,
-                (Message::UpgradeChannel { version }, descriptors) => {
+                (Message::Predecessor { version }, descriptors) => {
                     for older in descriptors.into_iter().filter(|_| version == VERSION) {
                         self.shared.listen_to(older.into());
                     }

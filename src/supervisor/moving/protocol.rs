@@ -18,7 +18,7 @@ pub enum Message {
     /// This many connections follow, each in a frame with its descriptors. After the [`Answer`] comes a [`Commit`].
     Batch(usize),
     /// The descriptor is the channel to a still older process, which the successor now listens to instead.
-    UpgradeChannel {
+    Predecessor {
         version: u32,
     },
 }

@@ -95,7 +95,7 @@ impl Mover {
     fn run(&mut self, predecessors: Vec<UnixStream>, offers: &Receiver<Offer>) -> io::Result<()> {
         let mut next_report = self.report()?;
         for predecessor in predecessors {
-            channel::send(&self.channel, &Message::UpgradeChannel { version: VERSION }, &[predecessor.as_fd()])?;
+            channel::send(&self.channel, &Message::Predecessor { version: VERSION }, &[predecessor.as_fd()])?;
         }
         loop {
             match offers.recv_timeout(next_report.saturating_duration_since(Instant::now())) {
