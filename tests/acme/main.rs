@@ -29,7 +29,8 @@ fn issued(server: &Ringbolt, name: &str) -> Option<CertificateDer<'static>> {
 }
 
 fn wait_for_certificate(server: &Ringbolt, name: &str) -> CertificateDer<'static> {
-    server.wait_until("the CA's certificate is served", || issued(server, name).is_some());
+    // The shards are given a new certificate one after another, so one handshake does not speak for all of them.
+    server.wait_until("the CA's certificate is served", || (0..16).all(|_| issued(server, name).is_some()));
     issued(server, name).unwrap()
 }
 
