@@ -5,7 +5,6 @@ mod support;
 use std::collections::HashSet;
 use std::io::{Read, Write};
 
-use rustls::crypto::aws_lc_rs::cipher_suite::*;
 use support::*;
 
 fn serve(folder: Folder, top: &str, listener: &str) -> Ringbolt {
@@ -34,15 +33,7 @@ fn kernel_tls_carries_every_cipher_both_ways() {
     let offloaded = || {
         ["TlsTxSw", "TlsRxSw"].map(|name| number_after(&std::fs::read_to_string("/proc/net/tls_stat").unwrap(), name))
     };
-    let suites = [
-        TLS13,
-        TLS13_AES_256_GCM_SHA384,
-        TLS13_CHACHA20_POLY1305_SHA256,
-        TLS12,
-        TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,
-        TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256,
-    ];
-    for suite in suites {
+    for suite in SUITES {
         let before = offloaded();
         Offer::of(suite).connect(server.address()).unwrap().echo(b"x").echo(&payload(300_000));
         assert!(offloaded().iter().zip(before).all(|(&now, before)| now > before), "{suite:?}");

@@ -52,6 +52,11 @@ impl Service {
     pub fn policy(&self) -> Option<PolicyDigest> {
         self.tls.as_ref()?.policy
     }
+
+    /// Whether a client may be served here whose handshake has met the policy `met`.
+    pub fn admits(&self, met: Option<PolicyDigest>) -> bool {
+        self.policy().is_none_or(|policy| Some(policy) == met)
+    }
 }
 
 /// How a service's handshakes go.

@@ -5,8 +5,6 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
-use rustls::crypto::aws_lc_rs::cipher_suite::*;
-
 use crate::support::*;
 use crate::{Mode, replace_process, wait_for_stall};
 
@@ -24,23 +22,15 @@ pub fn every_suite_moves_and_changes_keys(mode: Mode) {
     let backend = EchoBackend::new();
     let server = mode.serve(Folder::new(), "log.access = 'access'", &backend.setting());
     let can_rekey = !server.log().contains("cannot change keys");
-    let suites = [
-        TLS13,
-        TLS13_AES_256_GCM_SHA384,
-        TLS13_CHACHA20_POLY1305_SHA256,
-        TLS12,
-        TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,
-        TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256,
-    ];
-    let mut clients = suites.map(|suite| Offer::of(suite).connect(server.address()).unwrap());
+    let mut clients = SUITES.map(|suite| Offer::of(suite).connect(server.address()).unwrap());
     for round in 0..3 {
         if round > 0 {
             replace_process(&server);
         }
-        for (number, client) in clients.iter_mut().enumerate() {
+        for (suite, client) in SUITES.iter().zip(&mut clients) {
             client.echo(&payload(40_000));
             // The answer to this request is still owed when the connection moves.
-            if number < 3 && can_rekey {
+            if suite.tls13().is_some() && can_rekey {
                 client.tls.refresh_traffic_keys().unwrap();
                 client.flush().unwrap();
             }

@@ -102,7 +102,7 @@ fn choose_route<'a, C>(
     let chosen = frontend.routes.choose_for_request(&host, request.path())?;
     let service = frontend.service(chosen.route);
     // RFC 9110, section 15.5.20: on 421 a browser tries again, with a handshake of this host's own.
-    let is_met = |service: &Service| service.policy().is_none_or(|policy| Some(policy) == exchange.session.policy);
+    let is_met = |service: &Service| service.admits(exchange.session.policy);
     let (Target::Http(route), true) = (&service.target, is_met(service) && is_met(frontend.service(chosen.host_route)))
     else {
         return Err(Status::MISDIRECTED);

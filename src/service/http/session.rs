@@ -52,7 +52,7 @@ impl Session {
         let fixed_route = frontend.and_then(|frontend| {
             let service =
                 frontend.service(frontend.routes.choose(connection.name(), state.protocol.as_deref().as_slice()));
-            let is_allowed = service.policy().is_none_or(|policy| Some(policy) == state.policy);
+            let is_allowed = service.admits(state.policy);
             if let (Target::Files(route), true) = (&service.target, is_allowed) { Some(route.clone()) } else { None }
         });
         Box::new(Self {
