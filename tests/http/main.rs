@@ -1,6 +1,7 @@
 //! The HTTP mode, as real clients, raw sockets and operators see it.
 
 mod application;
+mod backends;
 mod bad_input;
 mod browser;
 mod frames;
