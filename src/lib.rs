@@ -19,7 +19,12 @@ mod conn;
 
 mod service;
 
+mod routing;
+
+mod file_store;
 mod upstream;
+
+mod admission;
 
 mod transport;
 

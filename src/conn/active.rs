@@ -1,8 +1,9 @@
 //! What serves an established connection.
 
 use crate::service::connection::{Connection, Served};
-use crate::service::http::http1::{self, Ending, Next};
-use crate::service::http::{Session, http2};
+use crate::service::http::Session;
+use crate::service::http::versions::http1::{self, Ending, Next};
+use crate::service::http::versions::http2;
 use crate::service::relay::{self, Relay};
 use crate::telemetry::outcome::Outcome;
 use crate::transport::Stream;

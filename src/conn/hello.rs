@@ -4,11 +4,11 @@ use super::receive::receive;
 use crate::http::Status;
 use crate::http::{Request, Response};
 use crate::proxy_protocol::incoming;
+use crate::routing::coalescing::BROWSER_PROTOCOLS;
 use crate::runtime::ring::Socket;
-use crate::service::coalescing::BROWSER_PROTOCOLS;
 use crate::service::connection::Connection;
 
-use crate::service::frontend::{Frontend, Service, ServiceTls, Target};
+use crate::routing::frontend::{Frontend, Service, ServiceTls, Target};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::tls::handshake::MAX_UNFINISHED;
 use crate::tls::hello::{ClientHello, HANDSHAKE_RECORD, HelloReader};

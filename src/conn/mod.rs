@@ -1,10 +1,10 @@
 //! Handles one connection: admission, PROXY header, ClientHello, TLS handshake and service.
 
 mod active;
+mod detach;
 mod handshake;
 mod hello;
 mod limiter;
-mod moving;
 mod panic;
 mod proxy_header;
 mod receive;
@@ -15,12 +15,12 @@ use std::sync::Arc;
 pub use limiter::HandshakeLimiter;
 
 use self::active::ActiveService;
+use crate::routing::frontend::{Frontend, Target};
 use crate::runtime::ring::Socket;
 use crate::service::connection::{Connection, Served};
-use crate::service::frontend::{Frontend, Target};
 use crate::service::http::Session;
-use crate::service::http::http1::Next;
-use crate::service::moving::state::Detached;
+use crate::service::http::versions::http1::Next;
+use crate::service::pause::state::Detached;
 use crate::service::relay::{self, Relay};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::transport::Stream;
@@ -39,10 +39,10 @@ pub async fn run(connection: &Connection, origin: Origin) {
             Origin::Accepted(socket, frontend, limiter) => {
                 Box::pin(open(connection, socket, frontend, limiter)).await?
             }
-            Origin::Moved(detached) => moving::resume(connection, *detached),
+            Origin::Moved(detached) => detach::resume(connection, *detached),
         };
         while active.serve(connection, &mut client).await? == Served::Paused {
-            let Some(kept) = Box::pin(moving::offer(connection, client, active)).await? else { return Ok(()) };
+            let Some(kept) = Box::pin(detach::offer(connection, client, active)).await? else { return Ok(()) };
             (client, active) = kept;
         }
         Ok(())

@@ -2,10 +2,10 @@
 
 use super::receive::receive;
 use crate::proxy_protocol::incoming::{self, Header};
+use crate::routing::frontend::Frontend;
 use crate::runtime::buffers;
 use crate::runtime::ring::Socket;
 use crate::service::connection::Connection;
-use crate::service::frontend::Frontend;
 use crate::service::peer::PeerInfo;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 

@@ -6,8 +6,8 @@
 use ::http::header::{CONTENT_LENGTH, COOKIE};
 use ::http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::body::Framing;
 use super::fields::{Fields, Kind};
+use super::http1::body::Framing;
 use super::request::{Request, Version};
 use super::response::Response;
 use super::status::Status;

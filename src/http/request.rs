@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use ::http::Method;
 use serde::{Deserialize, Serialize};
 
-use super::body::{Framing, UNKNOWN_CODING};
 use super::fields::{Fields, Kind, MAX_FIELDS, MAX_HEAD};
+use super::http1::body::{Framing, UNKNOWN_CODING};
 use super::status::Status;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

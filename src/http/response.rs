@@ -6,8 +6,8 @@ use std::time::SystemTime;
 
 use ::http::{Method, StatusCode};
 
-use super::body::{Framing, Malformed};
 use super::fields::{Fields, Kind};
+use super::http1::body::{Framing, Malformed};
 use super::request::{Request, Version};
 use super::status::Status;
 

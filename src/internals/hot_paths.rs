@@ -9,12 +9,12 @@ use rustls::ClientConfig;
 use rustls::client::Resumption;
 
 use crate::config::{BackendTls, Sessions, Tls};
+use crate::file_store::Found;
 use crate::http::Request;
 use crate::pki::certs::{Certificate, Chooser};
 use crate::proxy_protocol::incoming;
-use crate::service::file_store::Found;
-use crate::service::http::files::reply;
-use crate::service::routes::Routes;
+use crate::routing::routes::Routes;
+use crate::service::http::handlers::files::reply;
 use crate::tls::cache::Caches;
 
 use crate::config::Version;

@@ -7,12 +7,11 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 
-use super::admission::Admission;
-use super::file_store::{LookupCache, OpenFiles};
-use super::frontend::Frontend;
-use super::idle_backends::IdleBackends;
-use super::moving::MoveQueue;
-use super::settings::Settings;
+use super::pause::MoveQueue;
+use crate::admission::Admission;
+use crate::file_store::{LookupCache, OpenFiles};
+use crate::routing::frontend::Frontend;
+use crate::routing::settings::Settings;
 use crate::runtime::deadline;
 use crate::runtime::workers::Workers;
 use crate::telemetry::listener::ListenerMetrics;
@@ -21,6 +20,7 @@ use crate::telemetry::outcome::Reason;
 use crate::telemetry::shard::ShardMetrics;
 use crate::transport::ktls::KtlsSupport;
 use crate::upstream::connect::Connector;
+use crate::upstream::idle::IdleBackends;
 
 /// Each request holds its frontend, and the `Rc` spares it an atomic that all shards share.
 type LocalFrontend = Rc<Arc<Frontend>>;

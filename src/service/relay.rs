@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::close;
 use super::connection::{Connection, Served, client_failed};
-use super::moving::state::{FlowState, ServiceState};
+use super::pause::state::{FlowState, ServiceState};
 use super::peer::PeerInfo;
 use crate::runtime::buffers;
 use crate::runtime::buffers::SMALL_BATCH;

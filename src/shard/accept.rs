@@ -12,11 +12,11 @@ use rustix::net::SocketFlags;
 use super::connections::OpenConnections;
 use super::handle::{Command, ListenerSpec, Load, MovedConnection, NewConnection, Shard};
 use crate::conn::{self, HandshakeLimiter, Origin};
+use crate::routing::frontend::Frontend;
 use crate::runtime::ring::{ListenSocket, Socket};
 use crate::runtime::{deadline, executor};
 use crate::service::connection::Connection;
 use crate::service::context::ShardContext;
-use crate::service::frontend::Frontend;
 use crate::sys;
 use crate::telemetry::outcome::Reason;
 

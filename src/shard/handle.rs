@@ -9,11 +9,11 @@ use std::sync::mpsc::Sender;
 use rustix::process::Pid;
 
 use super::connections::OpenConnections;
+use crate::admission::ConnectionPermit;
+use crate::routing::frontend::Frontend;
 use crate::runtime::inbox::Notifier;
-use crate::service::admission::ConnectionPermit;
-use crate::service::frontend::Frontend;
-use crate::service::moving::Offer;
-use crate::service::moving::state::Detached;
+use crate::service::pause::Offer;
+use crate::service::pause::state::Detached;
 use crate::upstream::endpoint::Lease;
 
 pub enum Command {

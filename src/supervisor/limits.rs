@@ -1,7 +1,7 @@
 //! Derives the limits in force. Those that are not configured are drawn from the descriptor limit.
 
 use crate::config::{Config, Service, Target};
-use crate::service::frontend::Limits;
+use crate::routing::frontend::Limits;
 
 /// Downloads of this many different files need not take a connection's place.
 const SPARE_FILES: usize = 16;

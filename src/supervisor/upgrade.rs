@@ -19,7 +19,7 @@ use super::control::ControlSocket;
 use super::listeners::{Port, Ports};
 use crate::config::watch::Pipes;
 use crate::privsep::greeting::{CHANNEL_VARIABLE, Greeting};
-use crate::service::moving::state;
+use crate::service::pause::state;
 use crate::sys::{channel, process};
 use crate::tls::tickets::RandomKey;
 

@@ -8,6 +8,7 @@ pub mod connect;
 mod dns;
 pub mod endpoint;
 pub mod health;
+pub mod idle;
 pub mod monitor;
 pub mod pool;
 mod probe;

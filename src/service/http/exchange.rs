@@ -10,10 +10,10 @@ use serde_json::Value;
 use super::client::Client;
 use super::session::Session;
 use crate::http::{Request, Response, Status};
+use crate::routing::frontend::HttpRoute;
 use crate::runtime::deadline::{self, Deadline, Interrupt};
 use crate::service::connection::Connection;
-use crate::service::frontend::HttpRoute;
-use crate::service::moving::state::RequestFacts;
+use crate::service::pause::state::RequestFacts;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::upstream::endpoint::Endpoint;
 
@@ -172,7 +172,7 @@ impl<'a, C: Client> Exchange<'a, C> {
     }
 
     fn is_for_files(&self) -> bool {
-        self.route.is_some_and(|route| matches!(route.handler, crate::service::frontend::Handler::Files(_)))
+        self.route.is_some_and(|route| matches!(route.handler, crate::routing::frontend::Handler::Files(_)))
     }
 }
 

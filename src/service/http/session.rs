@@ -4,13 +4,13 @@ use std::cell::{Cell, OnceCell};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use crate::routing::frontend::{HttpRoute, PolicyDigest, Service, Target};
 use crate::runtime::ring::Socket;
 use crate::service::connection::Connection;
-use crate::service::frontend::{HttpRoute, PolicyDigest, Service, Target};
-use crate::service::idle_backends::IdleBackends;
-use crate::service::moving::state::SessionState;
+use crate::service::pause::state::SessionState;
 use crate::service::peer::PeerInfo;
 use crate::tls::client_auth;
+use crate::upstream::idle::IdleBackends;
 
 pub struct Session {
     /// The route of every request, where the handshake decides it. Otherwise each request finds its own.

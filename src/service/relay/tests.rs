@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
+use crate::admission::Limits;
 use crate::config::{Config, Timeouts};
+use crate::routing::settings::Settings;
 use crate::runtime::deadline;
 use crate::runtime::ring::{self, Fault};
 use crate::runtime::testing::{block_on, settle, socket_pair};
 use crate::runtime::workers::{Size, Workers};
 use crate::service::connection::Connection;
 use crate::service::context::{ProcessContext, ShardContext};
-use crate::service::settings::{Limits, Settings};
 use crate::telemetry::outcome::Reason;
 use crate::transport::Stream;
 

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use super::protocol::{self, Answer, Commit, Message};
 use super::report::Reporter;
 use crate::admin::scrape::Status;
-use crate::service::moving::Offer;
-use crate::service::moving::state::VERSION;
+use crate::service::pause::Offer;
+use crate::service::pause::state::VERSION;
 use crate::shard::Command;
 use crate::sys::channel;
 

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::protocol::{Answer, Commit, Message};
-use crate::service::moving::state::{ConnectionState, Detached};
+use crate::service::pause::state::{ConnectionState, Detached};
 
 /// Each comes with this many descriptors.
 const CONNECTIONS: [(&str, usize); 3] = [

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::config::paths::NamedPath;
 use crate::config::{Config, Target};
+use crate::file_store::Secrets;
 use crate::pki::certs::Certificate;
-use crate::service::file_store::Secrets;
 use crate::sys::disk::{Disk, Kind};
 
 pub fn collect(config: &Config, certificates: &[Arc<Certificate>], disk: &dyn Disk) -> Secrets {

@@ -12,7 +12,7 @@ use super::{Plan, PlanReason, Planner};
 use crate::config::watch::{Pipes, Recorder, Watch};
 use crate::config::{self, Config, native};
 use crate::pki::certs::samples::Sample;
-use crate::service::frontend::{Handler, Target};
+use crate::routing::frontend::{Handler, Target};
 use crate::sys::disk::{Contents, Disk, FileRole, LocalDisk, Stamp};
 
 const COUNT: usize = 200;

@@ -2,7 +2,7 @@
 
 use std::io::Write as _;
 
-use super::fields::{Fields, Kind, MAX_FIELDS, MAX_HEAD};
+use crate::http::fields::{Fields, Kind, MAX_FIELDS, MAX_HEAD};
 
 /// This bounds a chunk's size line with its extensions, which are dropped.
 const MAX_CHUNK_LINE: usize = 1024;

@@ -10,12 +10,12 @@ use std::time::Instant;
 use log::Level;
 use serde_json::Value;
 
-use super::admission::ConnectionPermit;
 use super::context::ShardContext;
-use super::moving::MoveStatus;
-use super::moving::state::{ConnectionFacts, KtlsStatus};
-use super::settings::Settings;
+use super::pause::MoveStatus;
+use super::pause::state::{ConnectionFacts, KtlsStatus};
+use crate::admission::ConnectionPermit;
 use crate::config::KtlsMode;
+use crate::routing::settings::Settings;
 use crate::runtime::deadline::{self, Deadline, Interrupt};
 use crate::runtime::ring::Socket;
 use crate::telemetry::access;

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use ahash::AHashMap;
 
 use super::site::Lanes;
+use crate::admission::Limits;
+use crate::admission::{Admission, DescriptorPermit};
 use crate::runtime::workers::Workers;
-use crate::service::admission::{Admission, DescriptorPermit};
-use crate::service::settings::Limits;
 
 /// One shard's open files, by device and inode. All downloads of a file share one descriptor, however long they last.
 pub struct OpenFiles {

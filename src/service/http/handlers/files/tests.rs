@@ -2,9 +2,9 @@ use std::os::unix::fs::symlink;
 
 use super::reply::{self, Body};
 use crate::config::Files;
+use crate::file_store::{Found, lookup};
 use crate::http::path::FilePath;
 use crate::http::{Request, Status};
-use crate::service::file_store::{Found, lookup};
 
 struct Site {
     _folder: tempfile::TempDir,

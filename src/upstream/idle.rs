@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
 
-use super::admission::DescriptorPermit;
+use crate::admission::DescriptorPermit;
 use crate::runtime::deadline;
 use crate::transport::{End, Stream};
 use crate::upstream::connect::Upstream;

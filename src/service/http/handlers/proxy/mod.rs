@@ -12,18 +12,18 @@ use std::time::Duration;
 use self::download::Download;
 use self::error::ProxyError;
 use self::upload::Upload;
-use super::client::{Client, Gone};
-use super::exchange::Exchange;
 use crate::http::forward::{self, Origin};
 use crate::http::{Fields, Status};
 use crate::runtime::buffers;
 use crate::runtime::deadline::{self, Interrupt};
 use crate::service::connection::Connection;
-use crate::service::idle_backends::{BackendConnection, IdleBackends, MAX_IDLE};
+use crate::service::http::client::{Client, Gone};
+use crate::service::http::exchange::Exchange;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::transport::Stream;
 use crate::upstream::connect::{Dial, Upstream};
 use crate::upstream::endpoint::{Endpoint, Lease};
+use crate::upstream::idle::{BackendConnection, IdleBackends, MAX_IDLE};
 
 /// A request that cannot be repeated takes no older connection, since the backend may be about to close that.
 const MAX_IDLE_WITHOUT_RETRY: Duration = Duration::from_secs(1);

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::file_store::{FileVersion, Lanes};
 use crate::http::Version;
-use crate::service::file_store::{FileVersion, Lanes};
 use crate::telemetry::shard::Negotiated;
 use crate::transport::{End, StreamState};
 

@@ -15,14 +15,14 @@ use std::time::{Duration, Instant};
 use rustix::fs::Advice;
 use rustix::io::{Errno, ReadWriteFlags};
 
+use crate::file_store::{Change, FileVersion, OpenFile};
 use crate::runtime::buffers::{self, MAX_BATCH};
 use crate::runtime::deadline::{self, Interrupt};
 use crate::runtime::ring;
 use crate::service::connection::{Connection, Served, client_failed};
-use crate::service::file_store::{Change, FileVersion, OpenFile};
 use crate::service::http::client::Client;
 use crate::service::http::exchange::Exchange;
-use crate::service::moving::state::{DownloadState, RequestFacts};
+use crate::service::pause::state::{DownloadState, RequestFacts};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::TransferMethod;
 use crate::transport::Failure;

@@ -1,5 +1,7 @@
 //! Reads HTTP/1.x requests from a connection, and has them answered one after another.
 
+mod client;
+
 use std::future::poll_fn;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::OwnedFd;
@@ -7,20 +9,20 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use super::dispatch::{self, Answered};
-use super::exchange::Exchange;
-use super::files::Download;
-use super::http1_client::Http1Client;
-use super::proxy::Upgraded;
-use super::session::Session;
+use self::client::Http1Client;
 use crate::http::{BodyDecoder, Framing, Request, Status};
 use crate::runtime::buffers::{self, SMALL_BATCH};
 use crate::runtime::deadline::{self, Interrupt};
 use crate::runtime::ring;
 use crate::service::close;
 use crate::service::connection::{Connection, Served, client_failed};
-use crate::service::moving::MoveStatus;
-use crate::service::moving::state::{DownloadState, RequestFacts};
+use crate::service::http::exchange::Exchange;
+use crate::service::http::handlers::files::Download;
+use crate::service::http::handlers::proxy::Upgraded;
+use crate::service::http::session::Session;
+use crate::service::http::steps::{self, Answered};
+use crate::service::pause::MoveStatus;
+use crate::service::pause::state::{DownloadState, RequestFacts};
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{Failure, Received, Stream};
@@ -129,7 +131,7 @@ async fn answer(
     let frontend = connection.shard.frontend(connection.settings.listener);
     let client = Http1Client::new(connection, client, &request);
     let mut exchange = Exchange::new(connection, session, &connection.deadline, request, client);
-    Ok(match dispatch::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await? {
+    Ok(match steps::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await? {
         Answered::Upgraded(upgraded) => Break(Ending::Upgraded(Box::new(upgraded))),
         Answered::Paused(download) => {
             let facts = exchange.facts();

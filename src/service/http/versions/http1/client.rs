@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::client::{BodyPart, Client, Gone};
 use crate::http::{BodyDecoder, BodyEncoder, Fields, Framing, Malformed, Request, Response, Version};
 use crate::runtime::buffers::{self, SMALL_BATCH};
 use crate::runtime::deadline;
 use crate::service::connection::{Connection, client_failed};
+use crate::service::http::client::{BodyPart, Client, Gone};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{Failure, Received, Stream};

@@ -10,12 +10,12 @@ use std::sync::Arc;
 pub use self::download::Download;
 use self::download::disk_interrupted;
 use self::reply::Body;
-use super::client::Client;
-use super::exchange::Exchange;
+use crate::file_store::{Content, Site};
 use crate::http::Status;
 use crate::http::path::FilePath;
 use crate::service::connection::Served;
-use crate::service::file_store::{Content, Site};
+use crate::service::http::client::Client;
+use crate::service::http::exchange::Exchange;
 use crate::telemetry::outcome::{Outcome, Reason};
 
 /// Returns the download if it has paused for a move.

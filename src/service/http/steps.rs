@@ -6,12 +6,12 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::client::Client;
 use super::exchange::{Exchange, plain};
-use super::files::{self, Download};
-use super::proxy::{self, Upgraded};
+use super::handlers::files::{self, Download};
+use super::handlers::proxy::{self, Upgraded};
 use crate::http::forward::Origin;
 use crate::http::{Response, Status, path};
+use crate::routing::frontend::{Frontend, Handler, HttpRoute, Service, Target};
 use crate::service::challenges;
-use crate::service::frontend::{Frontend, Handler, HttpRoute, Service, Target};
 use crate::telemetry::outcome::{Outcome, Reason};
 
 /// How a request has ended whose reply is whole. A reply that was cut off is an error instead.

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use ::http::Method;
 
+use crate::file_store::{Found, Variant};
 use crate::http::path::FilePath;
 use crate::http::{Framing, Kind, Request, Response, Status};
-use crate::service::file_store::{Found, Variant};
 use crate::service::http::exchange::plain;
 
 /// What must follow the head.

@@ -13,11 +13,11 @@ use ahash::AHashMap;
 use super::lookup::{self, Found};
 use super::open_files::Closer;
 use super::site::Site;
+use crate::admission::Limits;
 use crate::http::Status;
 use crate::runtime::deadline;
 use crate::runtime::fair_queue::FairQueue;
 use crate::runtime::workers::Workers;
-use crate::service::settings::Limits;
 use crate::telemetry::log::Throttle;
 
 /// A replaced file must be noticed within a second.

@@ -9,10 +9,10 @@ use bytes::{Buf, Bytes};
 use h2::server::SendResponse;
 use h2::{RecvStream, SendStream};
 
-use super::client::{BodyPart, Client, Gone};
 use crate::http::{Fields, Response, http2};
 use crate::runtime::buffers::{MAX_BATCH, SMALL_BATCH};
 use crate::runtime::deadline;
+use crate::service::http::client::{BodyPart, Client, Gone};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::TransferMethod;
 use crate::transport::Stream;

@@ -1,5 +1,8 @@
 //! Serves an HTTP/2 connection (RFC 9113). Its streams are futures within the connection's one task.
 
+mod client;
+mod io;
+
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::pin::pin;
@@ -11,16 +14,16 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use h2::RecvStream;
 use h2::server::SendResponse;
 
-use super::dispatch::{self, Answered};
-use super::exchange::Exchange;
-use super::http2_client::{Chunk, Http2Client, SendQueue};
-use super::http2_io::{Io, Wire};
-use super::session::Session;
+use self::client::{Chunk, Http2Client, SendQueue};
+use self::io::{Io, Wire};
 use crate::http::{MAX_HEAD, Request, Version, http2};
 use crate::runtime::buffers::MAX_BATCH;
 use crate::runtime::deadline::{Deadline, Interrupt};
 use crate::service::close;
 use crate::service::connection::{Connection, client_failed};
+use crate::service::http::exchange::Exchange;
+use crate::service::http::session::Session;
+use crate::service::http::steps::{self, Answered};
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::transport::Stream;
 
@@ -172,8 +175,7 @@ async fn serve_stream(
     let deadline = Deadline::after(connection.settings.timeouts.idle);
     let frontend = connection.shard.frontend(connection.settings.listener);
     let mut exchange = Exchange::new(connection, session, &deadline, request, Http2Client::new(body, responder, queue));
-    let outcome = match dispatch::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await
-    {
+    let outcome = match steps::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await {
         Ok(Answered::Whole(outcome)) => {
             if !exchange.client.has_upload_ended() {
                 deadline.set(UPLOAD_LINGER);

@@ -6,10 +6,11 @@ use ipnet::IpNet;
 use rustls::ServerConfig;
 
 use super::coalescing::Coalescing;
-pub use super::file_store::Site;
 use super::routes::Routes;
-pub use super::settings::{Limits, Settings};
+pub use super::settings::Settings;
+pub use crate::admission::Limits;
 use crate::config::Group;
+pub use crate::file_store::Site;
 use crate::http::Fields;
 use crate::pki::acme::Challenges;
 use crate::pki::certs::Chooser;

@@ -1,5 +1,7 @@
 //! Counts connections across all shards, in total and by client, and the further descriptors that they hold.
 
+mod limits;
+
 use std::collections::hash_map::Entry;
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ahash::{AHashMap, RandomState};
 
-use super::settings::Limits;
+pub use self::limits::Limits;
 
 type Counts = AHashMap<IpAddr, usize>;
 

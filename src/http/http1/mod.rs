@@ -1,0 +1,3 @@
+//! HTTP/1.x on the wire (RFC 9112).
+
+pub mod body;

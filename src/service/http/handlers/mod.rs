@@ -1,0 +1,4 @@
+//! What answers a request.
+
+pub mod files;
+pub mod proxy;

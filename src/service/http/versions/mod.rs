@@ -1,0 +1,4 @@
+//! The versions of HTTP that clients speak.
+
+pub mod http1;
+pub mod http2;
