@@ -71,25 +71,26 @@ pub fn run(args: &Args) -> Result<()> {
 
 impl Source for Args {
     fn load(&self, disk: &dyn Disk) -> Result<Loaded> {
-        let mut config = match &self.config {
+        let mut loaded = match &self.config {
             Some(path) => load_file(path, disk)?,
-            None => self.config_from_flags()?,
+            None => Loaded { config: self.config_from_flags()?, warnings: Vec::new() },
         };
+        let config = &mut loaded.config;
         config.shards = self.shards.map(usize::from).or(config.shards);
         config.ktls.mode = self.ktls.unwrap_or(config.ktls.mode);
         config.admin = self.admin.map(|address| address.0).or(config.admin);
-        Ok(Loaded { config, warnings: Vec::new() })
+        Ok(loaded)
     }
 }
 
 /// A route that bypasses a client certificate is an error here. The dialects only warn of it, since their programs
 /// allow it.
-fn load_file(path: &Path, disk: &dyn Disk) -> Result<Config> {
-    let config = native::load(path, disk)?;
-    if let Some(bypass) = supervisor::find_auth_bypass(&config) {
+fn load_file(path: &Path, disk: &dyn Disk) -> Result<Loaded> {
+    let loaded = native::load(path, disk)?;
+    if let Some(bypass) = supervisor::find_auth_bypass(&loaded.config) {
         bail!("{}: {bypass}", path.display());
     }
-    Ok(config)
+    Ok(loaded)
 }
 
 impl Args {

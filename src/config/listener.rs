@@ -22,7 +22,7 @@ pub struct Listener {
     pub accept_proxy: bool,
     /// Who may send a PROXY header.
     pub trusted_proxies: Vec<IpNet>,
-    /// Whose `X-Forwarded-For` and the like are passed on. It is empty unless `trusted_proxies` is set.
+    /// The HTTP proxies whose `X-Forwarded-For` and the like are believed.
     pub trusted_forwarders: Vec<IpNet>,
     /// This serves the connections that no route claims.
     pub service: Service,
@@ -124,6 +124,8 @@ pub struct Route {
     pub paths: Vec<String>,
     /// Whether the path that matched is removed from the request.
     pub strip_path: bool,
+    /// Whether the route itself names `backends`, `root` or `redirect`. Otherwise its target is its listener's.
+    pub has_destination: bool,
     /// What the route left out has been filled in from its listener.
     pub service: Service,
 }
@@ -139,6 +141,22 @@ pub struct Service {
     pub mode: Mode,
     pub request_headers: HeaderRules,
     pub response_headers: HeaderRules,
+    /// Request headers that reach the backend although they would be dropped. The names keep their written case.
+    pub pass_headers: Vec<String>,
+    pub backend_reuse: BackendReuse,
+    /// The backend tells hosts apart, so other clients may reach it although this service requires a certificate.
+    pub shared_backend: bool,
+}
+
+/// When a connection to an HTTP backend may carry another request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendReuse {
+    /// Clients share a connection only while nothing that it carried can have put it out of step.
+    #[default]
+    Safe,
+    Always,
+    Never,
 }
 
 /// Names and values. Each replaces the fields of its name, and an empty value only removes them.
@@ -160,7 +178,7 @@ pub enum Mode {
 
 impl Route {
     pub fn new(names: Vec<String>, service: Service) -> Self {
-        Self { names, protocols: Vec::new(), paths: Vec::new(), strip_path: false, service }
+        Self { names, protocols: Vec::new(), paths: Vec::new(), strip_path: false, has_destination: true, service }
     }
 
     /// Names the route in messages and metrics, by the first of what chooses it.
@@ -183,6 +201,9 @@ impl Service {
             mode: Mode::Relay,
             request_headers: Vec::new(),
             response_headers: Vec::new(),
+            pass_headers: Vec::new(),
+            backend_reuse: BackendReuse::Safe,
+            shared_backend: false,
         }
     }
 }

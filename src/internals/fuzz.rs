@@ -65,7 +65,7 @@ pub fn pem(bytes: &[u8]) {
 
 pub fn toml(bytes: &[u8]) {
     match native::load(Path::new(INPUT), &Only(bytes)) {
-        Ok(config) => assert!(!config.listeners.is_empty()),
+        Ok(loaded) => assert!(!loaded.config.listeners.is_empty()),
         Err(error) => assert!(error.to_string().contains(INPUT)),
     }
 }

@@ -104,7 +104,8 @@ fn only_a_trusted_proxy_may_speak_for_its_client() {
     let claims = "GET / HTTP/1.1\r\nHost: a\r\nX-Forwarded-For: 192.0.2.1\r\nX-Forwarded-Proto: https\r\n\r\n";
     for (trusted, chain, scheme) in [("127.0.0.1", "192.0.2.1, 127.0.0.1", "https"), ("127.0.0.2", "127.0.0.1", "http")]
     {
-        let listener = format!("tls = false\nmode = 'http'\ntrusted_proxies = ['{trusted}/32']\n{}", origin.setting());
+        let listener =
+            format!("tls = false\nmode = 'http'\ntrusted_forwarders = ['{trusted}/32']\n{}", origin.setting());
         let server = Ringbolt::start("", &listener);
         let seen = ask(&mut connect_plain(server.address()), claims).body;
         assert_eq!([values(&seen, "x-forwarded-for"), values(&seen, "x-forwarded-proto")], [[chain], [scheme]]);

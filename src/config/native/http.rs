@@ -4,11 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use ::http::{HeaderName, HeaderValue};
 
+use super::values::FRAMING_HEADERS;
 use crate::config::{HeaderRules, Listener, Mode, Route, Service, Target};
-
-/// Ringbolt writes these itself, from the framing of each hop.
-const OWN_FIELDS: [&str; 7] =
-    ["connection", "content-length", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"];
 
 /// A route's rules are added to those of its listener, so that one header of its own does not drop the others.
 pub fn header_rules(
@@ -20,7 +17,7 @@ pub fn header_rules(
     for (name, value) in own.into_iter().flatten() {
         let parsed = HeaderName::try_from(name)
             .map_err(|_| format!("{key} has {name:?}, which is no header name: write it like X-Tenant"))?;
-        if OWN_FIELDS.contains(&parsed.as_str()) {
+        if FRAMING_HEADERS.contains(&parsed.as_str()) {
             return Err(format!("{key} cannot set {name}, since Ringbolt frames each message itself: remove it"));
         }
         if HeaderValue::try_from(value).is_err() {

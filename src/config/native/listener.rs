@@ -16,7 +16,11 @@ use crate::config::*;
 const REDIRECT_LOOP: &str =
     "redirect = \"https\" would send clients of TLS round in a circle: add tls = false, or give a URL";
 
-pub fn read(spanned: &Spanned<schema::Listener>, folder: &Path) -> Result<Listener, ConfigError> {
+pub fn read(
+    spanned: &Spanned<schema::Listener>,
+    folder: &Path,
+    warnings: &mut Vec<ConfigError>,
+) -> Result<Listener, ConfigError> {
     let table = spanned.get_ref();
     let mut listener = bare_listener(table, folder).map_err(ConfigError::at(spanned.span()))?;
     // Routes share these two lists with the listener, so they are not cloned with the other keys.
@@ -46,14 +50,25 @@ pub fn read(spanned: &Spanned<schema::Listener>, folder: &Path) -> Result<Listen
     for (index, policy) in policies {
         listener.routes[index].service.client_auth = policy;
     }
-    let reads_headers = listener.services().any(|service| service.mode == Mode::Http);
-    if table.trusted_proxies.is_some()
-        && (!(listener.accept_proxy || reads_headers) || listener.trusted_proxies.is_empty())
-    {
-        let cause = "trusted_proxies needs at least one network, and accept_proxy = true or mode = \"http\"";
-        return Err(ConfigError::at(spanned.span())(cause.into()));
-    }
+    let warning = check_trusted_proxies(table, &mut listener).map_err(ConfigError::at(spanned.span()))?;
+    warnings.extend(warning.map(ConfigError::at(spanned.span())));
     Ok(listener)
+}
+
+/// Stored files name their forwarders in `trusted_proxies`. Where the key can mean nothing else, this moves its
+/// networks and returns a warning.
+fn check_trusted_proxies(table: &schema::Listener, listener: &mut Listener) -> Result<Option<String>, String> {
+    if listener.trusted_proxies.is_empty() {
+        return Err("trusted_proxies needs at least one network: add one, or remove the key".into());
+    }
+    if table.trusted_proxies.is_none() || listener.accept_proxy {
+        return Ok(None);
+    }
+    if table.trusted_forwarders.is_some() || listener.services().all(|service| service.mode != Mode::Http) {
+        return Err("trusted_proxies needs accept_proxy = true: add that, or remove the key".into());
+    }
+    listener.trusted_forwarders = std::mem::replace(&mut listener.trusted_proxies, private_networks());
+    Ok(Some("without accept_proxy, trusted_proxies is read as trusted_forwarders: rename the key".into()))
 }
 
 /// The names that a listener's routes have taken so far, each with its protocols. `None` stands for no name.
@@ -103,10 +118,7 @@ fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, St
             Some(networks) => networks.iter().map(|network| network.0.0).collect(),
             None => private_networks(),
         },
-        // Taking PROXY headers from everyone relies on a firewall, which does not keep out the clients that they name.
-        trusted_forwarders: (table.trusted_proxies.iter().flatten().map(|network| network.0.0))
-            .filter(|network| network.prefix_len() > 0 || table.accept_proxy != Some(true))
-            .collect(),
+        trusted_forwarders: table.trusted_forwarders.iter().flatten().map(|network| network.0.0).collect(),
         service: service(table.service_keys(), None, folder)?,
         routes: Vec::new(),
     };
@@ -207,7 +219,8 @@ fn route(
     if names.is_empty() && protocols.is_empty() && paths.is_empty() && own.certs.is_none() && own.acme.is_none() {
         return Err("nothing chooses this route: add names = [\"api.example.com\"] or alpn = [\"h2\"]".into());
     }
-    if own.root.is_some() || own.backends.is_some() || own.redirect.is_some() {
+    let has_destination = own.root.is_some() || own.backends.is_some() || own.redirect.is_some();
+    if has_destination {
         inherited.root = None;
         inherited.redirect = None;
     }
@@ -229,7 +242,7 @@ fn route(
     if service.target == Target::Redirect(None) && listener.tls.is_some() {
         return Err(REDIRECT_LOOP.into());
     }
-    Ok(Route { names, protocols, paths, strip_path: table.strip_path.unwrap_or(false), service })
+    Ok(Route { names, protocols, paths, strip_path: table.strip_path.unwrap_or(false), has_destination, service })
 }
 
 fn check_forwarding(service: &Service, listener: &Listener) -> Result<(), String> {
@@ -288,6 +301,9 @@ fn service(keys: ServiceKeys, parent: Option<&Service>, folder: &Path) -> Result
             keys.response_headers.as_ref(),
             parent.map_or(&[], |parent| &parent.response_headers),
         )?,
+        pass_headers: keys.pass_headers.iter().flatten().map(|name| name.0.0.clone()).collect(),
+        backend_reuse: keys.backend_reuse.unwrap_or_default(),
+        shared_backend: keys.shared_backend.unwrap_or(false),
     };
     http::check_service(&service, [keys.request_headers.is_some(), keys.response_headers.is_some()])?;
     Ok(service)

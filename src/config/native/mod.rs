@@ -19,12 +19,12 @@ use anyhow::Context;
 pub use values::ListenAddress;
 
 use self::error::ConfigError;
-use super::{Config, Ktls, Limits, Log, Ocsp, Sessions, Timeouts, text};
+use super::{Config, Ktls, Limits, Loaded, Log, Ocsp, Sessions, Timeouts, text};
 use crate::sys::disk::Disk;
 
-pub fn load(path: &Path, disk: &dyn Disk) -> anyhow::Result<Config> {
+pub fn load(path: &Path, disk: &dyn Disk) -> anyhow::Result<Loaded> {
     let bytes = disk.read(path).with_context(|| format!("cannot read the configuration {}", path.display()))?;
-    parse(&text::decode(&bytes), path)
+    read(&text::decode(&bytes), path)
 }
 
 /// Reads only `admin.socket`, so that a mistake elsewhere in the file does not keep an operator from the server.
@@ -36,14 +36,20 @@ pub fn control_socket(path: &Path, disk: &dyn Disk) -> anyhow::Result<Option<Pat
     Ok(socket.map(|socket| path.with_file_name("").join(socket)))
 }
 
-/// Reads `text` as if it were the file at `path`.
+/// Reads `text` as if it were the file at `path`, and leaves out what stops no server.
 pub fn parse(text: &str, path: &Path) -> anyhow::Result<Config> {
-    let file = toml::from_str(text).map_err(|error| hints::explain(&error, text));
-    let folder = path.parent().unwrap_or(Path::new(""));
-    file.and_then(|file| config(file, folder)).map_err(|error| error.locate(text, path))
+    read(text, path).map(|loaded| loaded.config)
 }
 
-fn config(file: schema::File, folder: &Path) -> Result<Config, ConfigError> {
+fn read(text: &str, path: &Path) -> anyhow::Result<Loaded> {
+    let file = toml::from_str(text).map_err(|error| hints::explain(&error, text));
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let mut warnings = Vec::new();
+    let config = file.and_then(|file| config(file, folder, &mut warnings)).map_err(|error| error.locate(text, path))?;
+    Ok(Loaded { config, warnings: warnings.into_iter().map(|it| it.locate(text, path).to_string()).collect() })
+}
+
+fn config(file: schema::File, folder: &Path, warnings: &mut Vec<ConfigError>) -> Result<Config, ConfigError> {
     let path = |path: Option<PathBuf>| path.map(|path| folder.join(path));
     let ktls = Ktls::default();
     let timeouts = Timeouts::default();
@@ -97,7 +103,7 @@ fn config(file: schema::File, folder: &Path) -> Result<Config, ConfigError> {
     };
     let mut addresses = HashSet::new();
     for table in &file.listener {
-        let listener = listener::read(table, folder)?;
+        let listener = listener::read(table, folder, warnings)?;
         if listener.address.port() != 0 && !addresses.insert(listener.address) {
             let cause = format!("an earlier listener has {} too: merge the two, with routes", listener.address);
             return Err(ConfigError::at(table.span())(cause));

@@ -9,8 +9,8 @@ use toml::Spanned;
 
 use super::values::*;
 use crate::config::{
-    AccessFormat, AcmeChallenge, AcmeDirectory, AcmeName, BackendAddress, Balance, Cipher, Facility, Group, Ktls,
-    KtlsMode, LogLevel, Mode, ProxyField, Version,
+    AccessFormat, AcmeChallenge, AcmeDirectory, AcmeName, BackendAddress, BackendReuse, Balance, Cipher, Facility,
+    Group, Ktls, KtlsMode, LogLevel, Mode, ProxyField, Version,
 };
 
 /// The top level of the file.
@@ -182,6 +182,9 @@ service_tables! {
         redirect: Parsed<Redirect>,
         request_headers: BTreeMap<String, String>,
         response_headers: BTreeMap<String, String>,
+        pass_headers: Vec<Parsed<PassedHeader>>,
+        backend_reuse: BackendReuse,
+        shared_backend: bool,
     }
 
     pub struct Listener {
@@ -200,6 +203,7 @@ service_tables! {
         refuse_unknown_names: Option<bool>,
         accept_proxy: Option<bool>,
         trusted_proxies: Option<Vec<Parsed<Network>>>,
+        trusted_forwarders: Option<Vec<Parsed<Network>>>,
         route: Option<Vec<Spanned<Route>>>,
     }
 

@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use super::parse;
+use super::{parse, read};
 use crate::config::*;
 
 const SAMPLE: &str = r#"
@@ -99,4 +99,52 @@ fn only_private_networks_may_send_a_proxy_header_by_default() {
     };
     assert!(["127.0.0.2", "10.1.2.3", "172.31.0.1", "192.168.0.1", "::1", "fd00::1"].into_iter().all(is_trusted));
     assert!(!["203.0.113.7", "172.32.0.1", "2001:db8::1"].into_iter().any(is_trusted));
+}
+
+/// Reads a listener in the HTTP mode, whose own `keys` start on line 6.
+fn http_listener(keys: &str) -> anyhow::Result<Loaded> {
+    let text = format!("[[listener]]\naddress = ':443'\ncerts = ['a.pem']\nmode = 'http'\nbackends = ['a:1']\n{keys}");
+    read(&text, Path::new("r.toml"))
+}
+
+#[test]
+fn routes_inherit_the_keys_of_http_backends() {
+    let keys = "backend_reuse = 'never'\npass_headers = ['X_Api_Key']\nshared_backend = true\n\
+                [[listener.route]]\nnames = ['a.test']\n\
+                [[listener.route]]\nnames = ['b.test']\nbackends = ['b:1']\n\
+                backend_reuse = 'always'\npass_headers = []\nshared_backend = false";
+    let of = |it: &Service| (it.backend_reuse, it.pass_headers.join(" "), it.shared_backend);
+    let config = http_listener(keys).unwrap().config;
+    let [heir, own] = &config.listeners[0].routes[..] else { panic!() };
+    assert_eq!(of(&heir.service), (BackendReuse::Never, "X_Api_Key".into(), true));
+    assert_eq!(of(&own.service), (BackendReuse::Always, String::new(), false));
+    assert!(!heir.has_destination && own.has_destination);
+    assert_eq!(of(&http_listener("").unwrap().config.listeners[0].service), (BackendReuse::Safe, String::new(), false));
+}
+
+#[test]
+fn no_spelling_of_ringbolts_own_headers_can_be_passed() {
+    let pass = |name: &str| http_listener(&format!("pass_headers = ['{name}']"));
+    for name in ["", "a b", "a:", "é", "X-Forwarded-For", "x_forwarded.Client~Name", "HOST", "Content_Length", "TE"] {
+        let message = pass(name).unwrap_err().to_string();
+        assert!(message.starts_with("r.toml:6: "), "{message}");
+    }
+    for name in ["X_Api_Key", "True-Client-IP", "X.Host"] {
+        assert_eq!(pass(name).unwrap().config.listeners[0].service.pass_headers, [name]);
+    }
+}
+
+#[test]
+fn trusted_proxies_names_forwarders_only_where_it_can_mean_nothing_else() {
+    let renamed = http_listener("trusted_forwarders = ['192.0.2.0/24']").unwrap();
+    assert_eq!(renamed.config.listeners[0].trusted_forwarders, ["192.0.2.0/24".parse::<ipnet::IpNet>().unwrap()]);
+    assert!(renamed.warnings.is_empty());
+
+    let stored = http_listener("trusted_proxies = ['192.0.2.0/24']").unwrap();
+    assert_eq!(stored.config, renamed.config);
+    assert!(matches!(&stored.warnings[..], [it] if it.starts_with("r.toml:") && it.contains("rename the key")));
+
+    let balanced = http_listener("trusted_proxies = ['192.0.2.0/24']\naccept_proxy = true").unwrap();
+    assert!(balanced.config.listeners[0].trusted_forwarders.is_empty() && balanced.warnings.is_empty());
+    assert!(http_listener("trusted_proxies = ['192.0.2.0/24']\ntrusted_forwarders = ['10.0.0.1']").is_err());
 }

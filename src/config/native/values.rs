@@ -271,6 +271,38 @@ impl FromStr for WireText {
     }
 }
 
+/// Ringbolt writes these headers itself, from the framing of each hop.
+pub const FRAMING_HEADERS: [&str; 7] =
+    ["connection", "content-length", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"];
+
+/// The name of a request header that is let through to the backend.
+#[derive(Clone)]
+pub struct PassedHeader(pub String);
+
+impl FromStr for PassedHeader {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const HOP_BY_HOP: [&str; 4] = ["http2-settings", "proxy-authenticate", "proxy-authorization", "trailer"];
+        if ::http::HeaderName::try_from(text).is_err() {
+            return Err(format!("{text:?} is no header name: write it like \"X_Api_Key\""));
+        }
+        // CGI and its heirs turn every such character into an underscore, so a backend cannot tell the spellings apart.
+        let read_as = text.replace(|c: char| !c.is_ascii_alphanumeric(), "-").to_ascii_lowercase();
+        let read_as = read_as.as_str();
+        let fix = if read_as.starts_with("x-forwarded-") {
+            "remove it, and list the proxies in front of Ringbolt in trusted_forwarders"
+        } else if read_as == "host" || FRAMING_HEADERS.contains(&read_as) || HOP_BY_HOP.contains(&read_as) {
+            "remove it"
+        } else {
+            return Ok(Self(text.to_owned()));
+        };
+        Err(format!(
+            "pass_headers cannot have {text}, since a backend would take it for Ringbolt's own {read_as}: {fix}"
+        ))
+    }
+}
+
 /// A path prefix that a route claims, without escapes.
 #[derive(Clone)]
 pub struct RoutePath(pub String);
