@@ -11,7 +11,8 @@ use socket2::{SockRef, Socket};
 
 use super::accept;
 use super::scrape::Status as State;
-use crate::http::{Request, Response, Status};
+use crate::http::http1::{self, HeadReader, RequestHead};
+use crate::http::{Request, StatusCode};
 use crate::sys::timed::Timed;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,31 +39,27 @@ impl Admin {
 }
 
 fn serve_client(mut client: Timed, state: &State) -> io::Result<()> {
-    let mut received = Vec::new();
-    let mut answer = Vec::new();
+    let mut reader = HeadReader::default();
     let mut buffer = [0; 4096];
-    while answer.is_empty() {
-        match client.read(&mut buffer)? {
-            0 => return Ok(()),
-            count => received.extend_from_slice(&buffer[..count]),
-        }
-        match Request::parse(&received) {
+    let answer = loop {
+        let count @ 1.. = client.read(&mut buffer)? else { return Ok(()) };
+        match reader.feed(&buffer[..count]) {
             Ok(None) => {}
-            Ok(Some((request, _))) => answer = respond(&request, state),
-            Err(status) => answer = Response::last_with_text(&Request::default(), status, "text/plain", status.text),
+            Ok(Some((RequestHead { request, .. }, _))) => break respond(&request, state),
+            Err(status) => break http1::last_response(&Request::default(), status, "text/plain", &status.to_string()),
         }
-    }
+    };
     client.write_all(&answer)
 }
 
 fn respond(request: &Request, state: &State) -> Vec<u8> {
-    let text = |status, kind, text: &str| Response::last_with_text(request, status, kind, text);
+    let text = |status, kind, text: &str| http1::last_response(request, status, kind, text);
     match request.target.split('?').next() {
-        _ if !request.is_read() => text(Status::METHOD_NOT_ALLOWED, "text/plain", "use GET\n"),
-        Some("/metrics") => text(Status::OK, "text/plain; version=0.0.4; charset=utf-8", &state.render()),
-        Some("/healthz") => text(Status::OK, "text/plain", "alive\n"),
-        Some("/readyz") if state.is_ready.load(Ordering::Relaxed) => text(Status::OK, "text/plain", "ready\n"),
-        Some("/readyz") => text(Status::UNAVAILABLE, "text/plain", "draining\n"),
-        _ => text(Status::NOT_FOUND, "text/plain", "try /metrics, /healthz or /readyz\n"),
+        _ if !request.is_read() => text(StatusCode::METHOD_NOT_ALLOWED, "text/plain", "use GET\n"),
+        Some("/metrics") => text(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", &state.render()),
+        Some("/healthz") => text(StatusCode::OK, "text/plain", "alive\n"),
+        Some("/readyz") if state.is_ready.load(Ordering::Relaxed) => text(StatusCode::OK, "text/plain", "ready\n"),
+        Some("/readyz") => text(StatusCode::SERVICE_UNAVAILABLE, "text/plain", "draining\n"),
+        _ => text(StatusCode::NOT_FOUND, "text/plain", "try /metrics, /healthz or /readyz\n"),
     }
 }

@@ -78,6 +78,9 @@ pub struct BackendStatus {
     pub connects_failed: u64,
     /// Whether it is healthy, for each route that uses it.
     pub routes: BTreeMap<String, bool>,
+    /// Why it is down, for the first route for which it is.
+    #[serde(default)]
+    pub reason: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,7 +164,9 @@ impl BackendStatus {
                 let endpoint = &member.endpoint;
                 let backend = backends.entry(endpoint.label.clone()).or_insert_with(|| Self::of(endpoint));
                 // An address can be in a pool twice, under two names. It is up only if it is up under both.
-                let is_up = member.is_up();
+                let reason = member.down_cause();
+                let is_up = reason.is_none();
+                backend.reason = backend.reason.take().or(reason);
                 *backend.routes.entry(route.to_owned()).or_insert(true) &= is_up;
                 if backend.state == BackendState::Removed || backend.state == BackendState::Up {
                     backend.state = if is_up { BackendState::Up } else { BackendState::Down };
@@ -179,6 +184,7 @@ impl BackendStatus {
                 connects_ok: 0,
                 connects_failed: 0,
                 routes: BTreeMap::new(),
+                reason: None,
             });
         }
         backends.into_values().collect()
@@ -192,6 +198,7 @@ impl BackendStatus {
             connects_ok: endpoint.connects_ok(),
             connects_failed: endpoint.connects_failed(),
             routes: BTreeMap::new(),
+            reason: None,
         }
     }
 }

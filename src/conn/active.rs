@@ -2,7 +2,7 @@
 
 use crate::service::connection::{Connection, Served};
 use crate::service::http::Session;
-use crate::service::http::versions::http1::{self, Ending, Next};
+use crate::service::http::versions::http1::{self, Http1End, Next};
 use crate::service::http::versions::http2;
 use crate::service::relay::{self, Relay};
 use crate::telemetry::outcome::Outcome;
@@ -22,10 +22,10 @@ impl ActiveService {
                 return Box::pin(http2::serve(connection, client, session)).await.map(|()| Served::Completed);
             }
             match http1::serve(connection, client, session, std::mem::replace(next, Next::Request)).await? {
-                Ending::Completed => return Ok(Served::Completed),
-                Ending::Paused(step) => *next = step,
-                Ending::Upgraded(upgraded) => {
-                    connection.backend.replace(Some(upgraded.lease));
+                Http1End::Completed => return Ok(Served::Completed),
+                Http1End::Paused(step) => *next = step,
+                Http1End::Upgraded(upgraded) => {
+                    connection.set_backend(upgraded.lease);
                     *self = Self::Relay(Relay::start(connection, upgraded.backend));
                 }
             }

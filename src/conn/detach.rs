@@ -30,7 +30,7 @@ pub async fn offer(
                 Next::Download(saved) => (HttpStep::Download(Box::new(saved.0)), Some(saved.1)),
                 Next::Close(_) => (HttpStep::Close, None),
             };
-            (ServiceState::Http { session: Box::new(session.into_state()), step }, file)
+            (ServiceState::Http { session: Box::new(session.into_state(connection)), step }, file)
         }
     };
     let state = ConnectionState { facts: connection.facts(), client, service };

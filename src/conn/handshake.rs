@@ -12,6 +12,8 @@ use super::receive::{interrupted, receive};
 use crate::config::{Group, Version};
 use crate::pki::acme::TLS_ALPN_PROTOCOL;
 use crate::routing::frontend::{Frontend, Service, Target};
+use crate::routing::handshake::HandshakeRoute;
+use crate::routing::{self, RouteId};
 use crate::runtime::buffers;
 use crate::runtime::ring::{self, Socket};
 use crate::runtime::workers::Failed;
@@ -37,8 +39,9 @@ pub async fn run<'a>(
     limiter: &HandshakeLimiter,
     peer: &mut PeerInfo,
 ) -> Result<(Stream, &'a Service), Outcome> {
-    if frontend.service(None).tls.is_none() {
-        return Ok((without_tls(socket, received), frontend.service(None)));
+    let own_service = &frontend.services[RouteId::LISTENER];
+    if own_service.tls.is_none() {
+        return Ok((without_tls(socket, received), own_service));
     }
     connection.stage.set(Stage::Handshake);
 
@@ -61,7 +64,8 @@ pub async fn run<'a>(
             // The handshake is the whole answer, so this connection never reaches a service.
             return Err(Reason::Completed.into());
         }
-        let (service, only_http1) = hello::choose_service(frontend, name, &hello);
+        let offered: Vec<&[u8]> = hello.protocols().collect();
+        let HandshakeRoute { service, only_http1 } = routing::handshake::choose(frontend, name, &offered);
         if matches!(service.target, Target::Passthrough(_)) {
             return Ok((None, service));
         }
@@ -157,7 +161,10 @@ fn finish(
     buffers::release(&mut reply);
     connection.negotiated.set(Some(negotiated));
     peer.protocol = handshake.protocol().map(<[u8]>::to_vec);
-    peer.certificate = handshake.peer_certificate().cloned();
+    if let [certificate, intermediates @ ..] = handshake.peer_chain() {
+        peer.certificate = Some(certificate.clone());
+        peer.intermediates = intermediates.into();
+    }
     if connection.settings.access_log.is_some()
         && let Some(name) = peer.certificate.as_ref().and_then(client_auth::client_name)
     {

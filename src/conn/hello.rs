@@ -1,17 +1,13 @@
-//! Reads a client's hello, and chooses from it the service that the client gets.
+//! Reads a client's hello.
 
 use super::receive::receive;
-use crate::http::Status;
-use crate::http::{Request, Response};
+use crate::http::{Request, StatusCode, http1};
 use crate::proxy_protocol::incoming;
-use crate::routing::coalescing::BROWSER_PROTOCOLS;
 use crate::runtime::ring::Socket;
 use crate::service::connection::Connection;
-
-use crate::routing::frontend::{Frontend, Service, ServiceTls, Target};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::tls::handshake::MAX_UNFINISHED;
-use crate::tls::hello::{ClientHello, HANDSHAKE_RECORD, HelloReader};
+use crate::tls::hello::{HANDSHAKE_RECORD, HelloReader};
 
 const DECODE_ERROR_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 50];
 
@@ -40,43 +36,6 @@ pub fn malformed_hello(socket: &Socket) -> Outcome {
     Outcome::because(Reason::ClientProtocol, "its first message is not a valid ClientHello")
 }
 
-/// Returns the service, and whether to disable HTTP/2 because a browser would send other routes' requests over it.
-pub fn choose_service<'a>(frontend: &'a Frontend, name: Option<&str>, hello: &ClientHello<'_>) -> (&'a Service, bool) {
-    let offered: Vec<&[u8]> = hello.protocols().collect();
-    let index = |route: Option<usize>| route.map_or(0, |route| route + 1);
-    let route = frontend.routes.choose(name, &offered);
-    let service = frontend.service(route);
-    let [http2, http1] = BROWSER_PROTOCOLS;
-    let is_browser = offered.contains(&http2) && offered.contains(&http1);
-    // A relay that is chosen by `h2` beside the HTTP mode is for gRPC clients, which offer nothing else.
-    if is_browser && matches!(service.target, Target::Relay(_)) {
-        let other = frontend.service(frontend.routes.choose(name, &[http1]));
-        if matches!(other.target, Target::Http(_)) {
-            return (other, false);
-        }
-    }
-    let (Some(tls), Some(name), Target::Relay(_)) = (&service.tls, name, &service.target) else {
-        return (service, false);
-    };
-    let speaks = |tls: &ServiceTls, protocol| tls.config.alpn_protocols.iter().any(|own| own == protocol);
-    let crosses = |certificate| frontend.coalescing.crosses_routes(index(route), certificate);
-    if !is_browser || !speaks(tls, http2) || !tls.certificates.matching(name).any(crosses) {
-        return (service, false);
-    }
-    if speaks(tls, http1) {
-        return (service, true);
-    }
-    // This route has only HTTP/2. Another may serve the same name over HTTP/1.1.
-    let other = frontend.routes.choose(Some(name), &[http1]);
-    let is_named = |route: Option<usize>| route.is_some_and(|route| !frontend.routes.is_nameless(route));
-    let fallback = frontend.service(other);
-    let serves_http1 = fallback.tls.as_ref().is_some_and(|tls| speaks(tls, http1) || !speaks(tls, http2));
-    if is_named(other) == is_named(route) && serves_http1 && !matches!(fallback.target, Target::Refuse) {
-        return (fallback, true);
-    }
-    (service, false)
-}
-
 fn refuse_plaintext(socket: &Socket, received: &[u8]) -> Outcome {
     if incoming::looks_like_header(received) {
         return Outcome::because(Reason::NotTls, "it sent a PROXY header; behind a balancer, set accept_proxy = true");
@@ -86,6 +45,6 @@ fn refuse_plaintext(socket: &Socket, received: &[u8]) -> Outcome {
     }
 
     let text = "This port speaks TLS: use https:// instead of http://\n";
-    socket.write(&Response::last_with_text(&Request::default(), Status::BAD_REQUEST, "text/plain", text));
+    socket.write(&http1::last_response(&Request::default(), StatusCode::BAD_REQUEST, "text/plain", text));
     Outcome::because(Reason::NotTls, "it looks like plain HTTP; use https://")
 }

@@ -73,8 +73,9 @@ async fn open(
             let backend = relay::connect(connection, &mut client, upstream, &peer).await?;
             ActiveService::Relay(Relay::start(connection, backend))
         }
-        Target::Files(_) | Target::Http(_) => {
-            ActiveService::Http(Session::new(connection, &client.socket, service, peer), Next::Request)
+        Target::Http(_) => {
+            let destination = peer.destination(connection, &client.socket);
+            ActiveService::Http(Session::new(connection, service, peer, destination), Next::Request)
         }
         Target::Refuse => return Err(Reason::UnknownName.into()),
     };

@@ -14,7 +14,7 @@ use super::lookup::{self, Found};
 use super::open_files::Closer;
 use super::site::Site;
 use crate::admission::Limits;
-use crate::http::Status;
+use crate::http::StatusCode;
 use crate::runtime::deadline;
 use crate::runtime::fair_queue::FairQueue;
 use crate::runtime::workers::Workers;
@@ -121,7 +121,8 @@ impl LookupCache {
             };
             let cache = self.clone();
             self.disk.submit(lane, look_up, move |found| {
-                let overloaded = |_| Found::Trouble(Status::UNAVAILABLE, "the disk is not keeping up".into());
+                let overloaded =
+                    |_| Found::Trouble(StatusCode::SERVICE_UNAVAILABLE, "the disk is not keeping up".into());
                 cache.complete(&entry, found.unwrap_or_else(overloaded));
             });
         }

@@ -16,7 +16,7 @@ use super::confine::Root;
 use super::secrets::Secrets;
 use super::version::FileVersion;
 use crate::config::Files;
-use crate::http::{Fields, Status};
+use crate::http::{Fields, StatusCode};
 
 /// A file that fits in one record with its head is kept in memory.
 const SMALL_FILE: u64 = 15 << 10;
@@ -36,9 +36,9 @@ pub enum Found {
     File(Vec<Variant>),
     /// Asked for without its final slash.
     Folder,
-    Nothing(Status),
+    Nothing(StatusCode),
     /// Our own fault, which the operator should hear of.
-    Trouble(Status, String),
+    Trouble(StatusCode, String),
 }
 
 pub struct Variant {
@@ -63,7 +63,10 @@ pub fn lookup(site: &Files, secrets: &Secrets, path: &[u8]) -> Found {
     let root = match Root::open(&site.root, secrets) {
         Ok(root) => root,
         Err(error) => {
-            return Found::Trouble(Status::UNAVAILABLE, format!("cannot open {}: {error}", site.root.display()));
+            return Found::Trouble(
+                StatusCode::SERVICE_UNAVAILABLE,
+                format!("cannot open {}: {error}", site.root.display()),
+            );
         }
     };
     let is_index = path.is_empty() || path.ends_with(b"/");
@@ -86,7 +89,7 @@ pub fn lookup(site: &Files, secrets: &Secrets, path: &[u8]) -> Found {
         }
         Err(error) => match Errno::from_io_error(&error).unwrap_or(Errno::IO) {
             Errno::ISDIR if !is_index => Found::Folder,
-            Errno::ACCESS | Errno::PERM => Found::Nothing(Status::FORBIDDEN),
+            Errno::ACCESS | Errno::PERM => Found::Nothing(StatusCode::FORBIDDEN),
             // XDEV is a link that leaves the root; NXIO, whatever is not a regular file.
             Errno::NOENT
             | Errno::NOTDIR
@@ -94,10 +97,11 @@ pub fn lookup(site: &Files, secrets: &Secrets, path: &[u8]) -> Found {
             | Errno::XDEV
             | Errno::LOOP
             | Errno::NXIO
-            | Errno::NAMETOOLONG => Found::Nothing(Status::NOT_FOUND),
+            | Errno::NAMETOOLONG => Found::Nothing(StatusCode::NOT_FOUND),
             errno => {
                 let is_passing = matches!(errno, Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN);
-                let status = if is_passing { Status::UNAVAILABLE } else { Status::SERVER_ERROR };
+                let status =
+                    if is_passing { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::INTERNAL_SERVER_ERROR };
                 Found::Trouble(
                     status,
                     format!("cannot read {:?} in {}: {error}", OsStr::from_bytes(&name), site.root.display()),

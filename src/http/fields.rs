@@ -11,9 +11,12 @@ pub const MAX_FIELDS: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     AcceptEncoding,
+    Authorization,
     Connection,
     ContentLength,
     Date,
+    Expect,
+    ForwardedFor,
     Host,
     IfMatch,
     IfModifiedSince,
@@ -26,8 +29,6 @@ pub enum Kind {
     Upgrade,
     /// Another field that concerns only one connection (RFC 9110, section 7.6.1).
     HopByHop,
-    /// A claim about who the client is, which only a trusted proxy may make.
-    Forwarded,
     Other,
 }
 
@@ -39,23 +40,22 @@ impl Kind {
             4 if is("host") => Self::Host,
             4 if is("date") => Self::Date,
             5 if is("range") => Self::Range,
+            6 if is("expect") => Self::Expect,
             7 if is("upgrade") => Self::Upgrade,
             8 if is("if-match") => Self::IfMatch,
             8 if is("if-range") => Self::IfRange,
-            9 if is("forwarded") || is_same_variable(name, b"x-real-ip") => Self::Forwarded,
             10 if is("connection") => Self::Connection,
             10 if is("keep-alive") => Self::HopByHop,
+            13 if is("authorization") => Self::Authorization,
             13 if is("if-none-match") => Self::IfNoneMatch,
             14 if is("content-length") => Self::ContentLength,
-            // Some servers take these two for the fields with hyphens.
-            14 if is("content_length") || is("http2-settings") => Self::HopByHop,
-            17 if is("transfer_encoding") => Self::HopByHop,
+            14 if is("http2-settings") => Self::HopByHop,
+            15 if is("x-forwarded-for") => Self::ForwardedFor,
             15 if is("accept-encoding") => Self::AcceptEncoding,
             16 if is("proxy-connection") => Self::HopByHop,
             17 if is("transfer-encoding") => Self::TransferEncoding,
             17 if is("if-modified-since") => Self::IfModifiedSince,
             19 if is("if-unmodified-since") => Self::IfUnmodifiedSince,
-            11.. if is_same_variable(&name[..11], b"x-forwarded") => Self::Forwarded,
             _ => Self::Other,
         }
     }
@@ -69,9 +69,12 @@ impl Kind {
     }
 }
 
-/// CGI, WSGI and Rack give `X_A` and `X-A` to an application as the same variable.
+/// Gateways give `X_A`, `X.A` and `x-a` to an application as the same variable.
+pub fn fold(byte: &u8) -> u8 {
+    if byte.is_ascii_alphanumeric() { byte.to_ascii_lowercase() } else { b'-' }
+}
+
 pub fn is_same_variable(one: &[u8], other: &[u8]) -> bool {
-    let fold = |byte: &u8| if *byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
     one.len() == other.len() && one.iter().map(fold).eq(other.iter().map(fold))
 }
 
@@ -158,7 +161,7 @@ impl Fields {
         self.entries.is_empty()
     }
 
-    pub fn values(&self, kind: Kind) -> impl Iterator<Item = &[u8]> {
+    pub fn values(&self, kind: Kind) -> impl DoubleEndedIterator<Item = &[u8]> {
         self.entries.iter().filter(move |entry| entry.kind == kind).map(|entry| entry.field(&self.text).value)
     }
 
@@ -168,7 +171,7 @@ impl Fields {
     }
 
     /// The items of a list that may come in several lines (RFC 9110, section 5.6.1).
-    pub fn list(&self, kind: Kind) -> impl Iterator<Item = &[u8]> {
+    pub fn list(&self, kind: Kind) -> impl DoubleEndedIterator<Item = &[u8]> {
         let items = self.values(kind).flat_map(|value| value.split(|&byte| byte == b','));
         items.map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
     }

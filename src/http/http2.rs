@@ -4,42 +4,40 @@
 //! written as HTTP/1.1.
 
 use ::http::header::{CONTENT_LENGTH, COOKIE};
-use ::http::{HeaderMap, HeaderName, HeaderValue};
+use ::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::fields::{Fields, Kind};
-use super::http1::body::Framing;
+use super::message::BodyLength;
 use super::request::{Request, Version};
 use super::response::Response;
-use super::status::Status;
 
-pub fn request(head: ::http::request::Parts, has_body: bool) -> Result<Request, Status> {
-    let fields = fields(&head.headers).ok_or(Status::BAD_REQUEST)?;
+pub fn request(head: ::http::request::Parts, has_body: bool) -> Result<Request, StatusCode> {
+    let fields = fields(&head.headers).ok_or(StatusCode::BAD_REQUEST)?;
     let host = fields.texts(Kind::Host).next();
-    let authority = head.uri.authority().map(|authority| authority.as_str()).or(host).ok_or(Status::BAD_REQUEST)?;
+    let authority = head.uri.authority().map(|authority| authority.as_str()).or(host).ok_or(StatusCode::BAD_REQUEST)?;
     // RFC 9113, section 8.3.1.
     if !fields.texts(Kind::Host).all(|host| host.eq_ignore_ascii_case(authority)) {
-        return Err(Status::BAD_REQUEST);
+        return Err(StatusCode::BAD_REQUEST);
     }
-    let framing = match Framing::declared(&fields) {
-        Ok(Framing::None) if has_body => Framing::Chunked,
-        Ok(framing @ (Framing::None | Framing::Length(_))) if has_body || framing.is_empty() => framing,
-        _ => return Err(Status::BAD_REQUEST),
+    let length = match BodyLength::from_values(fields.values(Kind::ContentLength)) {
+        Ok(BodyLength::None) if has_body => BodyLength::Unknown,
+        Ok(length) if has_body || length.is_empty() => length,
+        _ => return Err(StatusCode::BAD_REQUEST),
     };
     let target = head.uri.path_and_query().map_or("", |target| target.as_str()).to_owned();
     let authority = authority.to_owned();
-    Request { method: head.method, target, authority, version: Version::Http2, fields, framing, keep_alive: true }
-        .validate()
+    Request { method: head.method, target, authority, version: Version::Http2, fields, length }.validate()
 }
 
-/// RFC 9113, sections 8.2.1 and 8.2.3: cookies are joined, and no value may start or end with a space.
+/// Joins cookies (RFC 9113, section 8.2.3). Values are trimmed as in HTTP/1.1, since real clients send `Bearer ` as one.
 pub fn fields(map: &HeaderMap) -> Option<Fields> {
     let mut fields = Fields::with_capacity(512, map.len() + 5);
     let mut cookies = Vec::new();
     for (name, value) in map {
-        let value = value.as_bytes();
+        let value = value.as_bytes().trim_ascii();
         let is_token =
             name.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte));
-        if !is_token || value.trim_ascii().len() != value.len() {
+        if !is_token {
             return None;
         }
         if name == COOKIE { cookies.push(value) } else { fields.push(name, value) }
@@ -52,17 +50,18 @@ pub fn fields(map: &HeaderMap) -> Option<Fields> {
 
 pub fn response(response: &Response) -> Option<::http::Response<()>> {
     let mut head = ::http::Response::new(());
-    *head.status_mut() = response.status.try_into().ok()?;
+    *head.status_mut() = response.status;
     *head.headers_mut() = header_map(&response.fields)?;
-    if let Framing::Length(length) = response.framing {
+    if let BodyLength::Known(length) = response.length {
         head.headers_mut().insert(CONTENT_LENGTH, length.into());
     }
     Some(head)
 }
 
+/// RFC 9113, section 8.2.2: fields about the connection are left out.
 pub fn header_map(fields: &Fields) -> Option<HeaderMap> {
     let mut map = HeaderMap::with_capacity(fields.len() + 1);
-    for field in fields.iter() {
+    for field in fields.iter().filter(|field| !field.kind.is_hop_by_hop()) {
         map.append(HeaderName::from_bytes(field.name).ok()?, HeaderValue::from_bytes(field.value).ok()?);
     }
     Some(map)

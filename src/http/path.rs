@@ -2,9 +2,8 @@
 
 use std::borrow::Cow;
 
+use ::http::StatusCode;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
-
-use super::status::Status;
 
 const MAX_PATH: usize = 4000;
 const IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -17,19 +16,19 @@ pub struct FilePath<'a> {
 }
 
 impl<'a> FilePath<'a> {
-    pub fn parse(target: &'a str) -> Result<Self, Status> {
+    pub fn parse(target: &'a str) -> Result<Self, StatusCode> {
         let (path, query) = target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query)));
 
         let decoded: Cow<[u8]> = percent_decode_str(path).into();
         if decoded.len() > MAX_PATH {
-            return Err(Status::URI_TOO_LONG);
+            return Err(StatusCode::URI_TOO_LONG);
         }
         let mut segments = decoded.split(|&byte| byte == b'/');
         if decoded.contains(&0) || segments.clone().any(|segment| segment == b"..") {
-            return Err(Status::BAD_REQUEST);
+            return Err(StatusCode::BAD_REQUEST);
         }
         if segments.any(is_hidden) {
-            return Err(Status::NOT_FOUND);
+            return Err(StatusCode::NOT_FOUND);
         }
         Ok(Self { decoded, query })
     }
@@ -50,36 +49,47 @@ pub fn is_hidden(segment: &[u8]) -> bool {
     segment.starts_with(b".") && !matches!(segment, b"." | b".well-known")
 }
 
-/// The strictest and the most lenient way in which a backend may read a path, both with escapes decoded.
+/// A path that has too many readings to choose a route by.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Ambiguous;
+
+/// Whether every backend reads the path as it is written.
+pub fn is_plain(path: &str) -> bool {
+    !path.contains(['%', '\\', ';']) && !path.contains("//") && !path.contains("/.")
+}
+
+/// The strictest and the most lenient ways in which a backend may read a path, all with escapes decoded.
 ///
-/// The lenient one also takes `%2F` and a backslash for a slash, and drops `;parameters`, `.` and empty segments. A path
-/// with `..` or NUL has too many readings, and no browser sends one.
-pub fn readings(path: &str) -> Result<[Cow<'_, [u8]>; 2], Status> {
-    if !path.contains(['%', '\\', ';']) && !path.contains("//") && !path.contains("/.") {
-        return Ok([path.as_bytes(); 2].map(Cow::Borrowed));
+/// The lenient ones also take `%2F` and a backslash for a slash, and drop `;parameters`, `.` and empty segments. Some
+/// backends drop a parameter before they decode it, and others after. No browser sends a path with `..`, NUL, or a
+/// backslash in a parameter, and those have more readings still.
+pub fn readings(path: &str) -> Result<[Vec<u8>; 3], Ambiguous> {
+    let segments = || path.split('/').map(|segment| segment.split_once(';').unwrap_or((segment, "")));
+    if segments().any(|(_, parameter)| percent_decode_str(parameter).any(|byte| byte == b'\\')) {
+        return Err(Ambiguous);
     }
-    // Some backends drop a parameter before they decode it, and others after, so a slash in one is ambiguous.
-    let mut parameters = path.split('/').filter_map(|segment| Some(segment.split_once(';')?.1));
-    if parameters.any(|parameter| percent_decode_str(parameter).any(|byte| matches!(byte, b'/' | b'\\'))) {
-        return Err(Status::BAD_REQUEST);
-    }
+    let without_parameters = segments().map(|(segment, _)| segment).collect::<Vec<_>>().join("/");
+    let strict = percent_decode_str(&path.replace("%2f", "%252F").replace("%2F", "%252F")).collect();
+    Ok([strict, lenient_reading(path)?, lenient_reading(&without_parameters)?])
+}
+
+fn lenient_reading(path: &str) -> Result<Vec<u8>, Ambiguous> {
     let decoded: Vec<u8> = percent_decode_str(path).collect();
-    let mut lenient = Vec::new();
+    let mut reading = Vec::new();
     let mut ends_in_slash = false;
     for segment in decoded.split(|byte| matches!(byte, b'/' | b'\\')) {
         let segment = segment.split(|&byte| byte == b';').next().unwrap_or_default();
         if segment == b".." || segment.contains(&0) {
-            return Err(Status::BAD_REQUEST);
+            return Err(Ambiguous);
         }
         ends_in_slash = matches!(segment, b"" | b".");
         if !ends_in_slash {
-            lenient.push(b'/');
-            lenient.extend_from_slice(segment);
+            reading.push(b'/');
+            reading.extend_from_slice(segment);
         }
     }
-    lenient.extend(ends_in_slash.then_some(b'/'));
-    let strict = percent_decode_str(&path.replace("%2f", "%252F").replace("%2F", "%252F")).collect();
-    Ok([Cow::Owned(strict), Cow::Owned(lenient)])
+    reading.extend(ends_in_slash.then_some(b'/'));
+    Ok(reading)
 }
 
 /// The prefixes of `path` that end with a whole segment or a slash, longest first. None is longer than `max_length`.

@@ -13,9 +13,10 @@ use crate::config::dialect::stunnel::Stunnel;
 use crate::config::dialect::writer;
 use crate::config::{CertSource, Source, native, text};
 use crate::file_store::Found;
-use crate::http::forward::{self, Origin};
+use crate::http::forward::{self, RequestRules, Sender};
+use crate::http::http1::{self, BodyDecoder, Framing, Head, RequestHead, ResponseHead};
 use crate::http::path::FilePath;
-use crate::http::{BodyDecoder, Fields, Request, Response, Status};
+use crate::http::{StatusCode, Version as HttpVersion, claims};
 use crate::lab::load;
 use crate::pki::certs;
 use crate::pki::certs::CertStore;
@@ -106,7 +107,7 @@ pub fn proxy(bytes: &[u8]) {
 
 /// A request for a file gets a reply with only our own fields, and a range within the file.
 pub fn http(bytes: &[u8]) {
-    let Ok(Some((request, length))) = Request::parse(bytes) else { return };
+    let Ok(Some((RequestHead { request, .. }, length))) = RequestHead::parse(bytes) else { return };
     let Ok(path) = FilePath::parse(&request.target) else { return };
     assert!(length <= bytes.len() && !path.relative().starts_with(b"/"));
     let mut dotted = path.relative().split(|&byte| byte == b'/').filter(|segment| segment.starts_with(b"."));
@@ -114,8 +115,9 @@ pub fn http(bytes: &[u8]) {
     for found in [Found::welcome(), Found::Folder] {
         let (response, body) = reply::answer(&request, &request.target, &found);
         let mut head = Vec::new();
-        response.write_head(request.version, &mut head);
-        let (parsed, length) = Response::parse(&head).ok().flatten().expect("our own head");
+        http1::write_response(&response, request.version, true, &mut head);
+        let (ResponseHead { response: parsed, .. }, length) =
+            ResponseHead::parse(&head).ok().flatten().expect("our own head");
         let ours = ["Cache-Control", "Connection", "Content-Length", "Content-Range", "Content-Type", "Location"];
         assert!(
             length == head.len()
@@ -130,31 +132,40 @@ pub fn http(bytes: &[u8]) {
 /// Whatever message we take, the head that we write for it means the same, and its body does however it is split.
 pub fn http_proxy(bytes: &[u8]) {
     let mut head = Vec::new();
-    let (framing, length) = if let Ok(Some((mut request, length))) = Request::parse(bytes) {
-        let origin = Origin { address: "0.0.0.0", is_tls: true, is_trusted: true, certificate_name: None };
-        forward::prepare_request(&mut request, &origin, &Fields::default());
-        request.write_head(&mut head);
+    let (decoder, length) = if let Ok(Some((RequestHead { mut request, .. }, length))) = RequestHead::parse(bytes) {
         let _ = crate::http::path::readings(request.path());
-        match Request::parse(&head) {
-            Ok(Some((again, taken))) => {
-                assert!(taken == head.len() && again.framing == request.framing);
+        claims::forwarded_client(&request.fields, ([0; 4], 0).into(), |_| true);
+        let sender = Sender { address: "0.0.0.0", is_tls: true, is_forwarder: true, certificate_name: None };
+        forward::prepare_request(&mut request, &sender, &RequestRules::default());
+        http1::write_request(&request, true, &mut head);
+        match RequestHead::parse(&head) {
+            Ok(Some((RequestHead { request: again, .. }, taken))) => {
+                assert!(taken == head.len() && again.length == request.length);
                 assert!(
                     (&again.method, &again.target, &again.authority)
                         == (&request.method, &request.target, &request.authority)
                 );
             }
-            other => assert_eq!(other.err(), Some(Status::HEAD_TOO_LARGE)),
+            other => assert_eq!(other.err(), Some(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE)),
         }
-        (request.framing, length)
-    } else if let Ok(Some((mut response, length))) = Response::parse(bytes) {
+        (BodyDecoder::new(Framing::of(request.length, request.version)), length)
+    } else if let Ok(Some((ResponseHead { mut response, framing, .. }, length))) = ResponseHead::parse(bytes) {
         forward::prepare_response(&mut response);
         assert!(crate::http::http2::response(&response).is_some());
-        (response.framing, length)
+        http1::write_response(&response, HttpVersion::Http11, true, &mut head);
+        // However untidy the reply was, ours is tidy.
+        if let Ok(Some((again, taken))) = ResponseHead::parse(&head) {
+            assert!(taken == head.len() && again.keep_alive);
+            assert!((again.response.status, again.response.length) == (response.status, response.length));
+        } else {
+            assert!(head.len() > ResponseHead::MAX_LENGTH || response.fields.len() > 250);
+        }
+        (BodyDecoder::for_response(framing), length)
     } else {
         return;
     };
     let [whole, in_pieces] = [bytes.len(), 1].map(|piece| {
-        let mut decoder = BodyDecoder::new(framing);
+        let mut decoder = decoder.clone();
         let (mut content, mut total) = (Vec::new(), 0);
         for part in bytes[length..].to_vec().chunks_mut(piece) {
             let (count, consumed) = decoder.decode(part).ok()?;

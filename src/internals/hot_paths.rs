@@ -10,7 +10,7 @@ use rustls::client::Resumption;
 
 use crate::config::{BackendTls, Sessions, Tls};
 use crate::file_store::Found;
-use crate::http::Request;
+use crate::http::http1::{self, Head, RequestHead};
 use crate::pki::certs::{Certificate, Chooser};
 use crate::proxy_protocol::incoming;
 use crate::routing::routes::Routes;
@@ -50,8 +50,8 @@ pub fn choose_certificate(among: usize) -> impl FnMut() {
 
 pub fn choose_route(among: usize) -> impl FnMut() {
     let mut routes = Routes::default();
-    names(among).for_each(|name| routes.add(&[name], &[]));
-    move || assert_eq!(routes.choose(black_box(Some("www.site0.test")), &[]), Some(0))
+    let ids: Vec<_> = names(among).map(|name| routes.add(&[name], &[], true)).collect();
+    move || assert_eq!(routes.choose(black_box(Some("www.site0.test")), &[]), ids[0])
 }
 
 pub fn parse_proxy_header() -> impl FnMut() {
@@ -62,9 +62,11 @@ pub fn answer_request() -> impl FnMut() {
     const HEAD: &[u8] = b"GET /pool/main/a.deb HTTP/1.1\r\nHost: a.test\r\nAccept: */*\r\nUser-Agent: bench\r\n\r\n";
     let (found, mut out) = (Found::welcome(), Vec::new());
     move || {
-        let (request, _) = Request::parse(black_box(HEAD)).ok().flatten().expect("a whole request");
+        let (RequestHead { request, .. }, _) =
+            RequestHead::parse(black_box(HEAD)).ok().flatten().expect("a whole request");
         out.clear();
-        reply::answer(&request, &request.target, &found).0.write_head(request.version, black_box(&mut out));
+        let (response, _) = reply::answer(&request, &request.target, &found);
+        http1::write_response(&response, request.version, true, black_box(&mut out));
     }
 }
 

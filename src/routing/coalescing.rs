@@ -7,15 +7,15 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 
+use super::id::{PerRoute, RouteId};
 use super::routes::Routes;
 use crate::pki::certs::Certificate;
 
 pub const BROWSER_PROTOCOLS: [&[u8]; 2] = [b"h2", b"http/1.1"];
 
-#[derive(Default)]
 pub struct Coalescing {
-    /// For the listener and then each route, a number that is equal for those that serve a request alike.
-    destinations: Vec<usize>,
+    /// This number is equal for the routes that serve a request alike.
+    destinations: PerRoute<usize>,
     /// By a certificate's address, the destination of all its names, or `None` if they have several.
     covered: AHashMap<usize, Option<usize>>,
 }
@@ -23,11 +23,10 @@ pub struct Coalescing {
 impl Coalescing {
     pub fn new<'a>(
         routes: &Routes,
-        destinations: Vec<usize>,
+        destinations: PerRoute<usize>,
         certificates: impl Iterator<Item = &'a Arc<Certificate>>,
     ) -> Self {
-        let destination =
-            |name: &str| destinations[routes.choose(Some(name), &BROWSER_PROTOCOLS).map_or(0, |route| route + 1)];
+        let destination = |name: &str| destinations[routes.choose(Some(name), &BROWSER_PROTOCOLS)];
         let merge = |one: Option<usize>, other: Option<usize>| one.filter(|_| one == other);
         // A wildcard in a certificate also covers the exact names that routes have below its parent.
         let mut below = AHashMap::new();
@@ -48,9 +47,9 @@ impl Coalescing {
         Self { destinations, covered }
     }
 
-    /// Whether `certificate` has a name that `service` does not serve. Service 0 is the listener's own.
-    pub fn crosses_routes(&self, service: usize, certificate: &Arc<Certificate>) -> bool {
+    /// Whether `certificate` has a name that `route` does not serve.
+    pub fn crosses_routes(&self, route: RouteId, certificate: &Arc<Certificate>) -> bool {
         let covered = self.covered.get(&Arc::as_ptr(certificate).addr());
-        covered.is_some_and(|&covered| covered != Some(self.destinations[service]))
+        covered.is_some_and(|&covered| covered != Some(self.destinations[route]))
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ahash::AHashMap;
 
 use super::pause::MoveQueue;
-use crate::admission::Admission;
+use crate::admission::{Admission, MemoryBudget};
 use crate::file_store::{LookupCache, OpenFiles};
 use crate::routing::frontend::Frontend;
 use crate::routing::settings::Settings;
@@ -21,6 +21,8 @@ use crate::telemetry::shard::ShardMetrics;
 use crate::transport::ktls::KtlsSupport;
 use crate::upstream::connect::Connector;
 use crate::upstream::idle::IdleBackends;
+
+const GATHER_BUDGET: usize = 64 << 20;
 
 /// Each request holds its frontend, and the `Rc` spares it an atomic that all shards share.
 type LocalFrontend = Rc<Arc<Frontend>>;
@@ -40,7 +42,9 @@ pub struct ShardContext {
     pub files: Rc<LookupCache>,
     pub open_files: OpenFiles,
     pub connector: Connector,
-    pub idle_backends: IdleBackends,
+    pub idle_backends: Rc<IdleBackends>,
+    /// The memory for request bodies that are gathered to learn their length.
+    pub gather_budget: MemoryBudget,
     pub is_draining: Cell<bool>,
     pub moves: MoveQueue,
     /// The configuration in force, by listener.
@@ -59,7 +63,8 @@ impl ShardContext {
             connector: Connector::new(process.signing.clone(), metrics.connect_duration.clone()),
             process,
             metrics,
-            idle_backends: IdleBackends::default(),
+            idle_backends: Rc::default(),
+            gather_budget: MemoryBudget::new(GATHER_BUDGET),
             is_draining: false.into(),
             moves: MoveQueue::default(),
             frontends: RefCell::default(),

@@ -22,6 +22,8 @@ pub struct PeerInfo {
     pub protocol: Option<Vec<u8>>,
     /// The client's certificate, which has been verified.
     pub certificate: Option<CertificateDer<'static>>,
+    /// The rest of its chain is kept to verify it again when the policy changes.
+    pub intermediates: Box<[CertificateDer<'static>]>,
 }
 
 impl PeerInfo {

@@ -14,7 +14,7 @@ use crate::runtime::buffers::SMALL_BATCH;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{End, Failure, Received, Stream};
-use crate::upstream::connect::{Dial, Upstream};
+use crate::upstream::connect::{Dial, Purpose, Upstream};
 
 /// How long a backend may pause in taking the last bytes of a client that has gone.
 const GRACE: Duration = Duration::from_secs(5);
@@ -29,6 +29,7 @@ pub async fn connect(
     connection.stage.set(Stage::Connect);
     let dial = Dial {
         upstream,
+        purpose: Purpose::Relay,
         client: connection.client.get().ip(),
         header: &peer.outgoing_header(connection, upstream, true, || peer.destination(connection, &client.socket)),
         has_data: !client.buffered().is_empty(),
@@ -37,9 +38,9 @@ pub async fn connect(
         timeout: connection.settings.timeouts.connect,
         client_socket: Some(&client.socket),
     };
-    match connection.shard.connector.connect(&dial, None).await {
+    match connection.shard.connector.connect(&dial, None, &mut Vec::new()).await {
         Ok((backend, pick)) => {
-            connection.backend.replace(Some(pick.lease));
+            connection.set_backend(pick.lease);
             Ok(backend)
         }
         Err(outcome) => {

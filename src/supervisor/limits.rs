@@ -1,7 +1,7 @@
 //! Derives the limits in force. Those that are not configured are drawn from the descriptor limit.
 
+use crate::admission::Limits;
 use crate::config::{Config, Service, Target};
-use crate::routing::frontend::Limits;
 
 /// Downloads of this many different files need not take a connection's place.
 const SPARE_FILES: usize = 16;
@@ -28,11 +28,14 @@ pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Opti
     let budget = connections.max(room).saturating_mul(per_connection).saturating_add(SPARE_FILES);
     // Each of a client's connections could download a different file.
     let usable = connections.min(budget / 2);
+    let mut sites = targets().filter(|target| matches!(target, Target::Backends(_) | Target::Files(_)));
+    let first_site = sites.next();
     let limits = Limits {
         connections,
         descriptors: budget,
         connections_per_client: config.limits.connections_per_client.unwrap_or(usable - usable / 4),
         limits_loopback: config.limits.connections_per_client.is_some(),
+        has_several_sites: sites.any(|site| Some(site) != first_site),
         handshakes_per_shard: config.limits.handshakes.unwrap_or(connections.div_ceil(2)).div_ceil(shards),
         cached_files_per_shard: cached_files.div_ceil(shards),
         lookups_per_shard,

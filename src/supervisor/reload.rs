@@ -5,22 +5,21 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use rustix::process::{Resource, getrlimit};
 
-use super::listeners::{Port, Ports};
+use super::ktls_policy;
+use super::listeners::Ports;
 use super::logs::Logs;
 use super::plan::{Plan, PlanReason, Planner};
 use super::reload_status::ReloadStatus;
-use super::{ktls_policy, limits};
 use crate::admin::http::Admin;
 use crate::admin::scrape::{InForce, RoutePool, Status};
 use crate::admin::snapshot::Layout;
+use crate::admission::Limits;
 use crate::config::watch::{Pipes, Recorder, Watch};
 use crate::config::{Config, Listener, Loaded, Source};
-use crate::pki::acme::Challenges;
 use crate::pki::ocsp::Stapler;
 use crate::privsep::{Notice, PrivilegedClient, Request};
-use crate::routing::frontend::{Frontend, Limits, Settings};
+use crate::routing::frontend::Frontend;
 use crate::service::context::ProcessContext;
 use crate::shard::{Command, ListenerSpec, Shard};
 use crate::sys::clock::unix_seconds;
@@ -129,9 +128,10 @@ impl RunningServer {
     }
 
     pub fn commit(&mut self, PreparedConfig { config, plan, ports }: PreparedConfig) {
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let (limits, too_many) = limits::derive(&config, self.shards.len(), descriptors);
-        for warning in plan.warnings.iter().chain(&plan.review.faults).chain(&plan.review.warnings).chain(&too_many) {
+        let limits = plan.limits;
+        for warning in
+            plan.warnings.iter().chain(&plan.review.faults).chain(&plan.review.warnings).chain(&plan.limits_warning)
+        {
             self.reload_status.warn(warning);
         }
         self.limits = limits;
@@ -162,28 +162,12 @@ impl RunningServer {
         }));
 
         ports.tune(&config);
-        let frontend = |((listener, port), (routes, coalescing, services)): ((&Listener, &Port), _)| {
-            let access_log = config.log.access.as_ref().map(|_| config.log.access_format);
-            let settings = Settings {
-                listener: port.bound().unwrap_or(port.address),
-                timeouts: config.timeouts,
-                ktls: config.ktls,
-                limits,
-                access_log,
-            };
-            Arc::new(Frontend {
-                settings: settings.into(),
-                accept_proxy: listener.accept_proxy,
-                trusted_proxies: listener.trusted_proxies.clone(),
-                trusted_forwarders: listener.trusted_forwarders.clone(),
-                challenges: plan.acme.clone().map(Challenges),
-                routes,
-                coalescing,
-                services,
-            })
-        };
-        let frontends: Vec<_> =
-            config.listeners.iter().zip(&ports.listeners).zip(plan.listeners).map(frontend).collect();
+        let mut frontends = plan.frontends;
+        for (frontend, port) in frontends.iter_mut().zip(&ports.listeners) {
+            // The kernel has chosen the port of a listener on port 0.
+            Arc::make_mut(&mut frontend.settings).listener = port.bound().unwrap_or(port.address);
+        }
+        let frontends: Vec<_> = frontends.into_iter().map(Arc::new).collect();
         self.config = config;
         self.ports = ports;
         self.listen(&frontends);

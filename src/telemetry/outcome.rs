@@ -88,6 +88,7 @@ reasons! {
 
     ConnectionLimit "connection_limit" Ringbolt "shed: limits.connections is reached",
     ClientLimit "client_limit" Client "shed: this address has reached limits.connections_per_client",
+    ClientShare "client_share" Client "shed: this address holds its share of the backend connections and open files",
     HandshakeLimit "handshake_limit" Ringbolt "shed: it was the oldest handshake when limits.handshakes was reached",
     SigningQueue "signing_queue" Ringbolt "shed: too many handshakes are waiting for this key to sign",
 
@@ -118,6 +119,8 @@ reasons! {
     KernelTls "kernel_tls" Ringbolt "kernel TLS failed",
 
     BadRequest "bad_request" Client "the HTTP request is malformed",
+    AmbiguousPath "ambiguous_path" Client "a backend could read the path as that of another route",
+    LengthRequired "length_required" Client "the body has no Content-Length, which a backend that speaks HTTP/1.0 needs",
     RequestTimeout "request_timeout" Client "the HTTP request did not arrive in time",
     FileFailed "file_failed" Ringbolt "a file could not be sent whole",
 }

@@ -213,8 +213,9 @@ impl Handshake {
         self.state().alpn_protocol()
     }
 
-    pub fn peer_certificate(&self) -> Option<&CertificateDer<'static>> {
-        self.state().peer_certificates()?.first()
+    /// The peer's own certificate comes first.
+    pub fn peer_chain(&self) -> &[CertificateDer<'static>] {
+        self.state().peer_certificates().unwrap_or_default()
     }
 
     fn state(&self) -> &CommonState {

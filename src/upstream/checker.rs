@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
 
-use super::health::CheckStatus;
+use super::health::{CheckStatus, Ejection};
 use super::pool::Member;
 use super::probe::{Probe, ProbeSpec};
 use super::registry::Group;
@@ -115,15 +115,15 @@ impl Checker {
     fn start(&mut self, job: JobId, now: Instant) {
         let Some(check) = self.checks.get_mut(&job) else { return };
         let round = *check.round.get_or_insert(Round { started: now, is_retry: false });
-        let address = &check.member.endpoint.address;
+        let endpoint = &check.member.endpoint;
         let name = check.member.tls.as_ref().map(|peer| peer.name.clone());
-        match Probe::start(address, check.spec.clone(), name, &self.registry, Token(job)) {
+        match Probe::start(endpoint, check.spec.clone(), name, &self.registry, Token(job)) {
             Ok(probe) => {
                 self.deadlines.insert((now + check.timeout, job));
                 self.probes.insert(job, (probe, now + check.timeout));
             }
             // A Unix socket has no event for room in its queue.
-            Err(error) if error.kind() == ErrorKind::WouldBlock && address.is_unix() => {
+            Err(error) if error.kind() == ErrorKind::WouldBlock && endpoint.address.is_unix() => {
                 if now < round.started + check.timeout {
                     self.schedule.set(job, now + FULL_QUEUE_RETRY, Lane::Fast);
                 } else {
@@ -149,10 +149,14 @@ impl Checker {
         match result {
             Ok(()) => {
                 check.status.set_failing(false);
-                for ejection in check.member.ejections() {
+                // A check that only connects passes on a port that accepts and closes.
+                let reply_ejection = &check.member.endpoint.reply_ejection;
+                let is_shown =
+                    |ejection: &&Ejection| check.spec.gets_reply() || !std::ptr::eq(*ejection, reply_ejection);
+                for ejection in check.member.ejections().filter(is_shown) {
                     ejection.clear();
                 }
-                if !was_up {
+                if !was_up && check.member.is_up() {
                     log::info!("backend {label} is up again");
                 }
             }
@@ -168,8 +172,10 @@ impl Checker {
                 return self.schedule.set(job, now, lane);
             }
             Err(error) => {
+                let cause = format!("its health check failed: {error}");
+                check.status.cause.set(&cause);
                 if check.status.set_failing(true) && was_up {
-                    log::warn!("backend {label} is down: its health check failed: {error}");
+                    log::warn!("backend {label} is down: {cause}");
                 }
             }
         }

@@ -3,7 +3,7 @@
 //! None of the client's bytes is sent from here, so trying the next backend is always safe.
 
 use std::cell::{Cell, RefCell};
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::net::IpAddr;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -35,6 +35,9 @@ use crate::transport::{Failure, Stream};
 const MAX_TRIES: usize = 16;
 /// A client that has sent its FIN may have left, or may be waiting for a reply.
 const MAX_TRIES_AFTER_FIN: usize = 3;
+/// A port that accepts and closes, as a stopped container's does, is expected to close within this time.
+const CLOSE_WAIT: Duration = Duration::from_millis(50);
+const CLOSED_WITHOUT_REPLY: &str = "it accepts connections and closes them without a reply";
 const UNIX_RETRY: Duration = Duration::from_millis(10);
 
 /// A pool of backends, and how they are spoken to.
@@ -47,9 +50,20 @@ pub struct Upstream {
     pub signing_lane: Option<u64>,
 }
 
+/// What a connection is made for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Relay,
+    /// The caller tells the [`Connector`] whether a reply came.
+    RepeatableRequest,
+    /// The same, but the request is lost if the backend closes without a reply.
+    UnrepeatableRequest,
+}
+
 /// What one client needs of a backend connection.
 pub struct Dial<'a> {
     pub upstream: &'a Upstream,
+    pub purpose: Purpose,
     pub client: IpAddr,
     /// The PROXY header to send first, if any.
     pub header: &'a [u8],
@@ -79,6 +93,7 @@ enum TryError {
     /// The backend works, but does not speak this client's protocol.
     Protocol,
     Signing,
+    Closed,
 }
 
 impl<T: Into<Failure>> From<T> for TryError {
@@ -92,14 +107,18 @@ impl Connector {
         Self { signing, duration, throttle: RefCell::default(), unix_queues: RefCell::default() }
     }
 
-    /// Starts with `first`, if the caller has already picked a backend.
-    pub async fn connect(&self, dial: &Dial<'_>, mut first: Option<Pick>) -> Result<(Stream, Pick), Outcome> {
+    /// Starts with `first`, if the caller has already picked a backend. Those that fail are added to `tried`.
+    pub async fn connect(
+        &self,
+        dial: &Dial<'_>,
+        mut first: Option<Pick>,
+        tried: &mut Vec<Arc<Endpoint>>,
+    ) -> Result<(Stream, Pick), Outcome> {
         let started = Instant::now();
-        let mut tried = Vec::new();
         let mut outcome =
             Outcome::because(Reason::BackendUnreachable, "each is drained, or its host name has no address yet");
         while may_try_again(dial, tried.len())
-            && let Some(pick) = first.take().or_else(|| dial.upstream.pool.pick(dial.client, &tried, deadline::now()))
+            && let Some(pick) = first.take().or_else(|| dial.upstream.pool.pick(dial.client, tried, deadline::now()))
         {
             dial.deadline.set(dial.timeout);
             let endpoint = pick.lease.endpoint();
@@ -107,7 +126,10 @@ impl Connector {
             let (reason, cause) = match dial.deadline.race(self.try_backend(&pick, dial, &phase)).await {
                 Ok(Ok(backend)) => {
                     if pick.connected() {
-                        log::info!("backend {} is up again", endpoint.label);
+                        log_recovery(&pick);
+                    }
+                    if dial.purpose == Purpose::Relay {
+                        self.report_reply(&pick);
                     }
                     self.duration.record(started.elapsed());
                     return Ok((backend, pick));
@@ -130,10 +152,25 @@ impl Connector {
         Err(outcome)
     }
 
+    /// Tells the backend's health that it serves, on a new connection or a reused one.
+    pub fn report_reply(&self, pick: &Pick) {
+        if pick.served() {
+            log_recovery(pick);
+        }
+    }
+
+    /// Tells the backend's health that it has closed a new connection without a reply.
+    pub fn report_no_reply(&self, pick: &Pick) {
+        self.mark_down(pick, FailureKind::Reply, Reason::BackendReset, CLOSED_WITHOUT_REPLY.into());
+    }
+
     /// Fails if no other backend would do better. Our own lack says nothing about a backend's health.
     fn blame(&self, pick: &Pick, kind: FailureKind, error: TryError) -> Result<(Reason, String), Outcome> {
         Ok(match error {
             TryError::Signing => return Err(Reason::SigningQueue.into()),
+            TryError::Closed => {
+                self.mark_down(pick, FailureKind::Reply, Reason::BackendReset, CLOSED_WITHOUT_REPLY.into())
+            }
             TryError::Protocol => (
                 Reason::BackendProtocol,
                 "it does not speak the protocol that the client agreed; list in alpn only what it speaks".into(),
@@ -153,7 +190,7 @@ impl Connector {
     }
 
     fn mark_down(&self, pick: &Pick, kind: FailureKind, reason: Reason, cause: String) -> (Reason, String) {
-        if pick.failed(kind, deadline::now())
+        if pick.failed(kind, &cause, deadline::now())
             && let Some(more) = self.throttle.borrow_mut().admit(deadline::now())
         {
             log::warn!("backend {} is down: {cause}{more}", pick.lease.endpoint().label);
@@ -164,8 +201,14 @@ impl Connector {
     /// `phase` says how far it has got, also if it is cut short by the deadline.
     async fn try_backend(&self, pick: &Pick, dial: &Dial<'_>, phase: &Cell<FailureKind>) -> Result<Stream, TryError> {
         let speaks_first = dial.has_data || !dial.header.is_empty() || dial.upstream.tls.is_some();
-        let socket = self.open(pick.lease.endpoint(), speaks_first).await?;
+        // A request that cannot be repeated must not be the one to find out that a backend still closes at once.
+        let waits_for_close =
+            dial.purpose == Purpose::UnrepeatableRequest && pick.lease.endpoint().reply_ejection.is_ejected();
+        let socket = self.open(pick.lease.endpoint(), speaks_first && !waits_for_close).await?;
         socket.write(dial.header);
+        if waits_for_close && closes_soon(&socket).await {
+            return Err(TryError::Closed);
+        }
         let Some((config, peer)) = dial.upstream.tls.as_deref().zip(pick.tls.as_deref()) else {
             return Ok(Stream::plain(socket, Vec::new()));
         };
@@ -263,6 +306,16 @@ impl Connector {
             queue
         })
     }
+}
+
+fn log_recovery(pick: &Pick) {
+    log::info!("backend {} is up again", pick.lease.endpoint().label);
+}
+
+/// An HTTP server says nothing before it is asked, so whatever can be read now is the end.
+async fn closes_soon(socket: &Socket) -> bool {
+    let readable = poll_fn(|context| socket.poll_readable(context));
+    Deadline::after(CLOSE_WAIT).race(readable).await.is_ok()
 }
 
 fn may_try_again(dial: &Dial<'_>, tries: usize) -> bool {

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use socket2::SockAddr;
 
 use super::health::Ejection;
+use crate::http::{StatusCode, Version};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
@@ -25,6 +26,9 @@ pub struct Endpoint {
     pub label: String,
     /// A failed connect ejects the address for every route.
     pub(super) ejection: Ejection,
+    /// So does a connection that closes without an HTTP reply. A connect alone does not show that this has ended.
+    pub(super) reply_ejection: Ejection,
+    speaks_http10: AtomicBool,
     pub(super) is_drained: AtomicBool,
     open: AtomicU32,
     pub(super) connects_ok: AtomicU64,
@@ -42,6 +46,8 @@ impl Endpoint {
             address,
             label,
             ejection: Ejection::default(),
+            reply_ejection: Ejection::default(),
+            speaks_http10: false.into(),
             is_drained: false.into(),
             open: 0.into(),
             connects_ok: 0.into(),
@@ -52,6 +58,19 @@ impl Endpoint {
     /// Returns whether an operator has stopped new work for it.
     pub fn is_drained(&self) -> bool {
         self.is_drained.load(Relaxed)
+    }
+
+    /// Returns whether its replies are in HTTP/1.0, which has no chunks.
+    pub fn speaks_http10(&self) -> bool {
+        self.speaks_http10.load(Relaxed)
+    }
+
+    /// Learns from a final reply. Some servers of HTTP/1.1 give their errors in HTTP/1.0, so those say nothing.
+    pub fn note_reply(&self, version: Version, status: StatusCode) {
+        let is_http10 = version == Version::Http10;
+        if is_http10 != self.speaks_http10() && (!is_http10 || status.as_u16() < 400) {
+            self.speaks_http10.store(is_http10, Relaxed);
+        }
     }
 
     /// Returns how many leases are held.

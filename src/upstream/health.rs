@@ -2,13 +2,29 @@
 //!
 //! Shards read and write it without locks. A race costs at most one extra trial connection.
 
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
+
+use arc_swap::ArcSwapOption;
 
 const FIRST_EJECTION_MS: u64 = 250;
 const MAX_EJECTION_MS: u64 = 8000;
+
+/// The last failure in plain words, for `status`.
+#[derive(Default)]
+pub struct Cause(ArcSwapOption<String>);
+
+impl Cause {
+    pub(super) fn set(&self, cause: impl Into<String>) {
+        self.0.store(Some(Arc::new(cause.into())));
+    }
+
+    pub(super) fn get(&self) -> String {
+        self.0.load().as_deref().cloned().unwrap_or_default()
+    }
+}
 
 /// Keeps connections away after a failure, and lets one trial through at growing intervals.
 #[derive(Default)]
@@ -16,6 +32,7 @@ pub struct Ejection {
     /// How many ejections have followed each other. It is zero while connections succeed.
     count: AtomicU32,
     until_ms: AtomicU64,
+    pub(super) cause: Cause,
 }
 
 impl Ejection {
@@ -60,6 +77,7 @@ impl Ejection {
 #[derive(Default)]
 pub struct CheckStatus {
     is_failing: AtomicBool,
+    pub(super) cause: Cause,
 }
 
 impl CheckStatus {

@@ -10,6 +10,7 @@ pub mod endpoint;
 pub mod health;
 pub mod idle;
 pub mod monitor;
+pub mod own;
 pub mod pool;
 mod probe;
 pub mod registry;

@@ -11,14 +11,17 @@ use mio::net::{TcpStream, UnixStream};
 use mio::{Interest, Registry, Token};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection};
-use socket2::{SockAddr, SockRef, Socket, Type};
+use socket2::{SockRef, Socket, Type};
 
+use super::endpoint::Endpoint;
 use crate::config::{HealthCheck, SendProxy};
+use crate::http::http1::{self, Head, ResponseHead};
+use crate::http::{Request, StatusCode};
 use crate::proxy_protocol::outgoing;
 
 /// A probe reads no more than this, handshake included.
 const MAX_RECEIVED: usize = 128 << 10;
-/// Interim replies and the final status code must fit in this.
+/// Interim replies and the final status line must fit in this.
 const MAX_HEAD: usize = 8 << 10;
 
 /// What the probes of one pool send.
@@ -27,16 +30,20 @@ pub struct ProbeSpec {
     tls: Option<Arc<ClientConfig>>,
     path: Option<String>,
     /// It is empty if connecting is enough.
-    request: String,
+    request: Vec<u8>,
 }
 
 impl ProbeSpec {
     pub fn new(check: &HealthCheck, send_proxy: Option<SendProxy>, mut tls: Option<Arc<ClientConfig>>) -> Self {
-        let mut request = String::new();
+        let mut request = Vec::new();
         if let Some(path) = &check.path {
-            let host = check.host.as_deref().unwrap_or("localhost");
-            request =
-                format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: ringbolt\r\nConnection: close\r\n\r\n");
+            let authority = check.host.as_deref().unwrap_or("localhost").to_owned();
+            let fields = [("User-Agent", "ringbolt")].into_iter().collect();
+            http1::write_request(
+                &Request { target: path.clone(), authority, fields, ..Request::default() },
+                false,
+                &mut request,
+            );
             // The request is HTTP/1.1, whatever clients speak.
             if let Some(config) = tls.as_mut().filter(|config| config.alpn_protocols.iter().any(|name| name == b"h2")) {
                 let protocols = &mut Arc::make_mut(config).alpn_protocols;
@@ -47,6 +54,11 @@ impl ProbeSpec {
         let proxy_header = send_proxy.map(outgoing::local_header).unwrap_or_default();
         Self { proxy_header, tls, path: check.path.clone(), request }
     }
+
+    /// Whether a probe passes only with an HTTP reply.
+    pub fn gets_reply(&self) -> bool {
+        self.path.is_some()
+    }
 }
 
 trait Stream: Read + Write + Source + AsFd + Send {}
@@ -56,6 +68,7 @@ impl Stream for UnixStream {}
 
 pub struct Probe {
     spec: Arc<ProbeSpec>,
+    endpoint: Arc<Endpoint>,
     server_name: Option<ServerName<'static>>,
     socket: Box<dyn Stream>,
     is_connected: bool,
@@ -64,18 +77,19 @@ pub struct Probe {
     tls: Option<Box<ClientConnection>>,
     received: usize,
     head: Vec<u8>,
-    status: Option<u16>,
+    status: Option<StatusCode>,
 }
 
 impl Probe {
     /// Starts to connect. A Unix socket whose queue is full gives `WouldBlock`.
     pub fn start(
-        address: &SockAddr,
+        endpoint: &Arc<Endpoint>,
         spec: Arc<ProbeSpec>,
         server_name: Option<ServerName<'static>>,
         registry: &Registry,
         token: Token,
     ) -> io::Result<Self> {
+        let address = &endpoint.address;
         let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
         match socket.connect(address) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
@@ -91,6 +105,7 @@ impl Probe {
         Ok(Self {
             unsent: spec.proxy_header.clone(),
             spec,
+            endpoint: endpoint.clone(),
             server_name,
             socket,
             is_connected: false,
@@ -116,7 +131,7 @@ impl Probe {
             tls.send_close_notify();
             let _ = tls.write_tls(&mut self.socket);
         }
-        match (self.status, &self.spec.path) {
+        match (self.status.map(|status| status.as_u16()), &self.spec.path) {
             (Some(200..400), _) => Ok(()),
             (Some(status), Some(path)) => Err(io::Error::other(format!("GET {path} got status {status}"))),
             _ => result,
@@ -145,7 +160,10 @@ impl Probe {
             let count = self.read(&mut buffer)?;
             if self.status.is_none() && count > 0 {
                 self.head.extend_from_slice(&buffer[..count]);
-                self.status = final_status(&self.head)?;
+                if let Some(head) = final_status_line(&self.head)? {
+                    self.endpoint.note_reply(head.version, head.response.status);
+                    self.status = Some(head.response.status);
+                }
             }
         }
         Err(io::Error::other("it sent too much without an answer"))
@@ -164,10 +182,10 @@ impl Probe {
             Some((config, name)) => {
                 let mut tls = ClientConnection::new(config, name).map_err(io::Error::other)?;
                 // rustls holds the request back until the handshake is complete.
-                tls.writer().write_all(self.spec.request.as_bytes())?;
+                tls.writer().write_all(&self.spec.request)?;
                 self.tls = Some(Box::new(tls));
             }
-            None => self.unsent.extend_from_slice(self.spec.request.as_bytes()),
+            None => self.unsent.extend_from_slice(&self.spec.request),
         }
         Ok(())
     }
@@ -193,23 +211,27 @@ impl Probe {
     }
 }
 
-/// Returns the status code that follows any interim replies, or `None` if more bytes are needed.
-fn final_status(received: &[u8]) -> io::Result<Option<u16>> {
+/// Returns the status line that follows any interim replies, or `None` if more bytes are needed.
+///
+/// The fields of the final reply do not matter, so a script that prints only a status line passes.
+fn final_status_line(received: &[u8]) -> io::Result<Option<ResponseHead>> {
     let mut rest = received;
     loop {
-        let mut headers = [httparse::EMPTY_HEADER; 32];
-        let mut response = httparse::Response::new(&mut headers);
-        match (response.parse(rest), response.code) {
-            (Ok(httparse::Status::Complete(length)), Some(100 | 102..200)) => rest = &rest[length..],
-            (Ok(httparse::Status::Partial), None | Some(100 | 102..200)) if received.len() < MAX_HEAD => {
-                return Ok(None);
-            }
-            // The headers of the final reply do not matter, but its status line does.
-            (parsed, Some(status)) if parsed != Err(httparse::Error::Status) => return Ok(Some(status)),
-            _ => {
-                let start = rest[..rest.len().min(16)].escape_ascii();
-                return Err(io::Error::other(format!("its reply is not HTTP/1.1: \"{start}\"")));
-            }
+        let not_http = || {
+            io::Error::other(format!("its reply is not HTTP/1.1: \"{}\"", rest[..rest.len().min(16)].escape_ascii()))
+        };
+        let parse = |bytes: &[u8]| ResponseHead::parse(bytes).map_err(|_| not_http());
+        if let Some(end) = rest.iter().position(|&byte| byte == b'\n')
+            && let Some((head, _)) = parse(&[&rest[..=end], b"\r\n"].concat())?
+            && !matches!(head.response.status.as_u16(), 100 | 102..200)
+        {
+            return Ok(Some(head));
+        }
+        match parse(rest)? {
+            Some((head, _)) if !matches!(head.response.status.as_u16(), 100 | 102..200) => return Ok(Some(head)),
+            Some((_, length)) => rest = &rest[length..],
+            None if received.len() < MAX_HEAD => return Ok(None),
+            None => return Err(not_http()),
         }
     }
 }
@@ -221,12 +243,16 @@ mod tests {
     use super::*;
     use crate::sys::testing::seeded;
 
+    fn final_status(received: &[u8]) -> io::Result<Option<u16>> {
+        Ok(final_status_line(received)?.map(|head| head.response.status.as_u16()))
+    }
+
     #[test]
     fn the_status_is_that_of_the_final_reply() {
         let status = |reply: &str| final_status(reply.as_bytes()).ok();
         assert_eq!(status("HTTP/1.1 20"), Some(None));
         assert_eq!(status("HTTP/1.0 204\r\n"), Some(Some(204)));
-        assert_eq!(status("HTTP/1.1 103 Early Hints\r\nLink: a\r\n\r\nHTTP/1.1 503 "), Some(Some(503)));
+        assert_eq!(status("HTTP/1.1 103 Early Hints\r\nLink: a\r\n\r\nHTTP/1.1 503 Busy\n"), Some(Some(503)));
         assert_eq!(status(&format!("HTTP/1.1 200 OK\r\n{}", "A: b\r\n".repeat(99))), Some(Some(200)));
         for bad in ["HTTP/1.1 2000 OK\r\n", "HTTP/1.1 2xx", "SSH-2.0", &"\r\n".repeat(MAX_HEAD)] {
             assert_eq!(status(bad), None, "{bad}");
@@ -240,7 +266,7 @@ mod tests {
         fn a_reply_cut_anywhere_gives_its_status_or_asks_for_more(status in 200..600u16, cut in 0..80usize, tail: Vec<u8>) {
             let reply = [format!("HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 {status} OK\r\n").as_bytes(), &tail].concat();
             let found = final_status(&reply[..cut.min(reply.len())]).unwrap();
-            prop_assert_eq!(found, (cut >= 37).then_some(status));
+            prop_assert_eq!(found, (cut >= 42).then_some(status));
         }
     }
 }

@@ -40,7 +40,10 @@ pub struct Frames {
 
 impl Frames {
     pub fn connect(server: &Ringbolt) -> Self {
-        let mut client = Offer::new().alpn(&["h2"]).connect(server.address()).unwrap();
+        Self::over(Offer::new().alpn(&["h2"]).connect(server.address()).unwrap())
+    }
+
+    pub fn over(mut client: Client) -> Self {
         client.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").unwrap();
         let mut frames = Self { client, settings: Vec::new(), next_stream: 1 };
         frames.send(SETTINGS, 0, 0, &[]);

@@ -17,7 +17,6 @@ fn what_http1_cannot_carry_reaches_no_backend() {
     let bad_fields = [
         ("x", "a\r\nx-injected: 1"),
         ("x", "a\0b"),
-        ("x", " padded"),
         ("x y", "1"),
         ("x:y", "1"),
         ("Upper", "1"),

@@ -4,8 +4,11 @@ mod application;
 mod backends;
 mod bad_input;
 mod browser;
+mod django;
 mod frames;
+mod health;
 mod http2;
+mod limits;
 mod operations;
 mod origin;
 mod real_clients;
@@ -13,4 +16,5 @@ mod reuse;
 mod routing;
 #[path = "../support/mod.rs"]
 mod support;
+mod tolerance;
 mod wire;

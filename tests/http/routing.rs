@@ -8,6 +8,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
+use crate::frames::{END_STREAM, Frames, GOAWAY};
 use crate::origin::Origin;
 use crate::support::openssl::OpensslFolder;
 use crate::support::{EchoBackend, Offer, Ringbolt};
@@ -132,11 +133,7 @@ fn a_route_with_a_client_policy_needs_its_own_handshake() {
     }
     assert!(vault.heads().is_empty());
 
-    let mut alice = Offer::new().name("vault.test");
-    let chain = vec![CertificateDer::from_pem_file(pki.path("alice.crt")).unwrap()];
-    let key = PrivateKeyDer::from_pem_file(pki.path("alice.key")).unwrap();
-    let identity = CertifiedKey::from_der(chain, key, alice.config.crypto_provider()).unwrap();
-    alice.config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
+    let alice = identity(&pki, "alice").name("vault.test");
     let mut client = alice.connect(server.address()).unwrap();
     for path in ["/", "/a/"] {
         assert_eq!(values(&get(&mut client, "vault.test", path).body, "x-forwarded-client-name"), ["alice"]);
@@ -180,4 +177,91 @@ fn passthrough_and_alpn_routes_are_relayed_beside_http() {
     assert_eq!(relayed.echo(b"not HTTP").tls.alpn_protocol(), Some(&b"h2"[..]));
     let mut other = Offer::new().name("grpc.test").alpn(&["http/1.1"]).connect(server.address()).unwrap();
     assert!(get(&mut other, "grpc.test", "/").body.starts_with("app "));
+}
+
+#[test]
+fn a_route_without_a_destination_leaves_the_listener_s_paths_in_force() {
+    let [app, admin] = ["app", "admin"].map(Origin::new);
+    let folder = crate::support::Folder::new();
+    folder.issue("shop.pem", "shop.test");
+    let routes = [
+        route("paths = ['/admin']", &admin.setting()),
+        route("certs = ['shop.pem']", ""),
+        route("names = ['blue.test']", "request_headers = { X-Tenant = 'blue' }"),
+    ];
+    let server =
+        folder.serve("log.access = 'access'", &format!("mode = 'http'\n{}\n{}", app.setting(), routes.concat()));
+    let mut client = server.connect();
+    for host in ["shop.test", "blue.test"] {
+        assert!(get(&mut client, host, "/admin").body.starts_with("admin "), "{host}");
+        assert!(get(&mut client, host, "/login;next=%2Fadmin").body.starts_with("app "), "{host}");
+    }
+    assert_eq!(get(&mut client, "shop.test", "//admin").status, 400);
+    server.wait_until("the log gives the reason", || server.folder.read("access").contains("outcome=ambiguous_path"));
+    assert_eq!(get(&mut client, "shop.test..", "/admin").status, 400);
+}
+
+#[test]
+fn odd_names_and_claims_pass_only_where_a_route_lists_them() {
+    let origin = Origin::new("app");
+    let server = origin.behind("", &route("names = ['legacy']", "pass_headers = ['api_key', 'True-Client-IP']"));
+    for (host, passed) in [("a", 0), ("legacy", 2)] {
+        let fields = "API_KEY: sent\r\nTrue-Client-IP: sent\r\nSCRIPT_NAME: sent\r\nX.Real.IP: sent\r\nProxy: sent";
+        let seen = ask(&mut server.connect(), &format!("GET / HTTP/1.1\r\nHost: {host}\r\n{fields}\r\n\r\n")).body;
+        assert_eq!(seen.matches("sent").count(), passed, "{seen}");
+    }
+}
+
+#[test]
+fn connections_shows_the_route_of_the_request_under_way() {
+    let [app, api] = ["app", "api"].map(Origin::new);
+    let server = app.behind("admin.socket = 'control'", &route("names = ['api.test']", &api.setting()));
+    let mut client = server.connect();
+    client.write_all(request("api.test", "/hang").as_bytes()).unwrap();
+    server.wait_until("the backend has the request", || api.heads().len() == 1);
+    let listed = server.folder.command("connections --config ringbolt.toml --json --route api.test").output().unwrap();
+    let listed: serde_json::Value = serde_json::from_slice(&listed.stdout).unwrap();
+    let row = &listed["connections"][0];
+    assert_eq!((row["route"].as_str(), row["backend"].as_str()), (Some("api.test"), Some(&*api.address.to_string())));
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn a_new_revocation_list_ends_only_the_connections_that_it_revokes() {
+    let pki = OpensslFolder::new();
+    pki.sh("authority team ca; issue alice team alice; issue bob ca bob; issue carol ca carol; revoke carol ca
+        cat alice.crt team.crt >chain; mv chain alice.crt; cp ca.crl all.crl
+        openssl ca -config team.cnf -gencrl -crldays 1 -out team.crl; cat team.crl >>all.crl");
+    let origin = Origin::new("app");
+    let policy = format!(
+        "client_ca = {:?}\nclient_crl = {:?}\ntrusted_forwarders = ['127.0.0.1']",
+        pki.path("ca.crt"),
+        pki.path("all.crl")
+    );
+    let server = origin.behind("", &policy);
+    let connect = |name| identity(&pki, name).alpn(&["h2"]).connect(server.address()).unwrap();
+    let [mut alice, mut bob] = ["alice", "bob"].map(|name| Frames::over(connect(name)));
+    let mut over_http1 = identity(&pki, "alice").connect(server.address()).unwrap();
+    let stream = bob.open("GET", "/", &[("x-forwarded-client-name", "admin")], END_STREAM);
+    assert_eq!(values(&bob.body(stream).unwrap(), "x-forwarded-client-name"), ["bob"]);
+
+    pki.sh("revoke bob ca; cat ca.crl team.crl >new.crl; mv new.crl all.crl");
+    assert!(server.reload());
+    for _ in 0..2 {
+        assert!(alice.fetch("/").starts_with("app "));
+        assert_eq!(get(&mut over_http1, "a", "/").status, 200);
+    }
+    bob.get("/");
+    bob.wait_for(GOAWAY);
+    assert_eq!(origin.heads().len(), 5);
+}
+
+/// Offers the certificate and the chain in `NAME.crt`.
+fn identity(pki: &OpensslFolder, name: &str) -> Offer {
+    let mut offer = Offer::new();
+    let chain = CertificateDer::pem_file_iter(pki.path(&format!("{name}.crt"))).unwrap().map(Result::unwrap).collect();
+    let key = PrivateKeyDer::from_pem_file(pki.path(&format!("{name}.key"))).unwrap();
+    let identity = CertifiedKey::from_der(chain, key, offer.config.crypto_provider()).unwrap();
+    offer.config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
+    offer
 }

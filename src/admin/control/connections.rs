@@ -96,6 +96,13 @@ fn parse_network(text: &str) -> Result<IpNet> {
     network.with_context(|| format!("the client {text:?} is neither an IP address nor a network such as 10.0.0.0/8"))
 }
 
+fn passes(wanted: &Option<String>, found: Option<&str>) -> bool {
+    wanted.as_ref().is_none_or(|wanted| found.is_some_and(|found| found.eq_ignore_ascii_case(wanted)))
+}
+
+/// The labels of a route and a backend that a connection is using.
+type Destination = (Option<Arc<str>>, Option<Arc<Endpoint>>);
+
 impl Search {
     /// Runs on the shard. Matches that are no older than `cutoff` are only counted. Also returns whether more follow.
     fn batch(&self, open: &OpenConnections, start: usize, cutoff: Option<f64>) -> (Listing, bool) {
@@ -116,32 +123,36 @@ impl Search {
     }
 
     fn matches(&self, connection: &Connection) -> bool {
-        let passes = |wanted: &Option<String>, found: Option<&str>| {
-            wanted.as_ref().is_none_or(|wanted| found.is_some_and(|found| found.eq_ignore_ascii_case(wanted)))
-        };
         self.network.is_none_or(|network| network.contains(&connection.client.get().ip().to_canonical()))
             && self.query.min_age_seconds.is_none_or(|least| self.age(connection) >= least)
             && passes(&self.query.name, connection.name())
-            && passes(&self.query.route, connection.route.get().map(|route| &**route))
-            && (self.query.backend.is_none() || self.backend(connection).is_some())
+            && self.destination(connection).is_some()
     }
 
-    /// An HTTP/2 connection can use several backends at once. This is the first that the query asks for.
-    fn backend(&self, connection: &Connection) -> Option<Arc<Endpoint>> {
+    /// An HTTP/2 connection can have requests on several routes at once. This is the first that the query asks for.
+    ///
+    /// A connection without a request under way has the route of its handshake.
+    fn destination(&self, connection: &Connection) -> Option<Destination> {
+        let slots = connection.requests.slots();
+        let requests = slots.iter().flatten().map(|request| (Some(&request.route), request.backend.as_ref()));
         let relayed = connection.backend.borrow();
-        let requested = connection.request_backends.borrow();
-        let mut backends = relayed.iter().map(Lease::endpoint).chain(requested.iter());
-        let wanted = self.query.backend.as_ref();
-        backends.find(|backend| wanted.is_none_or(|wanted| backend.label.eq_ignore_ascii_case(wanted))).cloned()
+        let own = (connection.route.get(), relayed.as_ref().map(Lease::endpoint));
+        let mut all = requests.chain(slots.iter().all(Option::is_none).then_some(own));
+        let (route, backend) = all.find(|(route, backend)| {
+            passes(&self.query.route, route.map(|route| &**route))
+                && passes(&self.query.backend, backend.map(|backend| &*backend.label))
+        })?;
+        Some((route.cloned(), backend.cloned()))
     }
 
     fn row(&self, connection: &Connection) -> Row {
+        let (route, backend) = self.destination(connection).unwrap_or_default();
         Row {
             client: connection.client.get(),
             listener: connection.settings.listener,
             name: connection.name().map(Into::into),
-            route: connection.route.get().map(ToString::to_string),
-            backend: self.backend(connection).map(|backend| backend.label.clone()),
+            route: route.map(|route| route.to_string()),
+            backend: backend.map(|backend| backend.label.clone()),
             stage: connection.stage.get().name().into(),
             age_seconds: self.age(connection),
             bytes_in: connection.bytes(Direction::In),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 
 use crate::admin::control::connections::Listing;
-use crate::admin::snapshot::{BackendState, LastReload, Snapshot};
+use crate::admin::snapshot::{BackendState, BackendStatus, LastReload, Snapshot};
 
 /// A longer table would push the rest of the status off the screen.
 const MAX_ROWS: usize = 20;
@@ -47,7 +47,12 @@ pub fn status(snapshot: &Snapshot) -> String {
             BackendState::Drained => "drained",
             BackendState::Removed => "removed",
         };
-        [backend.address.clone(), state.into(), backend.connections_open.to_string()]
+        [
+            backend.address.clone(),
+            state.into(),
+            backend.connections_open.to_string(),
+            why_down(backend).unwrap_or_default(),
+        ]
     });
     let certificates = snapshot.certificates.iter().map(|certificate| {
         let names = match &certificate.names[..] {
@@ -59,10 +64,17 @@ pub fn status(snapshot: &Snapshot) -> String {
     [
         summary,
         section(["LISTENER", "ROUTE", "TARGET"], routes),
-        section(["BACKEND", "STATE", "OPEN"], backends.collect()),
+        section(["BACKEND", "STATE", "OPEN", "WHY"], backends.collect()),
         section(["CERTIFICATE", "EXPIRES", "KEY", "FILE"], certificates.collect()),
     ]
     .concat()
+}
+
+fn why_down(backend: &BackendStatus) -> Option<String> {
+    let mut routes = backend.routes.iter().filter(|(_, is_up)| !**is_up).map(|(route, _)| route);
+    let (first, more) = (routes.next()?, routes.count());
+    let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+    Some(format!("down for {first}{more}: {}", backend.reason.as_ref()?))
 }
 
 pub fn connections(listing: &Listing) -> String {

@@ -2,56 +2,37 @@
 
 use std::io::Write as _;
 
-use crate::http::fields::{Fields, Kind, MAX_FIELDS, MAX_HEAD};
+use crate::http::fields::{Fields, MAX_FIELDS, MAX_HEAD};
+use crate::http::message::{BodyLength, Malformed};
+use crate::http::request::Version;
 
 /// This bounds a chunk's size line with its extensions, which are dropped.
 const MAX_CHUNK_LINE: usize = 1024;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Framing {
-    /// There is no body, and the head does not mention one.
-    #[default]
     None,
     Length(u64),
-    /// The length is not known ahead. HTTP/1.1 sends such a body in chunks.
     Chunked,
     UntilClose,
 }
 
-/// What is wrong with a message, for the log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Malformed(pub &'static str);
-
-pub const UNKNOWN_CODING: Malformed = Malformed("it has a transfer coding other than chunked");
-
 impl Framing {
-    /// Reads what the fields declare. Whatever two readers could take differently is refused (RFC 9112, section 6.3).
-    pub fn declared(fields: &Fields) -> Result<Self, Malformed> {
-        if fields.has(Kind::TransferEncoding) {
-            let is_chunked = |coding: &[u8]| coding.eq_ignore_ascii_case(b"chunked");
-            let chunked = fields.list(Kind::TransferEncoding).filter(|coding| is_chunked(coding)).count();
-            return if fields.has(Kind::ContentLength) {
-                Err(Malformed("it has both Content-Length and Transfer-Encoding"))
-            } else if chunked != 1 || !fields.list(Kind::TransferEncoding).last().is_some_and(is_chunked) {
-                Err(Malformed("its Transfer-Encoding does not end with one chunked"))
-            } else if fields.list(Kind::TransferEncoding).count() > 1 {
-                Err(UNKNOWN_CODING)
-            } else {
-                Ok(Self::Chunked)
-            };
+    /// The framing in which a peer of that `version` sends or gets a body.
+    pub fn of(length: BodyLength, version: Version) -> Self {
+        match length {
+            BodyLength::None => Self::None,
+            BodyLength::Known(length) => Self::Length(length),
+            BodyLength::Unknown if version == Version::Http10 => Self::UntilClose,
+            BodyLength::Unknown => Self::Chunked,
         }
-        let mut lengths = fields.texts(Kind::ContentLength);
-        let Some(first) = lengths.next() else { return Ok(Self::None) };
-        let is_sound = first.bytes().all(|byte| byte.is_ascii_digit()) && lengths.all(|other| other == first);
-        let length = first.parse::<i64>().ok().filter(|_| is_sound);
-        length.map(|length| Self::Length(length as u64)).ok_or(Malformed("its Content-Length is not one number"))
     }
 
     pub fn is_empty(self) -> bool {
         matches!(self, Self::None | Self::Length(0))
     }
 
-    pub fn write_field(self, out: &mut Vec<u8>) {
+    pub(super) fn write_field(self, out: &mut Vec<u8>) {
         match self {
             Self::Length(length) => {
                 for part in ["Content-Length: ", itoa::Buffer::new().format(length), "\r\n"] {
@@ -71,6 +52,8 @@ pub struct BodyDecoder {
     /// The part of a line, or of the trailers, that has come.
     partial: Vec<u8>,
     trailers: Fields,
+    takes_bare_line_feeds: bool,
+    has_had_bare_line_feed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,23 +75,35 @@ impl BodyDecoder {
             Framing::Chunked => State::ChunkSize,
             Framing::UntilClose => State::UntilClose,
         };
-        Self { state, partial: Vec::new(), trailers: Fields::default() }
+        Self {
+            state,
+            partial: Vec::new(),
+            trailers: Fields::default(),
+            takes_bare_line_feeds: false,
+            has_had_bare_line_feed: false,
+        }
+    }
+
+    /// The lines of a response may also end with a bare LF. In a request, that is how another one gets smuggled.
+    pub fn for_response(framing: Framing) -> Self {
+        Self { takes_bare_line_feeds: true, ..Self::new(framing) }
+    }
+
+    /// Whether every line so far has ended with CR LF.
+    pub fn is_tidy(&self) -> bool {
+        !self.has_had_bare_line_feed
     }
 
     pub fn is_done(&self) -> bool {
         self.state == State::Done
     }
 
-    /// Tells it that the peer has closed cleanly. Returns whether the body is whole.
+    /// Tells it that the peer has closed. Returns whether the body is whole.
     pub fn finish_at_close(&mut self) -> bool {
         if self.state == State::UntilClose {
             self.state = State::Done;
         }
         self.is_done()
-    }
-
-    pub fn has_trailers(&self) -> bool {
-        !self.trailers.is_empty()
     }
 
     pub fn take_trailers(&mut self) -> Fields {
@@ -155,8 +150,6 @@ impl BodyDecoder {
     }
 
     /// Takes bytes of the framing, while no content is ahead, and returns how many.
-    ///
-    /// Lines must end with CR LF. Readers that also take a bare LF are how requests get smuggled.
     pub fn read_line(&mut self, bytes: &[u8]) -> Result<usize, Malformed> {
         const BAD_CHUNK: Malformed = Malformed("its chunked coding is malformed");
         let end = bytes.iter().position(|&byte| byte == b'\n');
@@ -167,6 +160,10 @@ impl BodyDecoder {
         self.partial.extend_from_slice(&bytes[..taken]);
         if end.is_none() {
             return Ok(taken);
+        }
+        if self.takes_bare_line_feeds && !self.partial.ends_with(b"\r\n") {
+            self.partial.insert(self.partial.len() - 1, b'\r');
+            self.has_had_bare_line_feed = true;
         }
         let line = self.partial.strip_suffix(b"\r\n").ok_or(BAD_CHUNK)?;
         self.state = match self.state {

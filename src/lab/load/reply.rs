@@ -1,11 +1,11 @@
 //! Follows one HTTP/1.1 reply to its end, without keeping its body.
 
-use crate::http::{BodyDecoder, Framing, Malformed, Response};
+use crate::http::Malformed;
+use crate::http::http1::{BodyDecoder, Framing, HeadReader, ResponseHead};
 
 #[derive(Default)]
 pub struct Reply {
-    /// This part of a head has arrived.
-    partial: Vec<u8>,
+    head: HeadReader,
     body: Option<BodyDecoder>,
     pub body_bytes: u64,
     /// The server will not take another request on this connection.
@@ -47,26 +47,25 @@ impl Reply {
         self.is_last = true;
         match self.body.as_mut().map(BodyDecoder::finish_at_close) {
             Some(true) => Ok(()),
-            None if self.partial.is_empty() => Err("closed without a reply".into()),
+            None if !self.head.has_begun() => Err("closed without a reply".into()),
             _ => Err("closed in the middle of the reply".into()),
         }
     }
 
     fn read_head(&mut self, bytes: &[u8]) -> Result<usize, String> {
-        let before = self.partial.len();
-        self.partial.extend_from_slice(bytes);
-        let Some((response, length)) = Response::parse(&self.partial).map_err(|Malformed(cause)| cause)? else {
+        let Some((head, taken)) = self.head.feed::<ResponseHead>(bytes).map_err(|Malformed(cause)| cause)? else {
             return Ok(bytes.len());
         };
-        self.partial = Vec::new();
-        if response.status >= 300 {
-            return Err(format!("HTTP status {}", response.status));
+        let status = head.response.status;
+        if status.as_u16() >= 300 {
+            return Err(format!("HTTP status {}", status.as_u16()));
         }
-        if !response.is_interim() {
-            self.is_last = !response.keep_alive || response.framing == Framing::UntilClose;
-            self.body = Some(BodyDecoder::new(response.framing));
+        if !status.is_informational() {
+            self.is_last = !head.keep_alive || head.framing == Framing::UntilClose;
+            self.body =
+                Some(BodyDecoder::new(if head.response.length.is_empty() { Framing::None } else { head.framing }));
         }
-        Ok(length - before)
+        Ok(taken)
     }
 }
 

@@ -11,7 +11,7 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use slab::Slab;
 use socket2::{Domain, Socket, Type};
 
-use crate::http::{BodyDecoder, Request};
+use crate::http::http1::{BodyDecoder, Framing, HeadReader, RequestHead};
 
 const LISTENER: Token = Token(usize::MAX);
 const STOP: Token = Token(usize::MAX - 1);
@@ -75,7 +75,7 @@ fn serve(mut poll: Poll, listener: TcpListener) -> io::Result<()> {
                         poll.registry().register(&mut socket, token, Interest::READABLE | Interest::WRITABLE)?;
                         connections.insert(Connection {
                             socket,
-                            head: Vec::new(),
+                            head: HeadReader::default(),
                             upload: None,
                             response: PendingResponse::default(),
                         });
@@ -97,7 +97,7 @@ fn serve(mut poll: Poll, listener: TcpListener) -> io::Result<()> {
 struct Connection {
     socket: TcpStream,
     /// This part of a request's head has arrived.
-    head: Vec<u8>,
+    head: HeadReader,
     /// The response waits until this body has been read.
     upload: Option<BodyDecoder>,
     response: PendingResponse,
@@ -149,15 +149,14 @@ impl Connection {
         let upload = match &mut self.upload {
             Some(upload) => upload,
             None => {
-                let before = self.head.len();
-                self.head.extend_from_slice(bytes);
-                let Some((request, length)) = Request::parse(&self.head).ok()? else { return Some(()) };
-                self.head = Vec::new();
-                bytes = &bytes[length - before..];
+                let Some((RequestHead { request, keep_alive }, taken)) = self.head.feed(bytes).ok()? else {
+                    return Some(());
+                };
+                bytes = &bytes[taken..];
                 let body = request.target.strip_prefix('/')?.parse().ok()?;
                 let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {body}\r\n\r\n").into_bytes();
-                self.response = PendingResponse { head, body, then_close: !request.keep_alive };
-                self.upload.insert(BodyDecoder::new(request.framing))
+                self.response = PendingResponse { head, body, then_close: !keep_alive };
+                self.upload.insert(BodyDecoder::new(Framing::of(request.length, request.version)))
             }
         };
         while !bytes.is_empty() && !upload.is_done() {

@@ -1,5 +1,8 @@
 //! What is known about one client connection, and its one entry in the logs and metrics.
 
+mod per_direction;
+mod requests;
+
 use std::cell::{Cell, OnceCell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -10,9 +13,11 @@ use std::time::Instant;
 use log::Level;
 use serde_json::Value;
 
+pub use self::per_direction::PerDirection;
+use self::requests::ActiveRequests;
 use super::context::ShardContext;
 use super::pause::MoveStatus;
-use super::pause::state::{ConnectionFacts, KtlsStatus};
+use super::pause::state::{ConnectionRecord, KtlsStatus};
 use crate::admission::ConnectionPermit;
 use crate::config::KtlsMode;
 use crate::routing::settings::Settings;
@@ -24,7 +29,7 @@ use crate::telemetry::outcome::{Fault, Outcome, Reason, Stage};
 use crate::telemetry::shard::{Direction, Negotiated, TransferMethod};
 use crate::transport::ktls::OffloadTerms;
 use crate::transport::{Failure, Stream};
-use crate::upstream::endpoint::{Endpoint, Lease};
+use crate::upstream::endpoint::Lease;
 
 /// The facts about a connection. Its streams are not here: they belong to the step that is running.
 pub struct Connection {
@@ -46,11 +51,9 @@ pub struct Connection {
     pub client_name: OnceCell<Box<str>>,
     pub negotiated: Cell<Option<Negotiated>>,
     pub backend: RefCell<Option<Lease>>,
-    /// The backend of each HTTP request that is under way.
-    pub request_backends: RefCell<Vec<Arc<Endpoint>>>,
-    /// These two are indexed by [`Direction`].
-    bytes: [Cell<u64>; 2],
-    offload: [Cell<KtlsStatus>; 2],
+    pub requests: ActiveRequests,
+    bytes: PerDirection<Cell<u64>>,
+    offload: PerDirection<Cell<KtlsStatus>>,
     move_status: Cell<MoveStatus>,
 }
 
@@ -71,13 +74,16 @@ impl Connection {
     pub fn moved_here(
         shard: Rc<ShardContext>,
         settings: Arc<Settings>,
-        facts: &ConnectionFacts,
+        facts: &ConnectionRecord,
         mut permit: ConnectionPermit,
         backend: Option<Lease>,
     ) -> Self {
         shard.metrics.moved_in.increment(1);
         // An established connection counts against its client's limit, but is not ended for it.
         permit.assign(facts.client.ip(), &settings.limits);
+        if backend.is_some() {
+            permit.count_backend();
+        }
         Self {
             started: deadline::before_now(facts.age),
             name: facts.name.clone().map(OnceCell::from).unwrap_or_default(),
@@ -85,8 +91,8 @@ impl Connection {
             client_name: facts.client_name.clone().map(OnceCell::from).unwrap_or_default(),
             negotiated: facts.negotiated.into(),
             backend: backend.into(),
-            bytes: facts.bytes.map(Cell::new),
-            offload: facts.offload.map(Cell::new),
+            bytes: PerDirection::from_fn(|direction| facts.bytes[direction].into()),
+            offload: PerDirection::from_fn(|direction| facts.offload[direction].into()),
             ..Self::open(shard, settings, facts.client, Some(permit))
         }
     }
@@ -102,7 +108,7 @@ impl Connection {
         listener_metrics.open.increment(1);
         Self {
             listener_metrics,
-            request_backends: RefCell::default(),
+            requests: ActiveRequests::default(),
             deadline: Deadline::after(settings.timeouts.handshake),
             shard,
             settings,
@@ -116,13 +122,13 @@ impl Connection {
             negotiated: None.into(),
             backend: None.into(),
             bytes: Default::default(),
-            offload: [KtlsStatus::NotYet; 2].map(Cell::new),
+            offload: PerDirection::from_fn(|_| KtlsStatus::NotYet.into()),
             move_status: MoveStatus::Serving(0).into(),
         }
     }
 
-    pub fn facts(&self) -> ConnectionFacts {
-        ConnectionFacts {
+    pub fn facts(&self) -> ConnectionRecord {
+        ConnectionRecord {
             listener: self.settings.listener,
             client: self.client.get(),
             name: self.name.get().cloned(),
@@ -130,8 +136,8 @@ impl Connection {
             client_name: self.client_name.get().cloned(),
             negotiated: self.negotiated.get(),
             backend: self.backend.borrow().as_ref().map(|lease| lease.endpoint().label.clone()),
-            bytes: self.bytes.each_ref().map(Cell::get),
-            offload: self.offload.each_ref().map(Cell::get),
+            bytes: PerDirection::from_fn(|direction| self.bytes(direction)),
+            offload: PerDirection::from_fn(|direction| self.offload[direction].get()),
             age: deadline::now().saturating_duration_since(self.started),
             time_left: self.deadline.time_left(),
         }
@@ -159,37 +165,45 @@ impl Connection {
         self.shard.is_draining.get() && !self.is_to_move()
     }
 
+    /// Records the backend that the connection is relayed to.
+    pub fn set_backend(&self, lease: Lease) {
+        self.backend.replace(Some(lease));
+        if let Some(permit) = self.permit.borrow_mut().as_mut() {
+            permit.count_backend();
+        }
+    }
+
     pub fn name(&self) -> Option<&str> {
         self.name.get().map(|name| &**name)
     }
 
     pub fn bytes(&self, direction: Direction) -> u64 {
-        self.bytes[direction as usize].get()
+        self.bytes[direction].get()
     }
 
     pub fn count(&self, direction: Direction, method: TransferMethod, bytes: usize) {
-        self.bytes[direction as usize].update(|sum| sum + bytes as u64);
+        self.bytes[direction].update(|sum| sum + bytes as u64);
         self.shard.metrics.moved(direction, method, bytes);
         self.listener_metrics.bytes[direction as usize].increment(bytes as u64);
     }
 
     pub fn is_offloaded(&self) -> bool {
-        self.offload.iter().any(|state| state.get() == KtlsStatus::Done)
+        [&self.offload.inbound, &self.offload.outbound].iter().any(|state| state.get() == KtlsStatus::Done)
     }
 
-    /// Gives a direction to kernel TLS if it is due. `coming` is what is known to follow, such as the rest of a file.
+    /// Gives a direction to kernel TLS if it is due. `remaining` is what is known to follow, such as the rest of a file.
     ///
     /// Call it before each read. For [`Direction::Out`] call it only before a write, since it sends the held tickets.
     #[inline]
-    pub fn offload_if_due(&self, client: &mut Stream, direction: Direction, coming: u64) {
+    pub fn offload_if_due(&self, client: &mut Stream, direction: Direction, remaining: u64) {
         let is_due = match self.settings.ktls.mode {
             // On a short connection the kernel's setup costs more than it saves.
-            KtlsMode::Auto => self.bytes(direction).saturating_add(coming) >= self.settings.ktls.threshold,
+            KtlsMode::Auto => self.bytes(direction).saturating_add(remaining) >= self.settings.ktls.threshold,
             KtlsMode::Always => true,
             KtlsMode::Off => false,
         };
-        if is_due && self.offload[direction as usize].get() == KtlsStatus::NotYet {
-            self.offload[direction as usize].set(self.offload(client, direction));
+        if is_due && self.offload[direction].get() == KtlsStatus::NotYet {
+            self.offload[direction].set(self.offload(client, direction));
         }
     }
 
@@ -209,7 +223,8 @@ impl Connection {
             }
             Ok(false) => KtlsStatus::NotYet,
             Err(reason) => {
-                if self.offload.iter().all(|state| state.get() == KtlsStatus::NotYet) {
+                if [&self.offload.inbound, &self.offload.outbound].iter().all(|state| state.get() == KtlsStatus::NotYet)
+                {
                     metrics.fallback(reason);
                 }
                 KtlsStatus::Refused
@@ -254,7 +269,7 @@ impl Connection {
                 ("bytes_out", self.bytes(Direction::Out).into()),
                 ("stage", stage.name().into()),
             ];
-            self.log_access("connection", self.started, outcome.reason, fields);
+            self.log_access("connection", self.client.get(), self.started, outcome.reason, fields);
         }
     }
 
@@ -279,6 +294,7 @@ impl Connection {
     pub fn log_access(
         &self,
         kind: &str,
+        client: SocketAddr,
         since: Instant,
         reason: Reason,
         own: impl IntoIterator<Item = (&'static str, Value)>,
@@ -288,7 +304,7 @@ impl Connection {
         let cipher = negotiated.map(|negotiated| negotiated.cipher);
         let mut fields = vec![
             ("type", kind.into()),
-            ("client", self.client.get().to_string().into()),
+            ("client", client.to_string().into()),
             ("listener", self.settings.listener.to_string().into()),
             ("name", self.name().into()),
             ("client_name", self.client_name.get().map(|name| &**name).into()),

@@ -1,14 +1,15 @@
 //! The client's side of one request, in any version of HTTP.
 
+use std::fs::File;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::http::{Fields, Response};
+use crate::service::connection::PerDirection;
 use crate::telemetry::outcome::Outcome;
-use crate::telemetry::shard::TransferMethod;
 use crate::transport::Stream;
 
-/// What a read of the request's body has given.
+/// What a read of a body has given.
 pub enum BodyPart {
     /// This many bytes of content, which may be none.
     More(usize),
@@ -23,7 +24,11 @@ pub enum Gone {
     Failed(Outcome),
 }
 
-/// A reply is one call of `begin`, any number of `send`, and one `finish`. One that is not finished is cut off visibly.
+/// Reads one request's body, and writes its reply.
+///
+/// A reply is one call of `begin`, content by any of the three ways to send, and one `finish`. The caller waits for
+/// space before it sends, and sends exactly the length that it has declared. A reply that is not finished is cut off
+/// visibly. After an error, the client can be told no more.
 pub trait Client {
     /// Reads about `limit` bytes of the request's body into `buffer`, which is the shard's plaintext buffer.
     fn poll_body(
@@ -33,11 +38,17 @@ pub trait Client {
         limit: usize,
     ) -> Poll<Result<BodyPart, Outcome>>;
 
-    /// `is_body_read` says whether the request's body has ended, so that whatever comes now is not a part of it.
-    fn poll_gone(&mut self, context: &mut Context<'_>, is_body_read: bool) -> Poll<Gone>;
+    /// Says, before `begin`, that the rest of the request's body may never be read.
+    fn abandon_body(&mut self);
 
-    /// Waits for room, and returns how many bytes [`Self::send`] should be given. `coming` is known to follow.
-    fn poll_space(&mut self, context: &mut Context<'_>, is_bulk: bool, coming: u64) -> Poll<Result<usize, Outcome>>;
+    /// Tells the client, with this reply, to use a new connection for its next request. Call it before `begin`.
+    fn end_connection(&mut self);
+
+    /// Is ready once the client has gone. Over HTTP/1.x that shows only after the request's body.
+    fn poll_gone(&mut self, context: &mut Context<'_>) -> Poll<Gone>;
+
+    /// Waits for room, and returns how many bytes may be sent next. `remaining` bytes are known to follow.
+    fn poll_space(&mut self, context: &mut Context<'_>, is_bulk: bool, remaining: u64) -> Poll<Result<usize, Outcome>>;
 
     fn send_interim(&mut self, response: &Response) -> Result<(), Outcome>;
 
@@ -47,15 +58,31 @@ pub trait Client {
     /// With `is_last`, the reply ends here without trailers, and [`Self::finish`] is not called.
     fn send(&mut self, content: &[u8], is_last: bool) -> Result<(), Outcome>;
 
+    /// Whether [`Self::poll_send_file`] may be called now.
+    fn takes_files(&self) -> bool {
+        false
+    }
+
+    /// Has the kernel send up to `count` bytes of `file`. It returns zero only if the file ends at `offset`.
+    fn poll_send_file(
+        &mut self,
+        _: &Context<'_>,
+        _file: &File,
+        _offset: u64,
+        _count: usize,
+    ) -> Poll<Result<usize, Outcome>> {
+        unreachable!("this client takes no files")
+    }
+
+    /// Has the kernel move up to `limit` bytes of content from `source`. If it moves none, the caller must copy them.
+    fn send_from_socket(&mut self, _source: &mut Stream, _limit: usize) -> Result<usize, Outcome> {
+        Ok(0)
+    }
+
     fn finish(&mut self, trailers: &Fields) -> Result<(), Outcome>;
 
+    /// Call this before waiting for anything but the client.
     fn flush(&mut self) -> Result<(), Outcome>;
-
-    /// The connection itself, if content can be written to it as it is, by `splice` or `sendfile`. Call `flush` first.
-    fn direct(&mut self) -> Option<&mut Stream>;
-
-    /// Counts content that was written to [`Self::direct`].
-    fn sent_directly(&mut self, method: TransferMethod, count: usize) -> Result<(), Outcome>;
 
     /// Returns whether a download must pause now, so that its connection can move to a new process.
     fn must_pause(&self, _: &Context<'_>) -> bool {
@@ -66,5 +93,5 @@ pub trait Client {
     fn since_progress(&self) -> Duration;
 
     /// The bytes of the request's body, and of the reply, that have passed.
-    fn bytes(&self) -> [u64; 2];
+    fn bytes(&self) -> PerDirection<u64>;
 }

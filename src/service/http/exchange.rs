@@ -1,6 +1,7 @@
 //! One request's state, and its one entry in the access log and the metrics.
 
 use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
@@ -8,96 +9,132 @@ use std::time::Instant;
 use serde_json::Value;
 
 use super::client::Client;
+use super::error::RequestError;
+use super::filters::Filtered;
 use super::session::Session;
-use crate::http::{Request, Response, Status};
-use crate::routing::frontend::HttpRoute;
+use crate::admission::ClientCharge;
+use crate::http::{Request, Response, StatusCode, Version};
+use crate::routing::frontend::{Handler, HttpRoute};
 use crate::runtime::deadline::{self, Deadline, Interrupt};
 use crate::service::connection::Connection;
-use crate::service::pause::state::RequestFacts;
+use crate::service::pause::state::RequestRecord;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::upstream::endpoint::Endpoint;
 
+/// A request on its way. It has no socket, so it is the same for every version and transport.
 pub struct Exchange<'a, C> {
     pub connection: &'a Connection,
     pub session: &'a Session,
+    /// This is the request's own. It starts as `timeouts.idle`, and a step may set it otherwise.
     pub deadline: &'a Deadline,
     pub request: Request,
-    pub client: C,
-    /// This is `None` until a route has been chosen.
-    pub route: Option<&'a HttpRoute>,
-    /// Whether that route asks for client certificates. Another route's CA proves nothing to its backends.
-    pub has_own_policy: bool,
-    /// This is `None` until the reply has begun.
-    pub status: Option<u16>,
-    /// For the access log: the backend, and the target if `strip_path` has changed it.
-    pub backend: Option<Arc<Endpoint>>,
+    pub client: Filtered<'a, C>,
+    /// This is the connection's peer, or whom a trusted forwarder names.
+    pub client_address: SocketAddr,
+    /// Whether the peer is a trusted forwarder, whose connection carries many people's requests.
+    pub is_forwarded: bool,
+    /// This is the target as the client sent it, if a rewrite has changed it.
     pub original_target: Option<String>,
-    pub started: Instant,
+    /// This is kept only for the logs.
+    pub backend: Option<Arc<Endpoint>>,
+    route_label: Option<&'a Arc<str>>,
+    started: Instant,
 }
 
-impl<'a, C: Client> Exchange<'a, C> {
+impl<'a, C> Exchange<'a, C> {
     pub fn new(
         connection: &'a Connection,
         session: &'a Session,
         deadline: &'a Deadline,
         request: Request,
-        client: C,
+        client: &'a mut C,
     ) -> Self {
-        deadline.set(connection.settings.timeouts.idle);
-        let started = deadline::now();
         Self {
             connection,
             session,
             deadline,
             request,
-            client,
-            route: None,
-            has_own_policy: false,
-            status: None,
-            backend: None,
+            client: Filtered::new(client),
+            client_address: connection.client.get(),
+            is_forwarded: false,
             original_target: None,
-            started,
+            backend: None,
+            route_label: None,
+            started: deadline::now(),
         }
     }
 
-    pub fn facts(&self) -> RequestFacts {
-        RequestFacts {
-            method: self.request.method.to_string(),
-            target: self.original_target.as_ref().unwrap_or(&self.request.target).clone(),
-            authority: self.request.authority.clone(),
-            version: self.request.version,
-            route: self.route.map(|route| route.label.to_string()).unwrap_or_default(),
-            status: self.status,
-            bytes: self.client.bytes(),
-            age: deadline::now().saturating_duration_since(self.started),
-        }
+    /// Carries on with a reply that has paused. Its route is known only by the label.
+    pub fn resume(
+        connection: &'a Connection,
+        session: &'a Session,
+        record: &RequestRecord,
+        route: &'a Arc<str>,
+        client: &'a mut C,
+    ) -> Self {
+        let request = Request {
+            method: record.method.parse().unwrap_or_default(),
+            target: record.target.clone(),
+            authority: record.authority.clone(),
+            version: record.version,
+            ..Request::default()
+        };
+        let mut exchange = Self::new(connection, session, &connection.deadline, request, client);
+        exchange.client.status = record.status.and_then(|status| status.try_into().ok());
+        exchange.client_address = record.client.unwrap_or(exchange.client_address);
+        exchange.route_label = Some(route);
+        exchange.started = deadline::before_now(record.age);
+        exchange
     }
 
-    /// Sends the head of the final reply, with the route's own fields. Returns whether a body must follow.
+    /// From here on the request is logged under `route`, and its reply passes that route's filters.
+    pub fn set_route(&mut self, route: &'a HttpRoute) {
+        self.route_label = Some(&route.label);
+        self.client.route = Some(route);
+    }
+
+    pub fn route_label(&self) -> Option<&'a Arc<str>> {
+        self.route_label
+    }
+
+    /// The target as the client sent it.
+    pub fn sent_target(&self) -> &str {
+        self.original_target.as_ref().unwrap_or(&self.request.target)
+    }
+
+    /// Counts a file or a backend connection against the client, for as long as the result is kept.
+    pub fn charge_descriptor(&self) -> Result<ClientCharge, RequestError> {
+        let Connection { shard, settings, .. } = self.connection;
+        let charge = shard.process.admission.charge(self.client_address.ip(), &settings.limits);
+        charge.ok_or_else(|| RequestError::new(Reason::ClientShare, StatusCode::SERVICE_UNAVAILABLE))
+    }
+}
+
+impl<C: Client> Exchange<'_, C> {
+    /// Sends the head of a reply of our own, for which the request's body is not read. Returns whether a body follows.
     pub fn begin(&mut self, response: &mut Response) -> Result<bool, Outcome> {
-        response.add_date();
-        if let Some(route) = self.route {
-            response.fields.apply(&route.response_headers);
+        if self.client.route.is_some_and(|route| matches!(route.handler, Handler::Files(_))) {
+            self.connection.shard.metrics.response(response.status.as_u16());
         }
         let has_body = response.has_body(&self.request.method);
-        self.status = Some(response.status);
-        if self.is_for_files() {
-            self.connection.shard.metrics.response(response.status);
-        }
+        self.client.abandon_body();
         self.client.begin(response, has_body).map(|()| has_body)
     }
 
     /// Sends a reply of our own, whose body is `text`.
     pub async fn reply(&mut self, mut response: Response, text: &str) -> Result<(), Outcome> {
-        // The request's body is not read, so nothing after it can be.
-        response.keep_alive &= self.request.framing.is_empty();
         if self.begin(&mut response)? { self.send_all(text.as_bytes()).await } else { Ok(()) }
     }
 
-    pub async fn refuse(&mut self, status: Status) -> Result<(), Outcome> {
-        let (mut response, text) = plain(status);
-        // A client that is at the wrong place, or whose framing is in doubt, must start afresh.
-        response.keep_alive = !matches!(status, Status::MISDIRECTED | Status::REQUEST_TIMEOUT);
+    pub async fn refuse(&mut self, status: StatusCode) -> Result<(), Outcome> {
+        // A client that is at the wrong place, or whose framing is in doubt, must start afresh. Over HTTP/2 that
+        // concerns only the one stream.
+        let must_start_afresh = matches!(status, StatusCode::MISDIRECTED_REQUEST | StatusCode::REQUEST_TIMEOUT);
+        if must_start_afresh && self.request.version != Version::Http2 {
+            self.client.end_connection();
+        }
+        self.deadline.set(self.connection.settings.timeouts.idle);
+        let (response, text) = Response::plain(status);
         self.reply(response, &text).await
     }
 
@@ -112,17 +149,17 @@ impl<'a, C: Client> Exchange<'a, C> {
         Ok(())
     }
 
-    /// Waits until the client can take some of the `coming` bytes, and returns how many.
-    pub async fn space(&mut self, coming: u64) -> Result<usize, Outcome> {
-        poll_fn(|context| self.poll_space(context, coming)).await
+    /// Waits until the client can take some of the `remaining` bytes, and returns how many.
+    pub async fn space(&mut self, remaining: u64) -> Result<usize, Outcome> {
+        poll_fn(|context| self.poll_space(context, remaining)).await
     }
 
-    pub fn poll_space(&mut self, context: &mut Context<'_>, coming: u64) -> Poll<Result<usize, Outcome>> {
+    pub fn poll_space(&mut self, context: &mut Context<'_>, remaining: u64) -> Poll<Result<usize, Outcome>> {
         /// Up to this, bytes are written without asking the socket for room. It bounds what a stalled client holds.
         const UNASKED: u64 = 4 << 10;
         match self.poll_idle(context) {
             Poll::Ready(reason) => Poll::Ready(Err(reason.into())),
-            Poll::Pending => self.client.poll_space(context, coming > UNASKED, coming),
+            Poll::Pending => self.client.poll_space(context, remaining > UNASKED, remaining),
         }
     }
 
@@ -136,19 +173,30 @@ impl<'a, C: Client> Exchange<'a, C> {
         if left.is_zero() { Poll::Ready(Reason::Idle) } else { Poll::Pending }
     }
 
-    /// Logs and counts the request.
-    pub fn report(&self, reason: Reason) {
-        self.report_for_route(self.route.map(|route| &route.label), reason);
+    /// Returns what [`Self::resume`] needs.
+    pub fn record(&self) -> RequestRecord {
+        RequestRecord {
+            method: self.request.method.to_string(),
+            target: self.sent_target().to_owned(),
+            authority: self.request.authority.clone(),
+            version: self.request.version,
+            route: self.route_label.map(ToString::to_string).unwrap_or_default(),
+            status: self.client.status.map(|status| status.as_u16()),
+            bytes: self.client.bytes(),
+            age: deadline::now().saturating_duration_since(self.started),
+            client: Some(self.client_address).filter(|&address| address != self.connection.client.get()),
+        }
     }
 
-    /// A request that has moved here knows its route only by the label.
-    pub fn report_for_route(&self, route: Option<&Arc<str>>, reason: Reason) {
+    /// Logs and counts the request.
+    pub fn report(&self, reason: Reason) {
         thread_local! {
             static NO_ROUTE: Arc<str> = "none".into();
         }
+        let status = self.client.status.map(|status| status.as_u16());
         let metrics = &self.connection.listener_metrics;
-        let count = |label: &Arc<str>| metrics.request(label, self.status, reason, self.started.elapsed());
-        route.map_or_else(|| NO_ROUTE.with(count), count);
+        let count = |label: &Arc<str>| metrics.request(label, status, reason, self.started.elapsed());
+        self.route_label.map_or_else(|| NO_ROUTE.with(count), count);
 
         if self.connection.settings.access_log.is_none() {
             return;
@@ -156,32 +204,18 @@ impl<'a, C: Client> Exchange<'a, C> {
         let request = &self.request;
         // A request that could not be read has no target.
         let clipped = |text: &str| Value::from((!request.target.is_empty()).then(|| format!("{text:.1024}")));
-        let [bytes_in, bytes_out] = self.client.bytes();
+        let bytes = self.client.bytes();
         let fields = [
             ("method", clipped(request.method.as_str())),
-            ("path", clipped(self.original_target.as_ref().unwrap_or(&request.target))),
-            ("status", self.status.into()),
-            ("bytes_out", bytes_out.into()),
-            ("bytes_in", bytes_in.into()),
+            ("path", clipped(self.sent_target())),
+            ("status", status.into()),
+            ("bytes_out", bytes.outbound.into()),
+            ("bytes_in", bytes.inbound.into()),
             ("host", clipped(&request.authority)),
             ("protocol", request.version.name().into()),
-            ("route", route.map(|route| &**route).into()),
+            ("route", self.route_label.map(|label| &**label).into()),
             ("backend", self.backend.as_ref().map(|backend| backend.label.as_str()).into()),
         ];
-        self.connection.log_access("request", self.started, reason, fields);
+        self.connection.log_access("request", self.client_address, self.started, reason, fields);
     }
-
-    fn is_for_files(&self) -> bool {
-        self.route.is_some_and(|route| matches!(route.handler, crate::routing::frontend::Handler::Files(_)))
-    }
-}
-
-/// A reply that says no more than its status.
-pub fn plain(status: Status) -> (Response, String) {
-    let text = format!("{}\n", status.text);
-    let mut response = Response::for_text(status, "text/plain", &text);
-    if status == Status::METHOD_NOT_ALLOWED {
-        response.fields.push("Allow", "GET, HEAD");
-    }
-    (response, text)
 }

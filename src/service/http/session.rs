@@ -4,84 +4,107 @@ use std::cell::{Cell, OnceCell};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::routing::frontend::{HttpRoute, PolicyDigest, Service, Target};
-use crate::runtime::ring::Socket;
+use crate::routing::frontend::{Frontend, PolicyDigest, Service};
 use crate::service::connection::Connection;
 use crate::service::pause::state::SessionState;
 use crate::service::peer::PeerInfo;
+use crate::telemetry::outcome::Stage;
 use crate::tls::client_auth;
-use crate::upstream::idle::IdleBackends;
+use crate::upstream::own::OwnBackends;
 
 pub struct Session {
-    /// The route of every request, where the handshake decides it. Otherwise each request finds its own.
-    pub fixed_route: Option<Arc<HttpRoute>>,
-    /// Whether an upgrade has taken that route away, so that no further request can be served.
-    pub(super) has_lost_route: bool,
-    /// The client-certificate policy that the handshake has met.
-    pub policy: Option<PolicyDigest>,
+    /// The client-certificate policy that the client has met.
+    pub policy: Cell<Option<PolicyDigest>>,
+    /// Whether its certificate has failed a changed policy. It is not verified again, since that is costly.
+    pub has_failed_recheck: Cell<bool>,
     pub certificate_name: Option<String>,
     pub peer: PeerInfo,
     pub destination: SocketAddr,
-    /// The client's address is kept as text, since formatting it takes 1% of a small request.
-    pub(super) client_ip: OnceCell<Box<str>>,
-    /// Whether the client has used a login scheme that authenticates a backend connection instead of a request.
-    pub(super) has_connection_login: Cell<bool>,
-    /// Connections with this client's PROXY header or login serve no other. The second list's headers name its certificate.
-    pub(super) own_backends: OnceCell<Box<[IdleBackends; 2]>>,
+    /// The protocol that selected the handshake's route, if ALPN did.
+    selecting_protocol: Option<Arc<[u8]>>,
+    /// The peer's address is kept as text, since formatting it takes 1% of a small request.
+    peer_ip: OnceCell<Box<str>>,
+    own_backends: OnceCell<Box<OwnBackends>>,
 }
 
 impl Session {
-    pub fn new(connection: &Connection, socket: &Socket, service: &Service, peer: PeerInfo) -> Box<Self> {
-        Box::new(Self {
-            fixed_route: if let Target::Files(route) = &service.target { Some(route.clone()) } else { None },
-            has_lost_route: false,
-            policy: service.policy(),
-            certificate_name: peer.certificate.as_ref().and_then(client_auth::client_name),
-            destination: peer.destination(connection, socket),
-            peer,
-            client_ip: OnceCell::new(),
-            has_connection_login: Cell::new(false),
-            own_backends: OnceCell::new(),
-        })
+    /// `service` is the one that the handshake has chosen.
+    pub fn new(connection: &Connection, service: &Service, peer: PeerInfo, destination: SocketAddr) -> Box<Self> {
+        let is_files = service.http().is_some_and(|route| route.is_chosen_by_handshake);
+        connection.stage.set(if is_files { Stage::Files } else { Stage::Http });
+        Self::open(peer, destination, service.policy(), service.selecting_protocol.clone())
     }
 
-    /// Carries on with a session that has paused. Its folder, if it had one, is looked up in the configuration in force.
+    /// Carries on with a session that has paused.
     pub fn resume(connection: &Connection, state: SessionState) -> Box<Self> {
-        let certificate = (!state.certificate.is_empty()).then(|| state.certificate.into());
-        let frontend = connection.shard.frontend(connection.settings.listener).filter(|_| state.serves_files);
-        let fixed_route = frontend.and_then(|frontend| {
-            let service =
-                frontend.service(frontend.routes.choose(connection.name(), state.protocol.as_deref().as_slice()));
-            let is_allowed = service.admits(state.policy);
-            if let (Target::Files(route), true) = (&service.target, is_allowed) { Some(route.clone()) } else { None }
-        });
-        Box::new(Self {
-            has_lost_route: state.serves_files && fixed_route.is_none(),
-            fixed_route,
-            policy: state.policy,
-            certificate_name: certificate.as_ref().and_then(client_auth::client_name),
+        connection.stage.set(if state.is_files_stage { Stage::Files } else { Stage::Http });
+        // Only a route with a root can have been selected by ALPN.
+        let agreed = state.protocol.as_deref().unwrap_or(b"http/1.1");
+        let selecting_protocol = state.is_files_stage.then(|| agreed.into());
+        let peer = PeerInfo {
             // The destination stands for the addresses of the PROXY header.
-            peer: PeerInfo { ends: None, proxy_header: state.proxy_header, protocol: state.protocol, certificate },
-            destination: state.destination,
-            client_ip: OnceCell::new(),
-            has_connection_login: state.has_connection_login.into(),
+            ends: None,
+            proxy_header: state.proxy_header,
+            protocol: state.protocol,
+            certificate: (!state.certificate.is_empty()).then(|| state.certificate.into()),
+            intermediates: Box::default(),
+        };
+        Self::open(peer, state.destination, state.policy, selecting_protocol)
+    }
+
+    fn open(
+        peer: PeerInfo,
+        destination: SocketAddr,
+        policy: Option<PolicyDigest>,
+        selecting_protocol: Option<Arc<[u8]>>,
+    ) -> Box<Self> {
+        Box::new(Self {
+            policy: policy.into(),
+            has_failed_recheck: false.into(),
+            certificate_name: peer.certificate.as_ref().and_then(client_auth::client_name),
+            peer,
+            destination,
+            selecting_protocol,
+            peer_ip: OnceCell::new(),
             own_backends: OnceCell::new(),
         })
     }
 
-    pub fn into_state(self) -> SessionState {
+    pub fn into_state(self, connection: &Connection) -> SessionState {
         SessionState {
-            serves_files: self.fixed_route.is_some() || self.has_lost_route,
-            policy: self.policy,
+            is_files_stage: connection.stage.get() == Stage::Files,
+            has_connection_login: self.has_connection_login(),
+            policy: self.policy.get(),
             protocol: self.peer.protocol,
             certificate: self.peer.certificate.map(|certificate| certificate.to_vec()).unwrap_or_default(),
             proxy_header: self.peer.proxy_header,
             destination: self.destination,
-            has_connection_login: self.has_connection_login.get(),
         }
     }
 
     pub fn is_http2(&self) -> bool {
         self.peer.protocol.as_deref() == Some(b"h2")
+    }
+
+    /// The service that this connection's handshake would get under `frontend`.
+    pub fn handshake_service<'a>(&self, connection: &Connection, frontend: &'a Frontend) -> &'a Service {
+        &frontend.services[frontend.routes.choose_again(connection.name(), self.selecting_protocol.as_deref())]
+    }
+
+    pub fn peer_ip(&self, connection: &Connection) -> &str {
+        self.peer_ip.get_or_init(|| connection.client.get().ip().to_string().into())
+    }
+
+    /// Returns `None` if no backend connection has ever been this client's own.
+    pub fn own_backends(&self) -> Option<&OwnBackends> {
+        self.own_backends.get().map(|own| &**own)
+    }
+
+    pub fn own_backends_or_new(&self, connection: &Connection) -> &OwnBackends {
+        self.own_backends.get_or_init(|| Box::new(OwnBackends::new(&connection.shard.idle_backends)))
+    }
+
+    pub fn has_connection_login(&self) -> bool {
+        self.own_backends().is_some_and(OwnBackends::has_login)
     }
 }

@@ -1,41 +1,43 @@
-//! Finds a request's route, and has it answered.
-
-use std::borrow::Cow;
-
-use percent_encoding::{CONTROLS, utf8_percent_encode};
+//! A request's way: the steps that every request takes, in order.
 
 use super::client::Client;
-use super::exchange::{Exchange, plain};
-use super::handlers::files::{self, Download};
-use super::handlers::proxy::{self, Upgraded};
-use crate::http::forward::Origin;
-use crate::http::{Response, Status, path};
-use crate::routing::frontend::{Frontend, Handler, HttpRoute, Service, Target};
-use crate::service::challenges;
+use super::error::RequestError;
+use super::exchange::Exchange;
+use super::handlers::{self, Answered};
+use super::{challenge, guards, rewrite, route};
+use crate::http::StatusCode;
+use crate::routing::frontend::Frontend;
 use crate::telemetry::outcome::{Outcome, Reason};
 
-/// How a request has ended whose reply is whole. A reply that was cut off is an error instead.
-pub enum Answered {
-    /// The outcome is `Completed` unless the reply is one of our own for a failure.
-    Whole(Outcome),
-    Upgraded(Upgraded),
-    /// The reply is not whole yet, but its connection is to move to a new process first.
-    Paused(Box<Download>),
-}
-
-/// `frontend` is the configuration in force. `refusal` is set for a request that could not be read.
+/// Answers one request, and logs and counts it. An error means that the reply was cut off, or never began.
+///
+/// `frontend` is the configuration in force, or `None` if a reload has removed the listener. `refusal` is set for a
+/// request that could not be read.
 pub async fn answer<'a, C: Client>(
     exchange: &mut Exchange<'a, C>,
     frontend: Option<&'a Frontend>,
-    refusal: Option<Status>,
+    refusal: Option<StatusCode>,
 ) -> Result<Answered, Outcome> {
-    exchange.route = exchange.session.fixed_route.as_deref();
-    let result = match refusal {
-        Some(status) => {
-            let reason = if status == Status::REQUEST_TIMEOUT { Reason::RequestTimeout } else { Reason::BadRequest };
-            exchange.refuse(status).await.map(|()| Answered::Whole(reason.into()))
+    let stepped = match (refusal, frontend) {
+        (None, Some(frontend)) => take_steps(exchange, frontend).await,
+        (None, None) => {
+            exchange.client.end_connection();
+            Err(RequestError::refusal(StatusCode::MISDIRECTED_REQUEST))
         }
-        None => handle(exchange, frontend).await,
+        (Some(status), _) => {
+            if let Some(route) = frontend.and_then(|frontend| route::of_unread_request(exchange, frontend)) {
+                exchange.set_route(route);
+            }
+            let is_late = status == StatusCode::REQUEST_TIMEOUT;
+            Err(RequestError::new(if is_late { Reason::RequestTimeout } else { Reason::BadRequest }, status))
+        }
+    };
+    let result = match stepped {
+        Ok(answered) => Ok(answered),
+        Err(RequestError { outcome, status: Some(status) }) if exchange.client.status.is_none() => {
+            exchange.refuse(status).await.map(|()| Answered::Whole(outcome))
+        }
+        Err(error) => Err(error.outcome),
     };
     match &result {
         Ok(Answered::Whole(outcome)) | Err(outcome) => exchange.report(outcome.reason),
@@ -45,93 +47,17 @@ pub async fn answer<'a, C: Client>(
     result
 }
 
-async fn handle<'a, C: Client>(
+async fn take_steps<'a, C: Client>(
     exchange: &mut Exchange<'a, C>,
-    frontend: Option<&'a Frontend>,
-) -> Result<Answered, Outcome> {
-    let completed = |()| Answered::Whole(Reason::Completed.into());
-    if exchange.request.authority.is_empty() {
-        let connection = exchange.connection;
-        exchange.request.authority =
-            connection.name().map_or_else(|| exchange.session.destination.to_string(), str::to_owned);
+    frontend: &'a Frontend,
+) -> Result<Answered, RequestError> {
+    route::resolve_client(exchange, frontend);
+    let chosen = route::choose(exchange, frontend)?;
+    if let Some(answered) = challenge::answer(exchange, frontend, &chosen).await? {
+        return Ok(answered);
     }
-    let (route, has_own_policy) =
-        match exchange.route.map_or_else(|| choose_route(exchange, frontend), |route| Ok((route, false))) {
-            Ok(chosen) => chosen,
-            Err(Status::MISDIRECTED) => return exchange.refuse(Status::MISDIRECTED).await.map(completed),
-            Err(status) => return exchange.refuse(status).await.map(|()| Answered::Whole(Reason::BadRequest.into())),
-        };
-    exchange.route = Some(route);
-    exchange.has_own_policy = has_own_policy;
-    match &route.handler {
-        Handler::Files(site) => Ok(files::serve(exchange, site).await?.map_or_else(|| completed(()), Answered::Paused)),
-        Handler::Redirect(base) => redirect(exchange, base.as_deref(), frontend).await.map(completed),
-        Handler::NotFound => exchange.refuse(Status::NOT_FOUND).await.map(completed),
-        Handler::Proxy(upstream) => {
-            let address = exchange.connection.client.get().ip();
-            let origin = Origin {
-                address: exchange.session.client_ip.get_or_init(|| address.to_string().into()),
-                is_tls: exchange.connection.negotiated.get().is_some(),
-                is_trusted: frontend.is_some_and(|frontend| {
-                    frontend.trusted_forwarders.iter().any(|network| network.contains(&address))
-                }),
-
-                certificate_name: exchange.session.certificate_name.as_deref().filter(|_| has_own_policy),
-            };
-            Ok(match proxy::serve(exchange, upstream, &origin, &route.request_headers).await? {
-                proxy::Ending::Completed => completed(()),
-                proxy::Ending::Refused(outcome) => Answered::Whole(outcome),
-                proxy::Ending::Upgraded(upgraded) => Answered::Upgraded(upgraded),
-            })
-        }
-    }
-}
-
-/// Also returns whether the route asks for client certificates.
-fn choose_route<'a, C>(
-    exchange: &mut Exchange<'a, C>,
-    frontend: Option<&'a Frontend>,
-) -> Result<(&'a HttpRoute, bool), Status> {
-    // A reload may have removed the listener.
-    let frontend = frontend.ok_or(Status::MISDIRECTED)?;
-    let request = &mut exchange.request;
-    let host = match request.host() {
-        host if host.bytes().any(|byte| byte.is_ascii_uppercase()) => Cow::Owned(host.to_ascii_lowercase()),
-        host => Cow::Borrowed(host),
-    };
-    let chosen = frontend.routes.choose_for_request(&host, request.path())?;
-    let service = frontend.service(chosen.route);
-    // RFC 9110, section 15.5.20: on 421 a browser tries again, with a handshake of this host's own.
-    let is_met = |service: &Service| service.admits(exchange.session.policy);
-    let (Target::Http(route), true) = (&service.target, is_met(service) && is_met(frontend.service(chosen.host_route)))
-    else {
-        return Err(Status::MISDIRECTED);
-    };
-    if route.strip_path {
-        let stripped = path::strip_prefix(&request.target, chosen.segments);
-        exchange.original_target = Some(std::mem::replace(&mut request.target, stripped));
-    }
-    Ok((route, service.policy().is_some()))
-}
-
-async fn redirect<C: Client>(
-    exchange: &mut Exchange<'_, C>,
-    base: Option<&str>,
-    frontend: Option<&Frontend>,
-) -> Result<(), Outcome> {
-    let request = &exchange.request;
-    if let Some(pending) = frontend.and_then(|frontend| frontend.challenges.as_ref())
-        && let Some(text) =
-            challenges::http_answer(exchange.connection, exchange.deadline, pending, request.host(), request.path())
-                .await
-    {
-        return exchange.reply(Response::for_text(Status::OK, "text/plain", &text), &text).await;
-    }
-    let target = utf8_percent_encode(if request.target == "*" { "/" } else { &request.target }, CONTROLS);
-    let (mut response, text) = plain(Status::PERMANENT_REDIRECT);
-    match base {
-        Some(base) => response.fields.push_display("Location", format_args!("{base}{target}")),
-        None => response.fields.push_display("Location", format_args!("https://{}{target}", request.host())),
-    }
-    exchange.reply(response, &text).await
+    guards::check(exchange, frontend, &chosen)?;
+    exchange.set_route(chosen.route);
+    rewrite::apply(exchange, &chosen);
+    handlers::serve(exchange, chosen.route).await
 }

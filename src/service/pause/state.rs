@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::file_store::{FileVersion, Lanes};
 use crate::http::Version;
+use crate::service::connection::PerDirection;
 use crate::telemetry::shard::Negotiated;
 use crate::transport::{End, StreamState};
 
@@ -28,14 +29,14 @@ pub struct Detached {
 
 #[derive(Serialize, Deserialize)]
 pub struct ConnectionState {
-    pub facts: ConnectionFacts,
+    pub facts: ConnectionRecord,
     pub client: StreamState,
     pub service: ServiceState,
 }
 
 /// What the logs, the metrics and the timeouts need.
 #[derive(Serialize, Deserialize)]
-pub struct ConnectionFacts {
+pub struct ConnectionRecord {
     pub listener: SocketAddr,
     pub client: SocketAddr,
     /// This is the server name from the ClientHello.
@@ -46,9 +47,8 @@ pub struct ConnectionFacts {
     pub negotiated: Option<Negotiated>,
     /// This is the label of a relay's backend.
     pub backend: Option<String>,
-    /// `bytes` and `offload` have what comes from the client first, and then what goes to it.
-    pub bytes: [u64; 2],
-    pub offload: [KtlsStatus; 2],
+    pub bytes: PerDirection<u64>,
+    pub offload: PerDirection<KtlsStatus>,
     pub age: Duration,
     pub time_left: Duration,
 }
@@ -81,8 +81,9 @@ pub enum FlowState {
 /// What the requests of an HTTP/1.x connection have in common.
 #[derive(Serialize, Deserialize)]
 pub struct SessionState {
-    /// Whether the handshake has chosen a folder for every request.
-    pub serves_files: bool,
+    /// Whether the connection counts under the stage `files` instead of `http`.
+    #[serde(rename = "serves_files")]
+    pub is_files_stage: bool,
     pub policy: Option<[u8; 32]>,
     pub protocol: Option<Vec<u8>>,
     #[serde(with = "crate::sys::base64_bytes")]
@@ -111,20 +112,23 @@ pub struct DownloadState {
     pub lanes: Lanes,
     pub left: Range<u64>,
     pub keep_alive: bool,
-    pub request: RequestFacts,
+    pub request: RequestRecord,
 }
 
 /// What a request's line in the access log and its metrics need.
-#[derive(Serialize, Deserialize)]
-pub struct RequestFacts {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RequestRecord {
     pub method: String,
     pub target: String,
     pub authority: String,
     pub version: Version,
     pub route: String,
     pub status: Option<u16>,
-    pub bytes: [u64; 2],
+    pub bytes: PerDirection<u64>,
     pub age: Duration,
+    /// This is the client that a trusted forwarder has named.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client: Option<SocketAddr>,
 }
 
 impl Detached {

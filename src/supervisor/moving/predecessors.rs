@@ -17,7 +17,7 @@ use super::protocol::{self, Answer, Commit, Message};
 use super::report::Leases;
 use crate::admin::scrape::Status;
 use crate::admission::Admission;
-use crate::routing::frontend::Limits;
+use crate::admission::Limits;
 use crate::service::pause::state::{ConnectionState, Detached, VERSION};
 use crate::shard::MovedConnection;
 use crate::sys::channel;

@@ -16,32 +16,41 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
+use rustix::process::{Resource, getrlimit};
 use rustls::ServerConfig;
 
 pub use self::credentials::PlanReason;
 use self::credentials::{BackendCredentials, BadFiles, CredentialCache, Loader};
 use self::review::Review;
+use super::limits;
+use crate::admission::Limits;
 use crate::config;
 use crate::config::{Backends, CertSource, ClientAuth, Config, Listener, Mode, Sessions, SharedList, Tls};
-use crate::file_store::Secrets;
-use crate::pki::acme::{Manager, Settings as AcmeSettings};
+use crate::file_store::{Secrets, Site};
+use crate::http::forward::RequestRules;
+use crate::pki::acme::{Challenges, Manager, Settings as AcmeSettings};
 use crate::pki::certs::{Certificate, Chooser};
+use crate::routing::PerRoute;
 use crate::routing::coalescing::Coalescing;
-use crate::routing::frontend::{Handler, HttpRoute, PolicyDigest, Service, ServiceTls, Site, Target, Upstream};
+use crate::routing::frontend::{Frontend, Handler, HttpRoute, Service, ServiceTls, Target};
 use crate::routing::routes::Routes;
+use crate::routing::settings::Settings;
 use crate::sys::disk::{Disk, Kind};
 use crate::tls::cache::Caches;
+use crate::tls::client_auth::ClientPolicy;
 use crate::tls::resumption::SessionStore;
 use crate::tls::server;
 use crate::tls::signer;
 use crate::tls::tickets::Rotator;
 use crate::tls::tickets::file::FileKeys;
+use crate::upstream::connect::Upstream;
 use crate::upstream::registry::{BackendRegistry, Group};
 
 /// Builds plans, and keeps what outlives a reload: sessions, backend health and loaded credentials.
 pub struct Planner {
     pub store: Arc<SessionStore>,
     pub registry: Arc<BackendRegistry>,
+    shards: usize,
     credentials: CredentialCache,
     /// The number of site ids that have been given out.
     sites: u64,
@@ -58,8 +67,11 @@ pub struct ReusableState {
 
 /// Everything that a configuration needs in order to serve, loaded but not yet in force.
 pub struct Plan {
-    /// These are in the order of the configuration.
-    pub listeners: Vec<(Routes, Coalescing, Vec<Service>)>,
+    /// There is one for each listener, in the order of the configuration.
+    pub frontends: Vec<Frontend>,
+    pub limits: Limits,
+    /// This is set if there are too few descriptors for the configured limits.
+    pub limits_warning: Option<String>,
     pub groups: Vec<Arc<Group>>,
     /// Whether `groups` differs from the plan in force.
     pub has_new_groups: bool,
@@ -98,6 +110,7 @@ impl Planner {
         Self {
             store,
             registry: Arc::default(),
+            shards,
             credentials: CredentialCache::default(),
             sites: 0,
             in_force: ReusableState::default(),
@@ -115,11 +128,14 @@ impl Planner {
 
     pub fn plan(&mut self, config: &Config, disk: &dyn Disk, reason: PlanReason) -> Result<Plan> {
         addresses::check(config)?;
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let (limits, limits_warning) = limits::derive(config, self.shards, descriptors);
         let loader = Loader::new(&mut self.credentials, config, disk, reason);
         let reusable = Some(&self.in_force).filter(|_| reason == PlanReason::FileChanged);
         let site_base = reusable.map_or(self.sites, |targets| targets.site_base);
         let mut builder = PlanBuilder {
             config,
+            limits,
             store: &self.store,
             loader,
             groups: Vec::new(),
@@ -130,12 +146,16 @@ impl Planner {
             server_tls: HashMap::new(),
             secrets: Arc::default(),
         };
-        let listeners = config.listeners.iter().map(|listener| builder.listener(listener)).collect::<Result<_>>()?;
+        let mut frontends: Vec<_> =
+            config.listeners.iter().map(|listener| builder.frontend(listener)).collect::<Result<_>>()?;
         let PlanBuilder { mut loader, groups, new_groups, targets, sites, secrets, .. } = builder;
         self.sites = self.sites.max(sites);
         let ticket_keys =
             config.sessions.ticket_key_file.as_deref().map(|path| loader.ticket_keys(path)).transpose()?;
         let acme = loader.acme_settings(config)?;
+        for frontend in &mut frontends {
+            frontend.challenges = acme.clone().map(Challenges);
+        }
         let review = Review::of(config, &mut loader, SystemTime::now())?;
         let (certificates, bad_files, mut warnings) = loader.finish();
         warnings.extend(auth_bypass::find_auth_bypass(config));
@@ -148,7 +168,9 @@ impl Planner {
         }
         let has_new_groups = reason != PlanReason::FileChanged || !new_groups.is_empty();
         Ok(Plan {
-            listeners,
+            frontends,
+            limits,
+            limits_warning,
             groups,
             has_new_groups,
             targets,
@@ -183,12 +205,13 @@ struct ServerTls {
     config: Arc<ServerConfig>,
     certificates: Arc<Chooser>,
     signing_lane: Option<u64>,
-    policy: Option<PolicyDigest>,
+    clients: Option<Arc<ClientPolicy>>,
 }
 
 /// A plan that is being built.
 struct PlanBuilder<'a> {
     config: &'a Config,
+    limits: Limits,
     store: &'a Arc<SessionStore>,
     loader: Loader<'a>,
     groups: Vec<Arc<Group>>,
@@ -205,38 +228,57 @@ struct PlanBuilder<'a> {
 }
 
 impl PlanBuilder<'_> {
-    fn listener(&mut self, listener: &Listener) -> Result<(Routes, Coalescing, Vec<Service>)> {
+    fn frontend(&mut self, listener: &Listener) -> Result<Frontend> {
         self.server_tls.clear();
         let routes = std::iter::once(None).chain(listener.routes.iter().map(Some));
-        let services = routes.map(|route| self.service(listener, route)).collect::<Result<_>>()?;
+        let services: PerRoute<_> = routes.map(|route| self.service(listener, route)).collect::<Result<_>>()?;
+        let routes = self.routes(listener)?;
+        let Config { timeouts, ktls, log, .. } = self.config;
+        let access_log = log.access.as_ref().map(|_| log.access_format);
+        let settings =
+            Settings { listener: listener.address, timeouts: *timeouts, ktls: *ktls, limits: self.limits, access_log };
+        let has_handshake_routes = services.iter().filter_map(Service::http).any(|route| route.is_chosen_by_handshake);
+        Ok(Frontend {
+            settings: settings.into(),
+            accept_proxy: listener.accept_proxy,
+            trusted_proxies: listener.trusted_proxies.clone(),
+            trusted_forwarders: listener.trusted_forwarders.clone(),
+            challenges: None,
+            coalescing: self.coalescing(listener, &routes)?,
+            routes,
+            services,
+            has_handshake_routes,
+        })
+    }
+
+    fn routes(&mut self, listener: &Listener) -> Result<Routes> {
         let mut routes = Routes::default();
         for route in &listener.routes {
+            let takes_whole_host = route.has_destination || route.service.mode != Mode::Http;
             if !route.paths.is_empty() {
                 routes.add_paths(&route.names, &route.paths);
             } else if route.names.is_empty() && route.protocols.is_empty() {
                 let certificates = self.loader.certificates(&route.service.certs)?;
                 let names: Vec<_> = certificates.iter().flat_map(|certificate| certificate.names.clone()).collect();
                 // A route with no names would claim every client. No client can agree on an empty protocol.
-                routes.add(&names, names.is_empty().then(String::new).as_slice());
+                routes.add(&names, names.is_empty().then(String::new).as_slice(), takes_whole_host);
             } else {
-                routes.add(&route.names, &route.protocols);
+                routes.add(&route.names, &route.protocols, takes_whole_host);
             }
         }
-        let coalescing = self.coalescing(listener, &routes)?;
-        Ok((routes, coalescing, services))
+        Ok(routes)
     }
 
     fn coalescing(&mut self, listener: &Listener, routes: &Routes) -> Result<Coalescing> {
-        let relays_http2 = |service: &&config::Service| service.alpn.iter().any(|protocol| protocol == "h2");
-        if listener.routes.is_empty() {
-            return Ok(Coalescing::default());
-        }
         let mut numbers = HashMap::new();
         let destinations = listener.services().map(|service| {
             let next = numbers.len();
             *numbers.entry((&service.target, &service.client_auth)).or_insert(next)
         });
-        let sources: HashSet<_> = listener.services().filter(relays_http2).map(|service| &service.certs).collect();
+        let may_cross = |service: &&config::Service| {
+            !listener.routes.is_empty() && service.alpn.iter().any(|protocol| protocol == "h2")
+        };
+        let sources: HashSet<_> = listener.services().filter(may_cross).map(|service| &service.certs).collect();
         let lists = sources.into_iter().map(|sources| self.loader.certificates(sources)).collect::<Result<Vec<_>>>()?;
         Ok(Coalescing::new(routes, destinations.collect(), lists.iter().flat_map(|list| list.iter())))
     }
@@ -254,37 +296,37 @@ impl PlanBuilder<'_> {
             config::Target::Redirect(base) => Handler::Redirect(base.clone()),
             config::Target::Refuse => Handler::NotFound,
         };
-        let http_route = |handler| {
-            Arc::new(HttpRoute {
-                label: label.clone(),
-                handler,
-                strip_path: route.is_some_and(|route| route.strip_path),
-                request_headers: service.request_headers.iter().cloned().collect(),
-                response_headers: service.response_headers.iter().cloned().collect(),
-            })
-        };
         let target = match (service.mode, handler) {
-            (Mode::Http, handler) => Target::Http(http_route(handler)),
             (Mode::Relay, Handler::Proxy(upstream)) => Target::Relay(upstream),
             (Mode::Passthrough, Handler::Proxy(upstream)) => Target::Passthrough(upstream),
-            (_, handler @ Handler::Files(_)) => Target::Files(http_route(handler)),
+            (Mode::Http, handler) | (_, handler @ Handler::Files(_)) => Target::Http(Box::new(HttpRoute {
+                label: label.clone(),
+                is_chosen_by_handshake: service.mode != Mode::Http,
+                asks_for_certificate: service.client_auth.is_some(),
+                strip_path: route.is_some_and(|route| route.strip_path),
+                request_rules: RequestRules {
+                    set: service.request_headers.iter().cloned().collect(),
+                    pass: service.pass_headers.clone(),
+                },
+                response_headers: service.response_headers.iter().cloned().collect(),
+                backend_reuse: service.backend_reuse,
+                handler,
+            })),
             _ => Target::Refuse,
         };
-        let Some(tls) = &listener.tls else { return Ok(Service { label, tls: None, target }) };
+        let selecting_protocol = route.and_then(|route| route.protocols.first()).map(|name| name.as_bytes().into());
+        let Some(tls) = &listener.tls else { return Ok(Service { label, selecting_protocol, tls: None, target }) };
         // A client that offers only HTTP/1.0, as `curl -0` does, would otherwise be refused.
         let http = ["h2", "http/1.1", "http/1.0"].map(str::to_owned);
-        let alpn = match target {
-            Target::Files(_) => http[1..].to_vec(),
+        let alpn = match &target {
+            Target::Http(route) if route.is_chosen_by_handshake => http[1..].to_vec(),
             Target::Http(_) if service.alpn.is_empty() => http.to_vec(),
             _ => service.alpn.clone(),
         };
         let key = SharedTlsSettings { certs: service.certs.clone(), alpn, client_auth: service.client_auth.clone() };
-        let ServerTls { config, certificates, signing_lane, policy } = self.server_tls(listener, tls, key)?;
-        Ok(Service {
-            label,
-            tls: Some(ServiceTls { config, certificates, groups: tls.groups.clone(), policy, signing_lane }),
-            target,
-        })
+        let ServerTls { config, certificates, signing_lane, clients } = self.server_tls(listener, tls, key)?;
+        let tls = ServiceTls { config, certificates, groups: tls.groups.clone(), clients, signing_lane };
+        Ok(Service { label, selecting_protocol, tls: Some(tls), target })
     }
 
     fn server_tls(&mut self, listener: &Listener, tls: &Tls, key: SharedTlsSettings) -> Result<ServerTls> {
@@ -300,10 +342,10 @@ impl PlanBuilder<'_> {
             sessions: &self.config.sessions,
             store: self.store,
         };
-        let policy = parts.clients.as_ref().map(|policy| policy.digest);
+        let clients = parts.clients.clone();
         let config = server::config(parts).with_context(|| format!("listener {}", listener.address))?;
         let signing_lane = certificates.slow_signing().and_then(signer::lane);
-        Ok(self.server_tls.entry(key).or_insert(ServerTls { config, certificates, signing_lane, policy }).clone())
+        Ok(self.server_tls.entry(key).or_insert(ServerTls { config, certificates, signing_lane, clients }).clone())
     }
 
     fn site(&mut self, files: Option<config::Files>) -> Handler {

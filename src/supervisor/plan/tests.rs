@@ -105,8 +105,8 @@ fn own_certificate(number: usize) -> String {
 }
 
 fn site_ids(plan: &Plan) -> Vec<u64> {
-    let sites = plan.listeners[0].2.iter().filter_map(|service| match &service.target {
-        Target::Files(route) => match &route.handler {
+    let sites = plan.frontends[0].services.iter().filter_map(|service| match &service.target {
+        Target::Http(route) => match &route.handler {
             Handler::Files(site) => Some(site.id),
             _ => None,
         },
@@ -128,7 +128,7 @@ fn routes_share_what_they_inherit() {
     assert!(config.services().all(|service| lists(service) == lists(&config.listeners[0].service)));
 
     let (plan, disk) = fixture.load(&config, PlanReason::StartOrReload);
-    let tls: Vec<_> = plan.listeners[0].2.iter().map(|service| service.tls.as_ref().unwrap()).collect();
+    let tls: Vec<_> = plan.frontends[0].services.iter().map(|service| service.tls.as_ref().unwrap()).collect();
     assert!(tls.iter().all(|other| Arc::ptr_eq(&other.config, &tls[0].config)));
     assert_eq!(plan.groups.len(), 1);
     assert_eq!(disk.read.lock().unwrap().len(), COUNT + 1);

@@ -17,7 +17,7 @@ use rustls::pki_types::ServerName;
 
 use self::balance::{Members, Rank, Turns};
 use super::endpoint::{Endpoint, Lease};
-use super::health::{CheckStatus, Ejection};
+use super::health::{Cause, CheckStatus, Ejection};
 use crate::config::Balance;
 
 pub struct Pool {
@@ -62,8 +62,23 @@ impl Member {
     }
 
     pub(super) fn ejections(&self) -> impl Iterator<Item = &Ejection> {
-        std::iter::once(&self.endpoint.ejection).chain(self.tls.as_ref().map(|peer| &*peer.ejection))
+        ejections(&self.endpoint, &self.tls)
     }
+
+    /// Says why the member is down, if it is.
+    pub fn down_cause(&self) -> Option<String> {
+        let failed_check = self.check.as_deref().filter(|check| check.is_failing()).map(|check| &check.cause);
+        let ejected = || self.ejections().find(|ejection| ejection.is_ejected()).map(|ejection| &ejection.cause);
+        failed_check.or_else(ejected).map(Cause::get)
+    }
+
+    fn pick(&self) -> Pick {
+        Pick { lease: Lease::take(&self.endpoint), tls: self.tls.clone(), fails_check: self.fails_check() }
+    }
+}
+
+fn ejections<'a>(endpoint: &'a Endpoint, tls: &'a Option<Arc<TlsPeer>>) -> impl Iterator<Item = &'a Ejection> {
+    [&endpoint.ejection, &endpoint.reply_ejection].into_iter().chain(tls.as_ref().map(|peer| &*peer.ejection))
 }
 
 impl balance::Candidate for Member {
@@ -89,6 +104,8 @@ impl balance::Candidate for Member {
 pub enum FailureKind {
     Connect,
     Tls,
+    /// The backend took the connection, and closed it without an HTTP reply.
+    Reply,
 }
 
 /// A chosen backend. The caller reports how connecting to it went.
@@ -99,28 +116,41 @@ pub struct Pick {
 }
 
 impl Pick {
-    /// Records a success, and returns whether that has brought the backend up again.
+    /// Records that connecting has worked, and returns whether that has brought the backend up again.
     pub fn connected(&self) -> bool {
         let endpoint = self.lease.endpoint();
         endpoint.connects_ok.fetch_add(1, Relaxed);
         let was_ejected = endpoint.ejection.clear();
         let was_ejected_for_tls = self.tls.as_ref().is_some_and(|peer| peer.ejection.clear());
-        (was_ejected || was_ejected_for_tls) && !self.fails_check
+        (was_ejected || was_ejected_for_tls) && self.is_up()
+    }
+
+    /// Records that the backend serves, and returns whether that has brought it up again.
+    pub fn served(&self) -> bool {
+        let cleared = ejections(self.lease.endpoint(), &self.tls).filter(|ejection| ejection.clear()).count();
+        cleared > 0 && self.is_up()
     }
 
     /// Records a failure, and returns whether that has taken the backend down.
-    pub fn failed(&self, kind: FailureKind, now: Instant) -> bool {
+    pub fn failed(&self, kind: FailureKind, cause: &str, now: Instant) -> bool {
         let endpoint = self.lease.endpoint();
+        let was_up = self.is_up();
         endpoint.connects_failed.fetch_add(1, Relaxed);
-        let is_new = match (kind, &self.tls) {
+        let ejection = match (kind, &self.tls) {
+            (FailureKind::Reply, _) => &endpoint.reply_ejection,
             (FailureKind::Tls, Some(peer)) => {
                 // The address took the connection, so other pools may use it again.
                 endpoint.ejection.clear();
-                peer.ejection.eject(now)
+                &peer.ejection
             }
-            _ => endpoint.ejection.eject(now),
+            _ => &endpoint.ejection,
         };
-        is_new && !self.fails_check
+        ejection.cause.set(cause);
+        ejection.eject(now) && was_up
+    }
+
+    fn is_up(&self) -> bool {
+        !self.fails_check && !ejections(self.lease.endpoint(), &self.tls).any(Ejection::is_ejected)
     }
 }
 
@@ -156,6 +186,18 @@ impl Pool {
         for ejection in member.ejections() {
             ejection.claim_trial(now);
         }
-        Some(Pick { lease: Lease::take(&member.endpoint), tls: member.tls.clone(), fails_check: member.fails_check() })
+        Some(member.pick())
+    }
+
+    /// Chooses this endpoint whatever its health, unless it is drained or no member.
+    pub fn pick_exactly(&self, endpoint: &Arc<Endpoint>) -> Option<Pick> {
+        let members = self.members.load();
+        let member = members.iter().find(|member| Arc::ptr_eq(&member.endpoint, endpoint));
+        member.filter(|_| !endpoint.is_drained()).map(Member::pick)
+    }
+
+    /// Returns how many connections to its members are in use.
+    pub fn open(&self) -> usize {
+        self.members.load().iter().map(|member| member.endpoint.open() as usize).sum()
     }
 }

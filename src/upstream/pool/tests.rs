@@ -86,12 +86,12 @@ fn a_tls_failure_ejects_for_one_pool_and_a_connect_failure_for_all() {
     });
     let now = Instant::now();
     let are_up = || [&wrong, &right].map(|pool| pool.members()[0].is_up());
-    assert!(pick(&wrong, 0, now).1.failed(FailureKind::Tls, now));
-    assert!(!pick(&wrong, 0, now).1.failed(FailureKind::Tls, now));
+    assert!(pick(&wrong, 0, now).1.failed(FailureKind::Tls, "refused", now));
+    assert!(!pick(&wrong, 0, now).1.failed(FailureKind::Tls, "refused", now));
     assert!(!pick(&right, 0, now).1.connected());
     assert_eq!(are_up(), [false, true]);
     assert!(pick(&wrong, 0, now).1.connected());
-    assert!(pick(&wrong, 0, now).1.failed(FailureKind::Connect, now));
+    assert!(pick(&wrong, 0, now).1.failed(FailureKind::Connect, "refused", now));
     assert_eq!(are_up(), [false, false]);
 }
 

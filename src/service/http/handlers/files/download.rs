@@ -19,13 +19,11 @@ use crate::file_store::{Change, FileVersion, OpenFile};
 use crate::runtime::buffers::{self, MAX_BATCH};
 use crate::runtime::deadline::{self, Interrupt};
 use crate::runtime::ring;
-use crate::service::connection::{Connection, Served, client_failed};
+use crate::service::connection::{Connection, Served};
 use crate::service::http::client::Client;
 use crate::service::http::exchange::Exchange;
-use crate::service::pause::state::{DownloadState, RequestFacts};
+use crate::service::pause::state::{DownloadState, RequestRecord};
 use crate::telemetry::outcome::{Outcome, Reason};
-use crate::telemetry::shard::TransferMethod;
-use crate::transport::Failure;
 
 const READ_AHEAD: u64 = 8 * MAX_BATCH as u64;
 /// After this, what a worker has read may have been evicted again.
@@ -51,19 +49,26 @@ impl Download {
     }
 
     /// The file is a duplicate, since other downloads may share the descriptor.
-    pub fn save(&self, keep_alive: bool, request: RequestFacts) -> std::io::Result<(DownloadState, OwnedFd)> {
+    pub fn save(&self, keep_alive: bool, request: &RequestRecord) -> std::io::Result<(DownloadState, OwnedFd)> {
         let path = self.path.as_os_str().to_owned();
         let Self { version, .. } = *self;
-        let state =
-            DownloadState { path, version, lanes: self.open.lanes, left: self.left.clone(), keep_alive, request };
+        let state = DownloadState {
+            path,
+            version,
+            lanes: self.open.lanes,
+            left: self.left.clone(),
+            keep_alive,
+            request: request.clone(),
+        };
         Ok((state, self.open.file.try_clone()?.into()))
     }
 
     pub async fn send<C: Client>(&mut self, exchange: &mut Exchange<'_, C>) -> Result<Served, Outcome> {
+        let _listed = exchange.route_label().map(|route| exchange.connection.requests.add(route));
         loop {
             let left = self.left.end - self.left.start;
             // What `sendfile` cannot send stays in the file, so there is no need to ask the socket how much room it has.
-            let uses_kernel = is_offloaded(exchange);
+            let uses_kernel = exchange.client.takes_files();
             let space = poll_fn(|context| match exchange.client.must_pause(context) {
                 true => Poll::Ready(Ok(None)),
                 false if uses_kernel => exchange.poll_space(context, 0).map_ok(|_| Some(MAX_BATCH)),
@@ -73,7 +78,7 @@ impl Download {
             let count = left.min(space as u64) as usize;
             // The last byte is always copied, so that the file can be checked between reading and sending it.
             let before_last = count.min(left as usize - 1);
-            let sent = if before_last > 0 && is_offloaded(exchange) {
+            let sent = if before_last > 0 && exchange.client.takes_files() {
                 self.send_by_kernel(exchange, before_last).await?
             } else {
                 Some(self.copy(exchange, count).await?)
@@ -134,24 +139,16 @@ impl Download {
     ) -> Result<Option<usize>, Outcome> {
         self.check_version(exchange).await?;
         self.bring_into_memory(exchange, count).await?;
-        exchange.client.flush()?;
-        let sent = poll_fn(|context| {
+        poll_fn(|context| {
             if let Poll::Ready(reason) = exchange.poll_idle(context) {
                 return Poll::Ready(Err(reason.into()));
             }
             if exchange.client.must_pause(context) {
-                return Poll::Ready(Ok(None));
+                return Poll::Ready(exchange.client.flush().map(|()| None));
             }
-            let Some(client) = exchange.client.direct() else { return Poll::Ready(Err(Reason::ClientReset.into())) };
-            client.poll_send_file(context, &self.open.file, self.left.start, count).map_ok(Some).map_err(|failure| {
-                match failure {
-                    Failure::Socket(error @ (Errno::IO | Errno::INVAL)) => file_failed(error),
-                    failure => client_failed(failure),
-                }
-            })
+            exchange.client.poll_send_file(context, &self.open.file, self.left.start, count).map_ok(Some)
         })
-        .await?;
-        exchange.client.sent_directly(TransferMethod::Sendfile, sent.unwrap_or(0)).map(|()| sent)
+        .await
     }
 
     /// `sendfile` cannot be told not to wait, so the batch's two ends stand for all of it.
@@ -211,10 +208,6 @@ impl Download {
             .map_err(disk_interrupted)?
             .map_err(|_| file_failed("the disk is not keeping up"))
     }
-}
-
-fn is_offloaded<C: Client>(exchange: &mut Exchange<'_, C>) -> bool {
-    exchange.client.direct().is_some_and(|client| client.is_output_offloaded())
 }
 
 /// Reads only what is in memory.

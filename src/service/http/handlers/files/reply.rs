@@ -6,8 +6,7 @@ use ::http::Method;
 
 use crate::file_store::{Found, Variant};
 use crate::http::path::FilePath;
-use crate::http::{Framing, Kind, Request, Response, Status};
-use crate::service::http::exchange::plain;
+use crate::http::{BodyLength, Kind, Request, Response, StatusCode};
 
 /// What must follow the head.
 pub enum Body<'a> {
@@ -19,7 +18,7 @@ pub enum Body<'a> {
 /// `target` is the one that the client sent, which a redirect starts from.
 pub fn answer<'a>(request: &Request, target: &str, found: &'a Found) -> (Response, Body<'a>) {
     let with_field = |status, name, value: Option<String>| {
-        let (mut response, text) = plain(status);
+        let (mut response, text) = Response::plain(status);
         if let Some(value) = value {
             response.fields.push(name, value);
         }
@@ -29,29 +28,30 @@ pub fn answer<'a>(request: &Request, target: &str, found: &'a Found) -> (Respons
     let variant = match found {
         Found::File(variants) => negotiate(request, variants),
         Found::Folder => {
-            let redirect =
-                |path: FilePath<'_>| with_field(Status::MOVED_PERMANENTLY, "Location", Some(path.with_final_slash()));
+            let redirect = |path: FilePath<'_>| {
+                with_field(StatusCode::MOVED_PERMANENTLY, "Location", Some(path.with_final_slash()))
+            };
             return FilePath::parse(target).map_or_else(refuse, redirect);
         }
         Found::Nothing(status) | Found::Trouble(status, _) => return refuse(*status),
     };
     let (status, part) = match evaluate_conditions(request, variant) {
-        Ok(None) => (Status::OK, 0..variant.size),
-        Ok(Some(part)) => (Status::PARTIAL_CONTENT, part),
-        Err(Status::NOT_MODIFIED) => {
-            let mut response = Response::new(Status::NOT_MODIFIED, Framing::None);
+        Ok(None) => (StatusCode::OK, 0..variant.size),
+        Ok(Some(part)) => (StatusCode::PARTIAL_CONTENT, part),
+        Err(StatusCode::NOT_MODIFIED) => {
+            let mut response = Response::new(StatusCode::NOT_MODIFIED, BodyLength::None);
             response.fields.extend(&variant.validators);
             return (response, Body::Text(String::new()));
         }
-        Err(status @ Status::RANGE_NOT_SATISFIABLE) => {
+        Err(status @ StatusCode::RANGE_NOT_SATISFIABLE) => {
             return with_field(status, "Content-Range", Some(format!("bytes */{}", variant.size)));
         }
         Err(status) => return refuse(status),
     };
-    let mut response = Response::new(status, Framing::Length(part.end - part.start));
+    let mut response = Response::new(status, BodyLength::Known(part.end - part.start));
     response.fields.extend(&variant.validators);
     response.fields.extend(&variant.description);
-    if status == Status::PARTIAL_CONTENT {
+    if status == StatusCode::PARTIAL_CONTENT {
         response
             .fields
             .push_display("Content-Range", format_args!("bytes {}-{}/{}", part.start, part.end - 1, variant.size));
@@ -80,7 +80,7 @@ fn quality(request: &Request, coding: &str) -> u16 {
 }
 
 /// Gives the range to send, or `None` for all, in the order of RFC 9110, section 13.2.2.
-fn evaluate_conditions(request: &Request, variant: &Variant) -> Result<Option<Range<u64>>, Status> {
+fn evaluate_conditions(request: &Request, variant: &Variant) -> Result<Option<Range<u64>>, StatusCode> {
     let fields = &request.fields;
     let date = |kind| httpdate::parse_http_date(fields.texts(kind).last()?).ok();
     let lists = |kind, is_weak: bool| {
@@ -92,12 +92,12 @@ fn evaluate_conditions(request: &Request, variant: &Variant) -> Result<Option<Ra
     let is_unchanged =
         lists(Kind::IfMatch, false).or_else(|| date(Kind::IfUnmodifiedSince).map(|since| variant.modified <= since));
     if is_unchanged == Some(false) {
-        return Err(Status::PRECONDITION_FAILED);
+        return Err(StatusCode::PRECONDITION_FAILED);
     }
     let is_known =
         lists(Kind::IfNoneMatch, true).or_else(|| date(Kind::IfModifiedSince).map(|since| variant.modified <= since));
     if is_known == Some(true) {
-        return Err(Status::NOT_MODIFIED);
+        return Err(StatusCode::NOT_MODIFIED);
     }
     let is_same = || {
         fields
@@ -112,13 +112,13 @@ fn evaluate_conditions(request: &Request, variant: &Variant) -> Result<Option<Ra
 }
 
 /// A header that is malformed or asks for several ranges may be ignored, and is.
-fn range(header: &str, size: u64) -> Result<Option<Range<u64>>, Status> {
+fn range(header: &str, size: u64) -> Result<Option<Range<u64>>, StatusCode> {
     let Ok(ranges) = http_range_header::parse_range_header_with_max_ranges(header, std::num::NonZero::<usize>::MIN)
     else {
         return Ok(None);
     };
     match ranges.validate(size) {
         Ok(valid) => Ok(valid.first().map(|range| *range.start()..range.end() + 1)),
-        Err(_) => Err(Status::RANGE_NOT_SATISFIABLE),
+        Err(_) => Err(StatusCode::RANGE_NOT_SATISFIABLE),
     }
 }

@@ -3,8 +3,9 @@ use std::os::unix::fs::symlink;
 use super::reply::{self, Body};
 use crate::config::Files;
 use crate::file_store::{Found, lookup};
+use crate::http::http1::{self, Head, RequestHead};
 use crate::http::path::FilePath;
-use crate::http::{Request, Status};
+use crate::http::{Request, StatusCode};
 
 struct Site {
     _folder: tempfile::TempDir,
@@ -39,16 +40,16 @@ fn site() -> Site {
 
 /// Returns the status, the range of the file that follows the head, and the head.
 fn get(site: &Site, target: &str, headers: &str) -> (u16, Option<std::ops::Range<u64>>, String) {
-    let parsed = Request::parse(format!("GET {target} HTTP/1.1\r\nHost: x\r\n{headers}\r\n\r\n").as_bytes());
-    let found = parsed.map(Option::unwrap).and_then(|(request, _)| {
+    let parsed = RequestHead::parse(format!("GET {target} HTTP/1.1\r\nHost: x\r\n{headers}\r\n\r\n").as_bytes());
+    let found = parsed.map(Option::unwrap).and_then(|(RequestHead { request, .. }, _)| {
         Ok((lookup(&site.files, &Default::default(), FilePath::parse(&request.target)?.relative()), request))
     });
     let (found, request) = found.unwrap_or_else(|status| (Found::Nothing(status), Request::default()));
     let (response, body) = reply::answer(&request, &request.target, &found);
     let mut head = Vec::new();
-    response.write_head(request.version, &mut head);
+    http1::write_response(&response, request.version, true, &mut head);
     (
-        response.status,
+        response.status.as_u16(),
         if let Body::File(_, range) = body { Some(range) } else { None },
         String::from_utf8(head).unwrap(),
     )
@@ -66,7 +67,7 @@ fn only_visible_regular_files_below_the_root_are_found() {
             assert_eq!(get(&site, target, "").0, code, "{target}");
         }
     }
-    assert!(matches!(lookup(&site.files, &Default::default(), b"../secret"), Found::Nothing(Status::NOT_FOUND)));
+    assert!(matches!(lookup(&site.files, &Default::default(), b"../secret"), Found::Nothing(StatusCode::NOT_FOUND)));
 }
 
 #[test]

@@ -2,15 +2,19 @@
 
 use std::task::{Context, Poll};
 
-use crate::http::{BodyEncoder, Fields, Framing, Malformed, forward};
+use super::backend::{Backend, SendError};
+use super::gather::GatheredBody;
+use crate::http::forward::{self, RequestRules};
+use crate::http::{Fields, Malformed, Request};
 use crate::runtime::buffers::{self, SMALL_BATCH};
 use crate::runtime::ring;
 use crate::service::http::client::{BodyPart, Client};
 use crate::telemetry::outcome::{Outcome, Reason};
-use crate::transport::Stream;
 
-pub struct Upload {
-    encoder: BodyEncoder,
+pub struct Upload<'a> {
+    rules: &'a RequestRules,
+    /// This is sent before anything more is read from the client. It comes with how much of it has been sent.
+    gathered: Option<(GatheredBody<'a>, usize)>,
     has_read_all: bool,
     /// Whether a write has failed. The backend's reply is still read, since it may say why.
     has_failed: bool,
@@ -19,22 +23,24 @@ pub struct Upload {
     awaits_client: bool,
 }
 
-impl Upload {
-    pub fn start(head: &[u8], framing: Framing, backend: &mut Stream) -> Self {
-        let has_failed = backend.write(head).is_err();
-        let is_empty = framing.is_empty();
+impl<'a> Upload<'a> {
+    /// Sends the head.
+    pub fn start(
+        request: &Request,
+        gathered: Option<GatheredBody<'a>>,
+        rules: &'a RequestRules,
+        backend: &mut impl Backend,
+    ) -> Self {
+        let is_empty = request.length.is_empty();
         Self {
-            encoder: BodyEncoder::new(framing),
+            rules,
+            gathered: gathered.map(|body| (body, 0)),
             has_read_all: is_empty,
-            has_failed,
+            has_failed: backend.begin(request).is_err(),
             is_flushed: is_empty,
             is_bulk: false,
             awaits_client: false,
         }
-    }
-
-    pub fn has_read_all(&self) -> bool {
-        self.has_read_all
     }
 
     pub fn is_whole(&self) -> bool {
@@ -54,11 +60,10 @@ impl Upload {
         &mut self,
         context: &mut Context<'_>,
         client: &mut impl Client,
-        backend: &mut Stream,
-        rules: &Fields,
+        backend: &mut impl Backend,
     ) -> Result<bool, Outcome> {
         self.awaits_client = false;
-        let has_moved = !self.has_read_all && self.move_batch(context, client, backend, rules)?;
+        let has_moved = !self.has_read_all && self.move_batch(context, client, backend)?;
         if self.has_read_all
             && self.is_open()
             && let Poll::Ready(flushed) = backend.poll_flush(context)
@@ -73,8 +78,7 @@ impl Upload {
         &mut self,
         context: &mut Context<'_>,
         client: &mut impl Client,
-        backend: &mut Stream,
-        rules: &Fields,
+        backend: &mut impl Backend,
     ) -> Result<bool, Outcome> {
         let limit = match backend.poll_space(context, self.is_bulk) {
             Poll::Ready(Ok(limit)) => limit,
@@ -85,28 +89,45 @@ impl Upload {
                 SMALL_BATCH
             }
         };
-        buffers::with_plaintext(|buffer| {
-            let (count, trailers) = match client.poll_body(context, buffer, limit)? {
-                Poll::Ready(BodyPart::More(count)) => (count, None),
-                Poll::Ready(BodyPart::Last(count, trailers)) => (count, Some(trailers)),
-                Poll::Pending => {
-                    self.awaits_client = true;
-                    return Ok(false);
-                }
-            };
-            self.has_read_all = trailers.is_some();
-            self.is_bulk = count >= limit.min(SMALL_BATCH / 2);
-            let wrong_length = |Malformed(cause)| Outcome::because(Reason::BadRequest, cause);
-            let mut before = Vec::new();
-            let mut after = self.encoder.begin_part(count, &mut before).map_err(wrong_length)?.to_vec();
-            if let Some(mut trailers) = trailers {
-                forward::prepare_trailers(&mut trailers, rules);
-                self.encoder.finish(&trailers, &mut after).map_err(wrong_length)?;
-            } else {
-                ring::defer(context.waker().clone());
+        if let Some((mut body, sent)) = self.gathered.take() {
+            let end = body.content.len().min(sent + limit);
+            let is_rest = end == body.content.len();
+            let trailers = body.trailers.take_if(|_| is_rest);
+            let has_moved = self.send(context, backend, &body.content[sent..end], trailers, limit);
+            self.gathered = (!is_rest).then_some((body, end));
+            return has_moved;
+        }
+        buffers::with_plaintext(|buffer| match client.poll_body(context, buffer, limit)? {
+            Poll::Ready(BodyPart::More(count)) => self.send(context, backend, &buffer[..count], None, limit),
+            Poll::Ready(BodyPart::Last(count, trailers)) => {
+                self.send(context, backend, &buffer[..count], Some(trailers), limit)
             }
-            self.has_failed |= [&before, &buffer[..count], &after].into_iter().any(|part| backend.write(part).is_err());
-            Ok(!self.has_failed)
+            Poll::Pending => {
+                self.awaits_client = true;
+                Ok(false)
+            }
         })
+    }
+
+    fn send(
+        &mut self,
+        context: &Context<'_>,
+        backend: &mut impl Backend,
+        content: &[u8],
+        mut trailers: Option<Fields>,
+        limit: usize,
+    ) -> Result<bool, Outcome> {
+        self.has_read_all = trailers.is_some();
+        self.is_bulk = content.len() >= limit.min(SMALL_BATCH / 2);
+        match &mut trailers {
+            Some(trailers) => forward::prepare_request_trailers(trailers, self.rules),
+            None => ring::defer(context.waker().clone()),
+        }
+        match backend.send(content, trailers.as_ref()) {
+            Ok(()) => {}
+            Err(SendError::Closed) => self.has_failed = true,
+            Err(SendError::WrongLength(Malformed(cause))) => return Err(Outcome::because(Reason::BadRequest, cause)),
+        }
+        Ok(!self.has_failed)
     }
 }

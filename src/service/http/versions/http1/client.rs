@@ -1,15 +1,18 @@
 //! The client's side of one HTTP/1.x request.
 
+use std::fs::File;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use crate::http::{BodyDecoder, BodyEncoder, Fields, Framing, Malformed, Request, Response, Version};
+use crate::http::http1::{self, BodyDecoder, BodyEncoder, Framing, RequestHead};
+use crate::http::{Fields, Malformed, Response, Version};
 use crate::runtime::buffers::{self, SMALL_BATCH};
 use crate::runtime::deadline;
-use crate::service::connection::{Connection, client_failed};
+use crate::service::connection::{Connection, PerDirection, client_failed};
 use crate::service::http::client::{BodyPart, Client, Gone};
+use crate::service::pause::state::DownloadState;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{Failure, Received, Stream};
@@ -24,30 +27,38 @@ pub struct Http1Client<'a> {
     /// The head, while it waits to share a record with the first content.
     unsent: Vec<u8>,
     /// The connection's counts at the start of the request.
-    bytes_before: [u64; 2],
+    bytes_before: PerDirection<u64>,
     last_read: Instant,
 }
 
 impl<'a> Http1Client<'a> {
-    pub fn new(connection: &'a Connection, stream: &'a mut Stream, request: &Request) -> Self {
+    pub fn new(connection: &'a Connection, stream: &'a mut Stream, head: &RequestHead) -> Self {
         Self {
             connection,
             stream,
-            version: request.version,
-            keep_alive: request.keep_alive,
-            body: BodyDecoder::new(request.framing),
+            version: head.request.version,
+            keep_alive: head.keep_alive,
+            body: BodyDecoder::new(Framing::of(head.request.length, Version::Http11)),
             encoder: BodyEncoder::new(Framing::None),
             unsent: Vec::new(),
-            bytes_before: [Direction::In, Direction::Out].map(|direction| connection.bytes(direction)),
+            bytes_before: PerDirection::from_fn(|direction| connection.bytes(direction)),
             last_read: deadline::now(),
         }
     }
 
-    /// Carries on with a reply that has `left` bytes to go. `bytes` are those that have passed.
-    pub fn resume(&mut self, left: u64, bytes: [u64; 2], started: Instant) {
-        self.last_read = started;
-        self.encoder = BodyEncoder::new(Framing::Length(left));
-        self.bytes_before = [0, 1].map(|index| self.bytes_before[index].saturating_sub(bytes[index]));
+    /// Carries on with a download whose head has been sent.
+    pub fn resume(connection: &'a Connection, stream: &'a mut Stream, state: &DownloadState) -> Self {
+        let passed = state.request.bytes;
+        Self {
+            version: state.request.version,
+            keep_alive: state.keep_alive,
+            encoder: BodyEncoder::new(Framing::Length(state.left.end - state.left.start)),
+            bytes_before: PerDirection::from_fn(|direction| {
+                connection.bytes(direction).saturating_sub(passed[direction])
+            }),
+            last_read: deadline::before_now(state.request.age),
+            ..Self::new(connection, stream, &RequestHead::default())
+        }
     }
 
     /// Whether the connection can carry another request.
@@ -58,6 +69,19 @@ impl<'a> Http1Client<'a> {
     fn write(&mut self, bytes: &[u8]) -> Result<(), Outcome> {
         self.connection.count(Direction::Out, TransferMethod::UserSpace, bytes.len());
         self.stream.write(bytes).map_err(client_failed)
+    }
+
+    fn sent_by_kernel(&mut self, method: TransferMethod, count: usize) -> Result<usize, Outcome> {
+        self.connection.count(Direction::Out, method, count);
+        self.encoder.begin_part(count, &mut self.unsent).map(|_| count).map_err(wrong_length)
+    }
+}
+
+fn output_failed(failure: Failure) -> Outcome {
+    match failure {
+        // `sendfile` reports a file that cannot be read through the socket.
+        Failure::Socket(error @ (Errno::IO | Errno::INVAL)) => Outcome::because(Reason::FileFailed, error),
+        failure => client_failed(failure),
     }
 }
 
@@ -94,8 +118,17 @@ impl Client for Http1Client<'_> {
         }))
     }
 
-    fn poll_gone(&mut self, context: &mut Context<'_>, is_body_read: bool) -> Poll<Gone> {
-        if !is_body_read {
+    /// Nothing after an unread body can be read.
+    fn abandon_body(&mut self) {
+        self.keep_alive &= self.body.is_done();
+    }
+
+    fn end_connection(&mut self) {
+        self.keep_alive = false;
+    }
+
+    fn poll_gone(&mut self, context: &mut Context<'_>) -> Poll<Gone> {
+        if !self.body.is_done() {
             return Poll::Pending;
         }
         match ready!(self.stream.poll_peek(context)) {
@@ -106,13 +139,9 @@ impl Client for Http1Client<'_> {
         }
     }
 
-    fn poll_space(&mut self, context: &mut Context<'_>, is_bulk: bool, coming: u64) -> Poll<Result<usize, Outcome>> {
-        self.connection.offload_if_due(self.stream, Direction::Out, coming);
-        self.stream.poll_space(context, is_bulk).map_err(|failure| match failure {
-            // `sendfile` reports a file that cannot be read through the socket.
-            Failure::Socket(error @ (Errno::IO | Errno::INVAL)) => Outcome::because(Reason::FileFailed, error),
-            failure => client_failed(failure),
-        })
+    fn poll_space(&mut self, context: &mut Context<'_>, is_bulk: bool, remaining: u64) -> Poll<Result<usize, Outcome>> {
+        self.connection.offload_if_due(self.stream, Direction::Out, remaining);
+        self.stream.poll_space(context, is_bulk).map_err(output_failed)
     }
 
     fn send_interim(&mut self, response: &Response) -> Result<(), Outcome> {
@@ -120,20 +149,16 @@ impl Client for Http1Client<'_> {
         if self.version == Version::Http10 {
             return Ok(());
         }
-        response.write_head(self.version, &mut self.unsent);
+        http1::write_response(response, self.version, true, &mut self.unsent);
         self.flush()
     }
 
     fn begin(&mut self, response: &mut Response, has_body: bool) -> Result<(), Outcome> {
-        if matches!(response.framing, Framing::Chunked | Framing::UntilClose) {
-            response.framing = if self.version == Version::Http10 { Framing::UntilClose } else { Framing::Chunked };
-        }
-        let framing = if has_body { response.framing } else { Framing::None };
-        self.keep_alive &= response.keep_alive && framing != Framing::UntilClose && !self.connection.must_close();
-        response.keep_alive = self.keep_alive;
+        let framing = if has_body { Framing::of(response.length, self.version) } else { Framing::None };
+        self.keep_alive &= framing != Framing::UntilClose && !self.connection.must_close();
         self.encoder = BodyEncoder::new(framing);
         self.unsent = buffers::spare();
-        response.write_head(self.version, &mut self.unsent);
+        http1::write_response(response, self.version, self.keep_alive, &mut self.unsent);
         if has_body { Ok(()) } else { self.flush() }
     }
 
@@ -162,13 +187,29 @@ impl Client for Http1Client<'_> {
         written
     }
 
-    fn direct(&mut self) -> Option<&mut Stream> {
-        (self.encoder.is_transparent() && self.stream.takes_plaintext()).then_some(self.stream)
+    fn takes_files(&self) -> bool {
+        self.encoder.is_transparent() && self.stream.takes_plaintext() && self.stream.is_output_offloaded()
     }
 
-    fn sent_directly(&mut self, method: TransferMethod, count: usize) -> Result<(), Outcome> {
-        self.connection.count(Direction::Out, method, count);
-        self.encoder.begin_part(count, &mut self.unsent).map(drop).map_err(wrong_length)
+    fn poll_send_file(
+        &mut self,
+        context: &Context<'_>,
+        file: &File,
+        offset: u64,
+        count: usize,
+    ) -> Poll<Result<usize, Outcome>> {
+        self.flush()?;
+        let sent = ready!(self.stream.poll_send_file(context, file, offset, count)).map_err(output_failed)?;
+        Poll::Ready(self.sent_by_kernel(TransferMethod::Sendfile, sent))
+    }
+
+    fn send_from_socket(&mut self, source: &mut Stream, limit: usize) -> Result<usize, Outcome> {
+        if !self.encoder.is_transparent() || !self.stream.takes_plaintext() {
+            return Ok(0);
+        }
+        self.flush()?;
+        let moved = source.splice_to(self.stream, limit);
+        self.sent_by_kernel(TransferMethod::Splice, moved)
     }
 
     fn must_pause(&self, context: &Context<'_>) -> bool {
@@ -179,8 +220,7 @@ impl Client for Http1Client<'_> {
         self.stream.socket.since_peer_took_data().min(deadline::now().saturating_duration_since(self.last_read))
     }
 
-    fn bytes(&self) -> [u64; 2] {
-        [Direction::In, Direction::Out]
-            .map(|direction| self.connection.bytes(direction) - self.bytes_before[direction as usize])
+    fn bytes(&self) -> PerDirection<u64> {
+        PerDirection::from_fn(|direction| self.connection.bytes(direction) - self.bytes_before[direction])
     }
 }

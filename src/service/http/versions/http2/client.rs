@@ -12,10 +12,9 @@ use h2::{RecvStream, SendStream};
 use crate::http::{Fields, Response, http2};
 use crate::runtime::buffers::{MAX_BATCH, SMALL_BATCH};
 use crate::runtime::deadline;
+use crate::service::connection::PerDirection;
 use crate::service::http::client::{BodyPart, Client, Gone};
 use crate::telemetry::outcome::{Outcome, Reason};
-use crate::telemetry::shard::TransferMethod;
-use crate::transport::Stream;
 
 /// Cancelled streams leave their wakers behind. This is twice the streams that can be open, so waking all clears those.
 const MAX_WAITERS: usize = 256;
@@ -73,7 +72,7 @@ impl Drop for Chunk {
     }
 }
 
-pub struct Http2Client {
+pub struct Http2Client<'a> {
     body: RecvStream,
     /// The part of a DATA frame that the backend had no room for.
     unread: Bytes,
@@ -81,12 +80,19 @@ pub struct Http2Client {
     reply: Option<SendStream<Chunk>>,
     queue: Rc<SendQueue>,
     is_waiting: bool,
-    bytes: [u64; 2],
+    bytes: PerDirection<u64>,
+    /// Setting this has the connection send GOAWAY.
+    must_go_away: &'a Cell<bool>,
     last_progress: Instant,
 }
 
-impl Http2Client {
-    pub fn new(body: RecvStream, responder: SendResponse<Chunk>, queue: Rc<SendQueue>) -> Self {
+impl<'a> Http2Client<'a> {
+    pub fn new(
+        body: RecvStream,
+        responder: SendResponse<Chunk>,
+        queue: Rc<SendQueue>,
+        must_go_away: &'a Cell<bool>,
+    ) -> Self {
         Self {
             body,
             unread: Bytes::new(),
@@ -94,7 +100,8 @@ impl Http2Client {
             reply: None,
             queue,
             is_waiting: false,
-            bytes: [0; 2],
+            bytes: PerDirection::default(),
+            must_go_away,
             last_progress: deadline::now(),
         }
     }
@@ -133,7 +140,7 @@ fn unwritable() -> Outcome {
     Outcome::because(Reason::BackendResponse, "it has a field that HTTP/2 cannot carry")
 }
 
-impl Client for Http2Client {
+impl Client for Http2Client<'_> {
     fn poll_body(
         &mut self,
         context: &mut Context<'_>,
@@ -159,7 +166,7 @@ impl Client for Http2Client {
         }
         if count > 0 {
             self.body.flow_control().release_capacity(count).map_err(stream_failed)?;
-            self.bytes[0] += count as u64;
+            self.bytes.inbound += count as u64;
             self.last_progress = deadline::now();
         }
         match trailers {
@@ -174,7 +181,14 @@ impl Client for Http2Client {
         }
     }
 
-    fn poll_gone(&mut self, context: &mut Context<'_>, _: bool) -> Poll<Gone> {
+    /// The rest of the upload is discarded once the reply is whole.
+    fn abandon_body(&mut self) {}
+
+    fn end_connection(&mut self) {
+        self.must_go_away.set(true);
+    }
+
+    fn poll_gone(&mut self, context: &mut Context<'_>) -> Poll<Gone> {
         let reset = match &mut self.reply {
             Some(reply) => reply.poll_reset(context),
             None => self.responder.poll_reset(context),
@@ -184,11 +198,11 @@ impl Client for Http2Client {
         })
     }
 
-    fn poll_space(&mut self, context: &mut Context<'_>, is_bulk: bool, coming: u64) -> Poll<Result<usize, Outcome>> {
+    fn poll_space(&mut self, context: &mut Context<'_>, is_bulk: bool, remaining: u64) -> Poll<Result<usize, Outcome>> {
         if self.reply.is_none() {
             return Poll::Ready(Ok(SMALL_BATCH));
         }
-        if let Poll::Ready(Gone::Failed(outcome)) = self.poll_gone(context, true) {
+        if let Poll::Ready(Gone::Failed(outcome)) = self.poll_gone(context) {
             return Poll::Ready(Err(outcome));
         }
         if self.queue.room() < SMALL_BATCH {
@@ -202,7 +216,7 @@ impl Client for Http2Client {
         }
         self.is_waiting = false;
         let wanted = if is_bulk { self.queue.room() } else { SMALL_BATCH };
-        let wanted = if coming > 0 { coming.min(wanted as u64) as usize } else { wanted };
+        let wanted = if remaining > 0 { remaining.min(wanted as u64) as usize } else { wanted };
         let reply = self.reply();
         reply.reserve_capacity(wanted);
         while reply.capacity() == 0 {
@@ -225,7 +239,7 @@ impl Client for Http2Client {
 
     fn send(&mut self, content: &[u8], is_last: bool) -> Result<(), Outcome> {
         self.queue.bytes.update(|bytes| bytes + content.len());
-        self.bytes[1] += content.len() as u64;
+        self.bytes.outbound += content.len() as u64;
         self.last_progress = deadline::now();
         let chunk = Chunk { bytes: content.to_vec(), position: 0, queue: self.queue.clone() };
         self.reply().send_data(chunk, is_last).map_err(stream_failed)
@@ -246,19 +260,11 @@ impl Client for Http2Client {
         Ok(())
     }
 
-    fn direct(&mut self) -> Option<&mut Stream> {
-        None
-    }
-
-    fn sent_directly(&mut self, _: TransferMethod, _: usize) -> Result<(), Outcome> {
-        Ok(())
-    }
-
     fn since_progress(&self) -> Duration {
         deadline::now().saturating_duration_since(self.last_progress)
     }
 
-    fn bytes(&self) -> [u64; 2] {
+    fn bytes(&self) -> PerDirection<u64> {
         self.bytes
     }
 }

@@ -3,7 +3,7 @@
 mod client;
 mod io;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
@@ -22,8 +22,9 @@ use crate::runtime::deadline::{Deadline, Interrupt};
 use crate::service::close;
 use crate::service::connection::{Connection, client_failed};
 use crate::service::http::exchange::Exchange;
+use crate::service::http::handlers::Answered;
 use crate::service::http::session::Session;
-use crate::service::http::steps::{self, Answered};
+use crate::service::http::steps;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::transport::Stream;
 
@@ -38,7 +39,6 @@ const MAX_CANCELLED: u32 = 4 * MAX_STREAMS;
 const UPLOAD_LINGER: Duration = Duration::from_secs(1);
 
 pub async fn serve(connection: &Connection, client: &mut Stream, session: &Session) -> Result<(), Outcome> {
-    connection.stage.set(Stage::Http);
     let wire = RefCell::new(Wire::new(connection, client));
     let ending = exchange_frames(connection, session, &wire).await;
     let ending = match wire.into_inner().failure {
@@ -84,6 +84,7 @@ async fn exchange_frames(connection: &Connection, session: &Session, wire: &RefC
         };
 
     let queue = Rc::new(SendQueue::default());
+    let must_go_away = Cell::new(false);
     let mut streams = FuturesUnordered::new();
     let mut cancelled = 0;
     let mut is_going_away = false;
@@ -118,6 +119,9 @@ async fn exchange_frames(connection: &Connection, session: &Session, wire: &RefC
                     if reason == Reason::ClientReset { cancelled + 1 } else { u32::saturating_sub(cancelled, 1) };
                 connection.deadline.set(timeouts.idle);
             }
+            if must_go_away.get() && !std::mem::replace(&mut is_going_away, true) {
+                frames.graceful_shutdown();
+            }
             if cancelled > MAX_CANCELLED {
                 frames.abrupt_shutdown(h2::Reason::ENHANCE_YOUR_CALM);
                 let _ = frames.poll_closed(context);
@@ -126,9 +130,14 @@ async fn exchange_frames(connection: &Connection, session: &Session, wire: &RefC
             let before = streams.len();
             while let Poll::Ready(accepted) = frames.poll_accept(context) {
                 match accepted {
-                    Some(Ok((request, responder))) => {
-                        streams.push(serve_stream(connection, session, request, responder, queue.clone()))
-                    }
+                    Some(Ok((request, responder))) => streams.push(serve_stream(
+                        connection,
+                        session,
+                        request,
+                        responder,
+                        queue.clone(),
+                        &must_go_away,
+                    )),
                     Some(Err(error)) => return Poll::Ready(connection_failed(&error)),
                     None => return Poll::Ready(Ok(())),
                 }
@@ -166,6 +175,7 @@ async fn serve_stream(
     request: ::http::Request<RecvStream>,
     responder: SendResponse<Chunk>,
     queue: Rc<SendQueue>,
+    must_go_away: &Cell<bool>,
 ) -> Reason {
     let (head, body) = request.into_parts();
     let (request, refusal) = match http2::request(head, !body.is_end_stream()) {
@@ -174,19 +184,20 @@ async fn serve_stream(
     };
     let deadline = Deadline::after(connection.settings.timeouts.idle);
     let frontend = connection.shard.frontend(connection.settings.listener);
-    let mut exchange = Exchange::new(connection, session, &deadline, request, Http2Client::new(body, responder, queue));
+    let mut client = Http2Client::new(body, responder, queue, must_go_away);
+    let mut exchange = Exchange::new(connection, session, &deadline, request, &mut client);
     let outcome = match steps::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await {
         Ok(Answered::Whole(outcome)) => {
-            if !exchange.client.has_upload_ended() {
+            if !client.has_upload_ended() {
                 deadline.set(UPLOAD_LINGER);
-                let _ = deadline.race(exchange.client.discard_upload()).await;
+                let _ = deadline.race(client.discard_upload()).await;
             }
             outcome
         }
         // HTTP/2 requests offer no upgrade, and do not move.
         Ok(Answered::Upgraded(_) | Answered::Paused(_)) => Reason::Completed.into(),
         Err(outcome) => {
-            exchange.client.reset();
+            client.reset();
             outcome
         }
     };

@@ -1,0 +1,103 @@
+//! Gathers a request's body of unknown length, so that it can be sent with its length.
+//!
+//! Many applications take a request without `Content-Length` for one without a body, and answer it with a success.
+
+use std::future::poll_fn;
+use std::task::{Poll, ready};
+use std::time::Duration;
+
+use crate::admission::MemoryCharge;
+use crate::http::{BodyLength, Fields, Kind, Request, Response, StatusCode, forward};
+use crate::runtime::buffers::{self, SMALL_BATCH};
+use crate::runtime::deadline::{Deadline, Interrupt};
+use crate::runtime::ring;
+use crate::service::http::client::{BodyPart, Client};
+use crate::service::http::error::RequestError;
+use crate::telemetry::outcome::Reason;
+
+const MAX_GATHERED: usize = 1 << 20;
+/// One read can give a record more than was asked for.
+const MAX_READ: usize = 2 * SMALL_BATCH;
+
+/// The start of a request's body, or all of it, which has been read from the client already.
+pub struct GatheredBody<'a> {
+    pub content: Vec<u8>,
+    /// This is set once the body has ended.
+    pub trailers: Option<Fields>,
+    charge: MemoryCharge<'a>,
+}
+
+/// Why gathering has stopped.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Gathered {
+    Whole,
+    /// The body is over the limit, or the client has used up its share of the memory.
+    TooLarge,
+    Paused,
+}
+
+impl<'a> GatheredBody<'a> {
+    pub fn new(charge: MemoryCharge<'a>) -> Self {
+        Self { content: Vec::new(), trailers: None, charge }
+    }
+
+    /// Reads the body for as long as it keeps remaining, without a pause of `max_pause`.
+    pub async fn gather(
+        &mut self,
+        request: &mut Request,
+        client: &mut impl Client,
+        deadline: &Deadline,
+        max_pause: Duration,
+    ) -> Result<Gathered, RequestError> {
+        if request.expects_continue() {
+            client.send_interim(&Response::new(StatusCode::CONTINUE, BodyLength::None))?;
+            request.fields.retain(|field| field.kind != Kind::Expect);
+        }
+        while self.trailers.is_none() {
+            if !self.make_room() {
+                return Ok(Gathered::TooLarge);
+            }
+            deadline.set(max_pause);
+            let read = poll_fn(|context| {
+                buffers::with_plaintext(|buffer| {
+                    let (count, trailers) = match ready!(client.poll_body(context, buffer, SMALL_BATCH))? {
+                        BodyPart::More(count) => (count, None),
+                        BodyPart::Last(count, trailers) => (count, Some(trailers)),
+                    };
+                    self.content.extend_from_slice(&buffer[..count]);
+                    Poll::Ready(Ok::<_, RequestError>(trailers))
+                })
+            });
+            self.trailers = match deadline.race(read).await {
+                Ok(trailers) => trailers?,
+                Err(Interrupt::Stopped) => return Err(Reason::Shutdown.into()),
+                Err(_) => return Ok(Gathered::Paused),
+            };
+            if self.trailers.is_none() {
+                // Yield, so that a fast client cannot monopolise the shard.
+                ring::yield_turn().await;
+            }
+        }
+        Ok(Gathered::Whole)
+    }
+
+    fn make_room(&mut self) -> bool {
+        let length = self.content.len();
+        if length > MAX_GATHERED {
+            return false;
+        }
+        let capacity = (length + MAX_READ).next_power_of_two().min(MAX_GATHERED + MAX_READ);
+        let has_room = self.charge.raise_to(capacity);
+        // Most bodies come in one small piece, which needs no more than its own size.
+        if has_room && length > 0 {
+            self.content.reserve_exact(capacity - length);
+        }
+        has_room
+    }
+
+    /// Gives the request the length of a body that is whole. Only chunks can carry trailers, so this drops any.
+    pub fn declare_length(&self, request: &mut Request) {
+        let has_body = !self.content.is_empty() || forward::expects_body(&request.method);
+        request.length = if has_body { BodyLength::Known(self.content.len() as u64) } else { BodyLength::None };
+    }
+}
