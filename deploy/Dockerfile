@@ -9,7 +9,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends jq
 WORKDIR /src
 COPY . .
 RUN scripts/notices /notices
-RUN cargo build --profile dist --locked --bin ringbolt
+RUN cargo build --release --locked --bin ringbolt
 
 FROM docker.io/library/debian:bookworm-slim
 # The system's CAs verify the ACME directory, and backends that are reached over TLS.
@@ -20,7 +20,7 @@ RUN apt-get update \
 RUN install -d -o 65532 -g 65532 -m 700 /var/lib/ringbolt /run/ringbolt
 COPY LICENSE-APACHE LICENSE-MIT /usr/share/doc/ringbolt/
 COPY --from=build /notices/ /usr/share/doc/ringbolt/
-COPY --from=build /src/target/dist/ringbolt /usr/local/bin/ringbolt
+COPY --from=build /src/target/release/ringbolt /usr/local/bin/ringbolt
 # The user has no home. With this, --acme keeps its storage where a configuration file does.
 ENV XDG_STATE_HOME=/var/lib
 # The control socket needs a folder that stays writable under --read-only.
