@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::renewal::{self, Renewal, Standing, now};
+use super::renewal::{self, Renewal, Report, now};
 use super::settings::Settings;
 use super::storage::Storage;
 use crate::pki::certs::{Certificate, Wrap};
@@ -34,8 +34,8 @@ struct Shared {
     certificates: HashMap<PathBuf, Arc<Certificate>>,
     has_news: bool,
     threads: usize,
-    /// The attempts that have failed, and those that have succeeded.
-    attempts: [u64; 2],
+    successful_attempts: u64,
+    failed_attempts: u64,
 }
 
 #[derive(Default)]
@@ -112,7 +112,8 @@ impl Manager {
     }
 
     pub fn attempts(&self, succeeded: bool) -> u64 {
-        self.lock().attempts[usize::from(succeeded)]
+        let shared = self.lock();
+        if succeeded { shared.successful_attempts } else { shared.failed_attempts }
     }
 
     fn work(&self) {
@@ -148,27 +149,29 @@ impl Manager {
         }
     }
 
-    fn record(&self, settings: &Arc<Settings>, name: &str, standing: Option<Standing>) {
+    fn record(&self, settings: &Arc<Settings>, name: &str, report: Option<Report>) {
         let shared = &mut *self.lock();
         let Some(entry) = shared.names.get_mut(name) else { return };
         entry.is_busy = false;
         self.wake.notify_one();
-        let Some(standing) = standing else {
+        let Some(report) = report else {
             entry.failures += 1;
             entry.look_at = now() + (1 << entry.failures.min(8));
-            shared.attempts[0] += 1;
+            shared.failed_attempts += 1;
             return;
         };
-        entry.failures = standing.failures;
-        entry.renew_at = standing.renew_at;
+        entry.failures = report.failures;
+        entry.renew_at = report.renew_at;
         if shared.settings.as_ref().is_some_and(|in_force| Arc::ptr_eq(in_force, settings)) {
-            let pause = if standing.renew_at <= now() { LOOK_EVERY_WHILE_DUE } else { LOOK_EVERY };
-            entry.look_at = standing.due.min(now() + pause);
+            let pause = if report.renew_at <= now() { LOOK_EVERY_WHILE_DUE } else { LOOK_EVERY };
+            entry.look_at = report.due.min(now() + pause);
         }
-        if let Some(succeeded) = standing.attempt {
-            shared.attempts[usize::from(succeeded)] += 1;
+        match report.attempt {
+            Some(true) => shared.successful_attempts += 1,
+            Some(false) => shared.failed_attempts += 1,
+            None => {}
         }
-        if let Some(certificate) = standing.certificate {
+        if let Some(certificate) = report.certificate {
             let before = shared.certificates.insert(settings.storage.certificate(name), certificate.clone());
             shared.has_news |= before.is_none_or(|before| !Arc::ptr_eq(&before, &certificate));
         }

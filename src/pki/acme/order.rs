@@ -21,7 +21,7 @@ use crate::sys::clock::unix_seconds;
 use crate::sys::disk::Contents;
 
 /// An order that takes longer gives its thread to other names, and is taken up again later.
-const PATIENCE: Duration = Duration::from_secs(60);
+const ATTEMPT_TIME_LIMIT: Duration = Duration::from_secs(60);
 /// `instant-acme` tries three nonces for a request, which a CA behind a balancer can all refuse.
 const NONCE_ROUNDS: usize = 10;
 const BAD_NONCE: &str = "urn:ietf:params:acme:error:badNonce";
@@ -105,7 +105,7 @@ impl Attempt<'_> {
                 }
             }
             let asked = Duration::from_secs(self.client.retry_at().saturating_sub(unix_seconds(SystemTime::now())));
-            if started.elapsed() + pause.max(asked) > PATIENCE {
+            if started.elapsed() + pause.max(asked) > ATTEMPT_TIME_LIMIT {
                 bail!("the CA has not finished the order yet");
             }
             std::thread::sleep(pause.max(asked));

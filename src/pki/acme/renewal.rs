@@ -23,8 +23,8 @@ const ATTEMPTS_PER_ORDER: u32 = 12;
 /// While another process holds a name, the storage is looked at this often.
 const WHILE_LOCKED: u64 = 1;
 
-/// Where one name stands.
-pub struct Standing {
+/// What the work on one name tells the manager.
+pub struct Report {
     pub certificate: Option<Arc<Certificate>>,
     pub failures: u32,
     pub renew_at: u64,
@@ -56,14 +56,14 @@ pub fn stored(storage: &Storage, name: &str, wrap: Wrap) -> Result<Option<Arc<Ce
 
 impl Renewal<'_> {
     /// Fails only if the storage does.
-    pub fn run(mut self) -> Result<Standing> {
+    pub fn run(mut self) -> Result<Report> {
         let state = self.read()?;
-        let standing = self.standing(&state, None);
-        if now() < standing.due {
-            return Ok(standing);
+        let report = self.report(&state, None);
+        if now() < report.due {
+            return Ok(report);
         }
         let Some(_lock) = self.settings.storage.try_lock(self.name)? else {
-            return Ok(Standing { due: now() + WHILE_LOCKED, ..standing });
+            return Ok(Report { due: now() + WHILE_LOCKED, ..report });
         };
         let mut state = self.read()?;
         let client = Client::new(self.settings);
@@ -73,7 +73,7 @@ impl Renewal<'_> {
         let is_due = self.renew_at(&state).max(state.retry_at) <= now();
         let attempt = is_due.then(|| self.attempt(&client, &mut state)).transpose()?;
         storage::write_json(&self.settings.storage.state(self.name), &state)?;
-        Ok(self.standing(&state, attempt))
+        Ok(self.report(&state, attempt))
     }
 
     fn read(&mut self) -> Result<State> {
@@ -92,11 +92,11 @@ impl Renewal<'_> {
         Ok(state)
     }
 
-    fn standing(&self, state: &State, attempt: Option<bool>) -> Standing {
+    fn report(&self, state: &State, attempt: Option<bool>) -> Report {
         let renew_at = self.renew_at(state);
         let ask_at = if state.certificate.is_some() { state.ask_again_at } else { u64::MAX };
         let due = renew_at.max(state.retry_at).min(ask_at);
-        Standing { certificate: self.certificate.clone(), failures: state.failures, renew_at, due, attempt }
+        Report { certificate: self.certificate.clone(), failures: state.failures, renew_at, due, attempt }
     }
 
     fn renew_at(&self, state: &State) -> u64 {
