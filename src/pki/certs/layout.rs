@@ -17,12 +17,12 @@ const FEW_KEYS: usize = 4;
 /// A file that may hold a certificate.
 pub struct CertFile {
     pub path: PathBuf,
-    origin: Origin,
+    found_as: FoundAs,
 }
 
 /// How a certificate file was found, which decides where its other files are looked for.
-enum Origin {
-    Folder(Arc<Listing>),
+enum FoundAs {
+    FolderEntry(Arc<Listing>),
     /// Only its [`companions`] can be reached once privileges are dropped.
     File,
     Pipe,
@@ -50,8 +50,8 @@ impl SourceScan {
                 scan.is_folder = true;
                 scan.add_folder(path, true, disk);
             }
-            Ok(Kind::File) => scan.cert_files.push(CertFile { path: path.to_owned(), origin: Origin::File }),
-            Ok(Kind::Stream) => scan.cert_files.push(CertFile { path: path.to_owned(), origin: Origin::Pipe }),
+            Ok(Kind::File) => scan.cert_files.push(CertFile { path: path.to_owned(), found_as: FoundAs::File }),
+            Ok(Kind::Stream) => scan.cert_files.push(CertFile { path: path.to_owned(), found_as: FoundAs::Pipe }),
             Err(error) => scan.unreadable.push((path.to_owned(), error)),
         }
         scan
@@ -68,7 +68,8 @@ impl SourceScan {
             match disk.stamp(path).map(|stamp| stamp.kind) {
                 Ok(Kind::Folder) if descend => self.add_folder(path, false, disk),
                 Ok(Kind::File) if !ends_in(path, &OTHER_ENDINGS) => {
-                    self.cert_files.push(CertFile { path: path.clone(), origin: Origin::Folder(listing.clone()) });
+                    self.cert_files
+                        .push(CertFile { path: path.clone(), found_as: FoundAs::FolderEntry(listing.clone()) });
                 }
                 Err(error) if !ends_in(path, &OTHER_ENDINGS) => self.unreadable.push((path.clone(), error)),
                 _ => {}
@@ -119,7 +120,7 @@ impl Listing {
 
 impl CertFile {
     pub fn is_in_folder(&self) -> bool {
-        matches!(self.origin, Origin::Folder(_))
+        matches!(self.found_as, FoundAs::FolderEntry(_))
     }
 
     pub fn is_named_like_a_certificate(&self) -> bool {
@@ -144,7 +145,7 @@ impl CertFile {
     }
 
     pub fn other_keys(&self) -> &[PathBuf] {
-        if let Origin::Folder(listing) = &self.origin { &listing.few_keys } else { &[] }
+        if let FoundAs::FolderEntry(listing) = &self.found_as { &listing.few_keys } else { &[] }
     }
 
     pub fn issuers(&self, disk: &dyn Disk) -> Vec<PathBuf> {
@@ -184,10 +185,10 @@ impl CertFile {
     }
 
     fn existing(&self, paths: Vec<PathBuf>, disk: &dyn Disk) -> Vec<PathBuf> {
-        let exists = |path: &Path| match &self.origin {
-            Origin::Folder(listing) => listing.has(path),
-            Origin::File => disk.stamp(path).is_ok(),
-            Origin::Pipe => false,
+        let exists = |path: &Path| match &self.found_as {
+            FoundAs::FolderEntry(listing) => listing.has(path),
+            FoundAs::File => disk.stamp(path).is_ok(),
+            FoundAs::Pipe => false,
         };
         let mut found = Vec::new();
         for path in paths {
@@ -221,7 +222,7 @@ pub fn advice(folder: &Path, disk: &dyn Disk) -> Option<String> {
 
 /// Every file that may be read along with a certificate file that is named by itself.
 pub fn companions(path: &Path) -> Vec<PathBuf> {
-    let cert_file = CertFile { path: path.into(), origin: Origin::File };
+    let cert_file = CertFile { path: path.into(), found_as: FoundAs::File };
     [cert_file.key_names(), cert_file.with_ending("issuer"), cert_file.with_ending("ocsp")].concat()
 }
 
