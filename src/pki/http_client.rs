@@ -1,16 +1,18 @@
 //! A small HTTP client for requests to certificate authorities. It blocks, so it must not run on a shard.
 //!
-//! The server is not trusted: each request has a deadline and each response a size limit. The client ignores proxy
-//! variables in the environment, follows no redirects, and keeps no connection open between requests.
+//! The server is not trusted: each request has a deadline and each response a size limit. The client takes its proxy
+//! from the environment, follows no redirects, and keeps no connection open between requests.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ::http::{Request, Response};
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use rustls::pki_types::CertificateDer;
-use ureq::Agent;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::{Agent, Proxy};
+
+use super::env_proxy;
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
 
@@ -45,11 +47,19 @@ impl HttpClient {
 
     /// Returns the whole response, whatever its status. A redirect is returned like any other response.
     pub fn send(&self, request: Request<Vec<u8>>) -> anyhow::Result<Response<Vec<u8>>> {
-        let (head, body) = request.into_parts();
-        let response = if body.is_empty() && head.method.is_safe() {
-            self.agent.run(Request::from_parts(head, ()))
+        let Some(proxy) = env_proxy::for_uri(request.uri(), |name| std::env::var(name).ok())? else {
+            return self.send_through(None, request);
+        };
+        let context = format!("through the proxy {}:{}", proxy.host(), proxy.port());
+        self.send_through(Some(proxy), request).context(context)
+    }
+
+    fn send_through(&self, proxy: Option<Proxy>, request: Request<Vec<u8>>) -> anyhow::Result<Response<Vec<u8>>> {
+        let request = self.agent.configure_request(request).proxy(proxy).build();
+        let response = if request.body().is_empty() && request.method().is_safe() {
+            self.agent.run(request.map(drop))
         } else {
-            self.agent.run(Request::from_parts(head, body))
+            self.agent.run(request)
         };
         let (head, body) = response.map_err(|error| self.explain(error))?.into_parts();
         let body = body.into_with_config().limit(self.max_body_bytes as u64).read_to_vec();
@@ -87,7 +97,7 @@ mod tests {
     }
 
     fn get(client: &HttpClient, scheme: &str, listener: &TcpListener) -> anyhow::Result<Response<Vec<u8>>> {
-        client.send(Request::get(format!("{scheme}://{}/", listener.local_addr()?)).body(Vec::new())?)
+        client.send_through(None, Request::get(format!("{scheme}://{}/", listener.local_addr()?)).body(Vec::new())?)
     }
 
     /// Fetches `response` from a local server, with a limit of four bytes for the body.
@@ -113,6 +123,23 @@ mod tests {
             let response = format!("HTTP/1.1 {status} X\r\nLocation: /other\r\nContent-Length: 0\r\n\r\n");
             assert_eq!(fetch(&response).unwrap().status().as_u16(), status);
         }
+    }
+
+    #[test]
+    fn plain_http_is_forwarded_by_the_proxy() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let proxy = Proxy::new(&listener.local_addr().unwrap().to_string()).unwrap();
+        let url = format!("http://{}/ocsp", listener.local_addr().unwrap());
+        let request = Request::get(&url).body(Vec::new()).unwrap();
+        thread::scope(|scope| {
+            let response = scope.spawn(|| HttpClient::new(TIMEOUT, 4, &[]).send_through(Some(proxy), request));
+            let mut socket = listener.accept().unwrap().0;
+            let lines = BufReader::new(&socket).lines().map_while(Result::ok);
+            let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            socket.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
+            assert_eq!(head[0], format!("GET {url} HTTP/1.1"));
+            assert_eq!(response.join().unwrap().unwrap().status(), 204);
+        });
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub mod acme;
 pub mod certs;
+mod env_proxy;
 pub mod http_client;
 pub mod key_kind;
 pub mod ocsp;
