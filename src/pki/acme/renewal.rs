@@ -2,32 +2,32 @@
 //! node comes to the same decision. Times are in Unix seconds.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use aws_lc_rs::digest::{SHA256, digest};
 use instant_acme::CertificateIdentifier;
 
 use super::client::{Client, Window};
-use super::order::{Attempt, State};
+use super::issued::{self, Validity, Verdict};
+use super::order::Attempt;
 use super::settings::Settings;
+use super::state::{CLOCK_TOLERANCE, HOUR, MAX_ASK_INTERVAL, MINUTE, State, now};
 use super::storage::{self, Storage};
 use crate::pki::certs::{Certificate, Wrap, load_bundle};
 use crate::pki::x509::{CertInfo, date};
-use crate::sys::clock::unix_seconds;
 
-const MINUTE: u64 = 60;
-const HOUR: u64 = 3600;
-/// An order is given up after this many, since the CA may have lost it without saying so.
-const ATTEMPTS_PER_ORDER: u32 = 12;
 /// While another process holds a name, the storage is looked at this often.
 const WHILE_LOCKED: u64 = 1;
 
 /// What the work on one name tells the manager.
 pub struct Report {
+    /// The certificate in the storage.
     pub certificate: Option<Arc<Certificate>>,
     pub failures: u32,
     pub renew_at: u64,
+    /// No attempt is made before this.
+    pub retry_at: u64,
     /// When there is next something to do.
     pub due: u64,
     /// Whether an attempt that was made just now has succeeded.
@@ -39,155 +39,201 @@ pub struct Renewal<'a> {
     pub settings: &'a Settings,
     pub name: &'a str,
     pub wrap: Wrap,
-    /// The certificate in use. It stays if the storage loses or damages its file.
-    pub certificate: Option<Arc<Certificate>>,
+    /// The certificate that is served, which may be another CA's or one that the storage has lost.
+    pub in_use: Option<Arc<Certificate>>,
+    /// The end of the wait after this process's own last failure. It stands in for a stored wait that is discarded,
+    /// so that nodes whose clocks differ do not keep ending each other's waits.
+    pub own_retry_at: u64,
 }
 
-pub fn now() -> u64 {
-    unix_seconds(SystemTime::now())
+/// What the storage holds for one name.
+struct Stored {
+    certificate: Option<Arc<Certificate>>,
+    state: State,
+    /// Whether the state's wait was discarded, because a clock ahead of ours wrote it.
+    was_ahead: bool,
 }
 
 /// Returns `None` for a file that is missing or damaged, since a new order mends both.
 pub fn stored(storage: &Storage, name: &str, wrap: Wrap) -> Result<Option<Arc<Certificate>>> {
     let path = storage.certificate(name);
     let certificate = storage::read(&path)?.and_then(|bytes| load_bundle(path, &bytes, wrap).ok());
-    Ok(certificate.filter(|certificate| certificate.names.iter().any(|own| own == name)))
+    Ok(certificate.filter(|certificate| has_name(certificate, name)))
 }
 
-impl Renewal<'_> {
-    /// Fails only if the storage does.
-    pub fn run(mut self) -> Result<Report> {
-        let state = self.read()?;
-        let report = self.report(&state, None);
-        if now() < report.due {
-            return Ok(report);
-        }
-        let Some(_lock) = self.settings.storage.try_lock(self.name)? else {
-            return Ok(Report { due: now() + WHILE_LOCKED, ..report });
-        };
-        let mut state = self.read()?;
-        let client = Client::new(self.settings);
-        if state.ask_again_at <= now() {
-            self.ask_for_window(&client, &mut state);
-        }
-        let is_due = self.renew_at(&state).max(state.retry_at) <= now();
-        let attempt = is_due.then(|| self.attempt(&client, &mut state)).transpose()?;
-        storage::write_json(&self.settings.storage.state(self.name), &state)?;
-        Ok(self.report(&state, attempt))
+fn has_name(certificate: &Certificate, name: &str) -> bool {
+    certificate.names.iter().any(|own| own == name)
+}
+
+impl Stored {
+    fn report(&self, attempt: Option<bool>) -> Report {
+        let State { failures, retry_at, .. } = self.state;
+        let renew_at = self.renew_at();
+        let due = renew_at.max(retry_at).min(self.ask_at());
+        // Failures no longer matter once nothing is due, as after a wrong clock has been set right.
+        let failures = if renew_at <= now() { failures } else { 0 };
+        Report { certificate: self.certificate.clone(), failures, renew_at, retry_at, due, attempt }
     }
 
-    fn read(&mut self) -> Result<State> {
-        let storage = &self.settings.storage;
-        if let Some(found) = stored(storage, self.name, self.wrap)?
-            && self.certificate.as_ref().is_none_or(|own| own.chain() != found.chain())
-        {
-            self.certificate = Some(found);
-        }
-        let bytes = storage::read(&storage.state(self.name))?;
-        let mut state: State = bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-        let id = self.identifier().map(|id| id.to_string());
-        if state.certificate != id {
-            state = State { certificate: id, retry_at: state.retry_at, ..State::default() };
-        }
-        Ok(state)
-    }
-
-    fn report(&self, state: &State, attempt: Option<bool>) -> Report {
-        let renew_at = self.renew_at(state);
-        let ask_at = if state.certificate.is_some() { state.ask_again_at } else { u64::MAX };
-        let due = renew_at.max(state.retry_at).min(ask_at);
-        Report { certificate: self.certificate.clone(), failures: state.failures, renew_at, due, attempt }
-    }
-
-    fn renew_at(&self, state: &State) -> u64 {
+    fn renew_at(&self) -> u64 {
         let Some(certificate) = &self.certificate else { return 0 };
-        let start = unix_seconds(certificate.not_before);
-        let life = unix_seconds(certificate.not_after).saturating_sub(start);
-        let usual = Window { start: start + life * 19 / 30, end: start + life * 2 / 3 };
+        let validity = Validity::of(certificate);
+        let moment = self.state.suggested_renewal.unwrap_or_else(|| moment_in(&validity.usual_window(), certificate));
         // Whatever the CA suggests, some time must be left for attempts that fail.
-        state.suggested_renewal.unwrap_or_else(|| moment_in(&usual, certificate)).min(start + life * 9 / 10)
+        moment.min(validity.start + validity.life() * 9 / 10)
+    }
+
+    /// Renewal information must not be asked for once the certificate has expired (RFC 9773, section 4.3).
+    fn ask_at(&self) -> u64 {
+        let is_current = self.certificate.as_ref().is_some_and(|certificate| now() < Validity::of(certificate).end);
+        if is_current { self.state.ask_again_at } else { u64::MAX }
     }
 
     fn identifier(&self) -> Option<CertificateIdentifier<'static>> {
         let info = CertInfo::parse(&self.certificate.as_ref()?.chain()[0])?;
         Some(CertificateIdentifier::new(info.issuer_key_id.unwrap_or_default().into(), info.serial.into()))
     }
+}
 
-    fn ask_for_window(&self, client: &Client, state: &mut State) {
-        let Some((certificate, id)) = self.certificate.as_ref().zip(self.identifier()) else { return };
-        state.ask_again_at = match client.renewal_window(&self.settings.config.directory.0, &id) {
-            Ok(window) => {
-                state.suggested_renewal = window.map(|window| moment_in(&window, certificate));
-                let asked = Some(client.retry_at()).filter(|&time| time > 0);
-                asked.unwrap_or(now() + 6 * HOUR).clamp(now() + MINUTE, now() + 24 * HOUR)
+impl Renewal<'_> {
+    /// Fails only if the storage does.
+    pub fn run(self) -> Result<Report> {
+        let storage = &self.settings.storage;
+        let report = self.read()?.report(None);
+        if now() < report.due {
+            return Ok(report);
+        }
+        let Some(_lock) = storage.try_lock(self.name)? else {
+            return Ok(Report { due: now() + WHILE_LOCKED, ..report });
+        };
+        let mut stored = self.read()?;
+        if stored.was_ahead {
+            let path = storage.state(self.name);
+            log::warn!("ACME: {} was written by a clock that was ahead, so its wait is ignored", path.display());
+        }
+        if stored.ask_at() <= now() {
+            self.ask_for_window(&mut stored);
+        }
+        if now() < stored.renew_at() {
+            (stored.state.failures, stored.state.refusals, stored.state.last_error) = (0, 0, None);
+        }
+        let is_due = stored.renew_at().max(stored.state.retry_at) <= now();
+        let attempt = is_due.then(|| self.attempt(&mut stored)).transpose()?;
+        stored.state.save(storage, self.name)?;
+        Ok(stored.report(attempt))
+    }
+
+    fn read(&self) -> Result<Stored> {
+        let storage = &self.settings.storage;
+        // The manager tells a new certificate by its address in memory.
+        let certificate = stored(storage, self.name, self.wrap)?.map(|found| {
+            let is_same = |own: &Arc<Certificate>| own.chain() == found.chain() && own.origin == found.origin;
+            self.in_use.clone().filter(is_same).unwrap_or(found)
+        });
+        let mut state = State::load(storage, self.name)?;
+        let was_ahead = state.bound_times(now());
+        if was_ahead {
+            state.retry_at = self.own_retry_at;
+        }
+        let mut stored = Stored { certificate, state, was_ahead };
+        stored.state.follow_certificate(stored.identifier().map(|id| id.to_string()));
+        Ok(stored)
+    }
+
+    fn ask_for_window(&self, stored: &mut Stored) {
+        let Some((id, certificate)) = stored.identifier().zip(stored.certificate.as_ref()) else { return };
+        let client = Client::new(self.settings);
+        let result = client.renewal_info(&self.settings.config.directory.0, &id);
+        let asked = client.last_reply().retry_at;
+        let ask_again_at = match result {
+            Ok(suggestion) => {
+                let moment = suggestion.as_ref().map(|suggestion| moment_in(&suggestion.window, certificate));
+                let explanation = suggestion.and_then(|suggestion| suggestion.explanation);
+                if let Some(url) = explanation.filter(|_| moment != stored.state.suggested_renewal) {
+                    log::info!("ACME: the CA explains the renewal time of {} at {}", self.name, printable(&url));
+                }
+                stored.state.suggested_renewal = moment;
+                if asked > 0 { asked } else { now() + 6 * HOUR }
             }
             Err(error) => {
                 log::info!("ACME: no renewal information for {}: {}", self.name, printable(&error));
-                client.retry_at().max(now() + HOUR)
+                asked.max(now() + HOUR)
             }
         };
+        stored.state.ask_again_at = ask_again_at.min(now() + MAX_ASK_INTERVAL).max(now() + MINUTE);
     }
 
     /// Says whether it has stored a new certificate.
-    fn attempt(&mut self, client: &Client, state: &mut State) -> Result<bool> {
+    fn attempt(&self, stored: &mut Stored) -> Result<bool> {
         let name = self.name;
         let storage = &self.settings.storage;
+        let replaces = stored.identifier();
+        let state = &mut stored.state;
         // This is stored first, so that a process which keeps dying in an attempt still pauses between them.
-        state.retry_at = now() + pause_after_failure(state.failures + 1);
-        storage::write_json(&storage.state(name), state)?;
+        state.retry_at = now() + pause_after_failure(state.failures.saturating_add(1));
+        state.save(storage, name)?;
         let refusals = state.refusals;
-        // A CA refuses to replace a certificate twice, so only the first attempt names it.
-        let replaces = self.identifier().filter(|_| state.suggested_renewal.is_some() && state.failures == 0);
+        let client = &Client::new(self.settings);
         let bundle = Attempt { settings: self.settings, client, name, replaces, state }.run();
-        let result = bundle.and_then(|bundle| {
-            let certificate = self.check(&bundle).inspect_err(|_| {
-                state.order = None;
-                state.refusals += 1;
-            })?;
-            storage::write(&storage.certificate(name), &bundle)?;
-            Ok(certificate)
-        });
+        let result = bundle.and_then(|bundle| self.store(&bundle, client.last_reply().date, state));
         match &result {
             Ok(certificate) => {
                 log::info!("ACME: got a certificate for {name}, valid until {}", date(certificate.not_after));
-                self.certificate = Some(certificate.clone());
-                // A wrong clock or window must not make each new certificate due at once.
-                let left = unix_seconds(certificate.not_after).saturating_sub(now());
-                let retry_at = now() + (left / 10).clamp(1, 6 * HOUR);
-                *state =
-                    State { certificate: self.identifier().map(|id| id.to_string()), retry_at, ..State::default() };
+                stored.certificate = Some(certificate.clone());
+                let certificate = stored.identifier().map(|id| id.to_string());
+                stored.state = State { certificate, retry_at: stored.state.retry_at, ..State::default() };
             }
             Err(error) => {
-                state.failures += 1;
-                if state.failures.is_multiple_of(ATTEMPTS_PER_ORDER) {
-                    state.order = None;
-                }
+                state.count_failure();
                 let pause = if state.refusals > refusals {
+                    state.retry_at = 0;
                     pause_after_refusal(state.refusals, self.settings.challenges.len() as u32)
                 } else {
                     pause_after_failure(state.failures)
                 };
-                state.retry_at = client.retry_at().max(now() + pause);
+                state.retry_at = state.retry_at.max(client.last_reply().retry_at).max(now() + pause);
                 let error = state.last_error.insert(printable(error));
                 let next = date(UNIX_EPOCH + Duration::from_secs(state.retry_at));
                 log::warn!("ACME: cannot get a certificate for {name}: {error}; the next attempt is at {next}");
             }
         }
-        if state.order.is_none() {
+        if stored.state.order.is_none() {
             let _ = std::fs::remove_file(storage.challenge(name));
             let _ = std::fs::remove_file(storage.pending_key(name));
         }
         Ok(result.is_ok())
     }
 
-    /// What the CA has sent must not replace a good certificate unless it can be served.
-    fn check(&self, bundle: &[u8]) -> Result<Arc<Certificate>> {
-        let certificate = load_bundle(self.settings.storage.certificate(self.name), bundle, self.wrap)?;
-        ensure!(certificate.names.iter().any(|own| own == self.name), "the CA's certificate is for other names");
-        let is_current =
-            now() < unix_seconds(certificate.not_after) && unix_seconds(certificate.not_before) < now() + MINUTE;
-        ensure!(is_current, "the CA's certificate is not valid now: check the clock");
-        Ok(certificate)
+    /// Stores what the CA has sent if that can be served, and sets the wait that follows from it.
+    fn store(&self, bundle: &[u8], ca_time: Option<u64>, state: &mut State) -> Result<Arc<Certificate>> {
+        let path = self.settings.storage.certificate(self.name);
+        let certificate = load_bundle(path.clone(), bundle, self.wrap).inspect_err(|_| state.refuse_order())?;
+        if !has_name(&certificate, self.name) {
+            state.refuse_order();
+            bail!("the CA's certificate is for other names");
+        }
+        if let Some(ca_time) = ca_time.filter(|ca_time| ca_time.abs_diff(now()) > CLOCK_TOLERANCE) {
+            let shown = date(UNIX_EPOCH + Duration::from_secs(ca_time));
+            log::warn!("ACME: the CA's clock shows {shown}: check this machine's clock");
+        }
+        match issued::judge(Validity::of(&certificate), self.in_use.as_deref().map(Validity::of), now(), ca_time) {
+            Verdict::Serve { pause } => {
+                storage::write(&path, bundle)?;
+                state.retry_at = now() + pause;
+                Ok(certificate)
+            }
+            Verdict::NotYetValid { wait } => {
+                state.retry_at = now() + wait;
+                bail!("the CA's certificate is not valid until {}: check the clock", date(certificate.not_before))
+            }
+            Verdict::SeemsExpired => {
+                bail!("the CA's certificate expired at {}: check the clock", date(certificate.not_after))
+            }
+            Verdict::Expired => {
+                state.refuse_order();
+                bail!("the CA has sent a certificate that expired at {}", date(certificate.not_after))
+            }
+        }
     }
 }
 
@@ -209,8 +255,8 @@ fn pause_after_refusal(refusals: u32, challenges: u32) -> u64 {
 }
 
 /// The text may be the CA's.
-fn printable(error: &anyhow::Error) -> String {
-    format!("{error:#}").chars().take(1000).map(|c| if c.is_control() { ' ' } else { c }).collect()
+fn printable(text: &impl std::fmt::Display) -> String {
+    format!("{text:#}").chars().take(1000).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
 #[cfg(test)]

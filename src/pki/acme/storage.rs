@@ -45,6 +45,12 @@ impl Storage {
         create().with_context(|| format!("cannot create {} ({FIX})", root.display()))
     }
 
+    /// Returns the folders of the other CAs that have used this storage.
+    pub fn others(&self) -> Vec<Self> {
+        let entries = self.0.parent().and_then(|layout| fs::read_dir(layout).ok()).into_iter().flatten().flatten();
+        entries.map(|entry| Self(entry.path())).filter(|other| other != self).collect()
+    }
+
     pub fn account(&self) -> PathBuf {
         self.0.join("account.json")
     }
