@@ -1,6 +1,11 @@
 //! Certificates are ordered from a real ACME server on loopback, which really validates them.
+//! `faults` has a mock in its place.
 
+mod dns;
+mod faults;
+mod mock;
 mod pebble;
+mod proxy;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -8,7 +13,7 @@ use std::fs;
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::process::Command;
 
 use pebble::{EXTERNAL_KEY, Pebble};
 use rustls::pki_types::CertificateDer;
@@ -16,15 +21,39 @@ use support::{EchoBackend, Folder, Offer, Ringbolt};
 
 const OK: &str = "ringbolt_acme_attempts_total ok";
 
+/// A proxy in the developer's environment must not get between a server and its CA.
+fn without_proxy(mut command: Command) -> Command {
+    for name in ["https_proxy", "no_proxy"] {
+        command.env_remove(name).env_remove(name.to_uppercase());
+    }
+    command
+}
+
+fn start_with(environment: &[(&str, &str)], top: &str, listener: &str) -> Ringbolt {
+    let folder = Folder::new();
+    folder.configure(top, listener);
+    let mut command = without_proxy(folder.command("serve --config ringbolt.toml"));
+    command.envs(environment.iter().copied());
+    folder.launch(command)
+}
+
+fn start(top: &str, listener: &str) -> Ringbolt {
+    start_with(&[], top, listener)
+}
+
 /// Starts a server for `a.test`, on the port that the CA validates if `is_reachable`.
 fn serve(pebble: &Pebble, is_reachable: bool, top: &str, more: &str) -> Ringbolt {
     let port = if is_reachable { pebble.tls_port } else { 0 };
     let listener = format!("address = '127.0.0.1:{port}'\nacme = ['a.test']\nroot = '.'\n{more}");
-    Ringbolt::start(&format!("{}{top}", pebble.table()), &listener)
+    start(&format!("{}{top}", pebble.table()), &listener)
+}
+
+fn served(server: &Ringbolt, name: &str) -> CertificateDer<'static> {
+    Offer::new().name(name).connect(server.address()).unwrap().certificate()
 }
 
 fn issued(server: &Ringbolt, name: &str) -> Option<CertificateDer<'static>> {
-    let certificate = Offer::new().name(name).connect(server.address()).unwrap().certificate();
+    let certificate = served(server, name);
     certificate.windows(6).any(|bytes| bytes == b"Pebble").then_some(certificate)
 }
 
@@ -34,15 +63,15 @@ fn wait_for_certificate(server: &Ringbolt, name: &str) -> CertificateDer<'static
     issued(server, name).unwrap()
 }
 
-fn stored(pebble: &Pebble, file: &str) -> PathBuf {
-    fs::read_dir(pebble.folder.path("storage/v1")).unwrap().next().unwrap().unwrap().path().join(file)
+fn stored(folder: &Folder, file: &str) -> PathBuf {
+    fs::read_dir(folder.path("storage/v1")).unwrap().next().unwrap().unwrap().path().join(file)
 }
 
 #[test]
 #[ignore = "needs pebble"]
 fn one_command_orders_once_through_reloads_upgrades_and_restarts() {
     let pebble = Pebble::started();
-    let start = || {
+    let launch = || {
         let folder = Folder::new();
         let command = folder.command(&format!(
             "serve --listen 127.0.0.1:{} --acme a.test --accept-terms --mode http --backend 127.0.0.1:9 --shards 1 \
@@ -52,18 +81,18 @@ fn one_command_orders_once_through_reloads_upgrades_and_restarts() {
             pebble.folder.path("api.crt").display(),
             pebble.folder.path("storage").display(),
         ));
-        folder.launch(command)
+        folder.launch(without_proxy(command))
     };
-    let server = start();
+    let server = launch();
     let first = wait_for_certificate(&server, "a.test");
     assert!(server.reload() && server.upgrade());
     assert_eq!(issued(&server, "a.test"), Some(first.clone()));
     drop(server);
     assert!(support::eventually(|| std::net::TcpListener::bind(("127.0.0.1", pebble.tls_port)).is_ok()));
-    assert_eq!(issued(&start(), "a.test"), Some(first));
+    assert_eq!(issued(&launch(), "a.test"), Some(first));
     assert_eq!(pebble.orders(), 1);
     for file in ["account.json", "certificates/a.test.pem"] {
-        assert_eq!(fs::metadata(stored(&pebble, file)).unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(fs::metadata(stored(&pebble.folder, file)).unwrap().permissions().mode() & 0o777, 0o600);
     }
 }
 
@@ -99,7 +128,7 @@ fn a_renewal_under_load_drops_nothing_and_a_dead_ca_keeps_the_certificate() {
     let backend = EchoBackend::new();
     let listener =
         format!("address = '127.0.0.1:{}'\nacme = ['a.test']\nbackends = ['{}']", pebble.tls_port, backend.address);
-    let server = Ringbolt::start(&pebble.table(), &listener);
+    let server = start(&pebble.table(), &listener);
     let first = wait_for_certificate(&server, "a.test");
     let mut open = Offer::new().name("a.test").connect(server.address()).unwrap();
     server.wait_until("it has renewed", || {
@@ -136,7 +165,7 @@ fn nodes_order_once_and_answer_for_each_other() {
     assert_eq!(pebble.orders(), 1);
 
     // Either node may have ordered, so each is also given a challenge that only the storage knows.
-    fs::write(stored(&pebble, "challenges/a.test"), "token.thumbprint").unwrap();
+    fs::write(stored(&pebble.folder, "challenges/a.test"), "token.thumbprint").unwrap();
     for node in &nodes {
         let client = Offer::new().name("a.test").alpn(&["acme-tls/1"]).connect(node.address()).unwrap();
         let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, b"token.thumbprint");
@@ -166,38 +195,15 @@ fn an_external_account_is_bound() {
 }
 
 #[test]
-#[ignore = "needs pebble"]
-fn renewal_information_the_profile_and_retry_after_are_followed() {
-    let mut pebble = Pebble::new();
-    pebble.lifetime = 60;
-    pebble.start();
-    let front = pebble.add_front();
-    let server = serve(&pebble, true, "", "");
-    let first = wait_for_certificate(&server, "a.test");
-    drop(server);
-    let server = serve(&pebble, false, "profile = 'shortlived'", "");
-    server.wait_for_metric("ringbolt_acme_failures", 1);
-    let front = front.lock().unwrap();
-    let [order] = &front.orders[..] else { panic!("{:?}", front.orders) };
-    assert_eq!(order["profile"], "shortlived");
-    assert_eq!(order["replaces"], front.asked_about[0]);
-    let state: serde_json::Value =
-        serde_json::from_slice(&fs::read(stored(&pebble, "orders/a.test.json")).unwrap()).unwrap();
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
-    assert!(state["retry_at"].as_u64().unwrap() > now + 3000, "{state}");
-    assert_eq!(issued(&server, "a.test"), Some(first));
-}
-
-#[test]
 #[ignore = "needs pebble and root"]
 fn as_root_the_storage_belongs_to_the_serving_user_and_is_not_served() {
     let pebble = Pebble::started();
     let listener =
         format!("address = '127.0.0.1:{}'\nacme = ['a.test']\nroot = {:?}", pebble.tls_port, pebble.folder.path(""));
-    let server = Ringbolt::start(&format!("user = 'nobody'\n{}", pebble.table()), &listener);
+    let server = start(&format!("user = 'nobody'\n{}", pebble.table()), &listener);
     let first = wait_for_certificate(&server, "a.test");
-    assert_ne!(fs::metadata(stored(&pebble, "certificates/a.test.pem")).unwrap().uid(), 0);
-    let file = stored(&pebble, "certificates/a.test.pem");
+    assert_ne!(fs::metadata(stored(&pebble.folder, "certificates/a.test.pem")).unwrap().uid(), 0);
+    let file = stored(&pebble.folder, "certificates/a.test.pem");
     for (path, status) in [(file.strip_prefix(pebble.folder.path("")).unwrap(), "404"), ("api.crt".as_ref(), "200")] {
         let mut client = server.connect();
         write!(client, "GET /{} HTTP/1.0\r\n\r\n", path.display()).unwrap();
