@@ -110,19 +110,20 @@ fn a_version_1_certificate_is_verified_like_any_other() {
         authority middle ca; authority stranger; issue leaf ca c
         issue narrow ca '' basicConstraints=critical,CA:TRUE 'nameConstraints=permitted;DNS:a.test'
         plain old ca; plain deep middle; plain foreign stranger; plain gone ca; revoke gone ca; plain stale ca -1
-        plain below_leaf leaf; plain below_old old; plain limited narrow");
+        plain below_leaf leaf; plain below_old old; plain in.a.test narrow; plain out.b.test narrow");
     let server = folder.serve("log.access = 'access'", &[&format!("{GUARDED}\nclient_crl = 'ca.crl'")]);
     for version in VERSIONS {
-        for good in ["old.pem", "deep.pem -cert_chain middle.crt"] {
+        for good in ["old.pem", "deep.pem -cert_chain middle.crt", "in.a.test.pem -cert_chain narrow.crt"] {
             server.fetch(&format!("{version} -cert {good}")).expect("site");
         }
-        let chained = ["below_leaf.pem -cert_chain leaf.crt", "below_old.pem -cert_chain old.crt"];
+        let chained = [
+            "below_leaf.pem -cert_chain leaf.crt",
+            "below_old.pem -cert_chain old.crt",
+            "out.b.test.pem -cert_chain narrow.crt",
+        ];
         for bad in ["deep.pem", "foreign.pem", "gone.pem", "stale.pem"].into_iter().chain(chained) {
             server.fetch(&format!("{version} -cert {bad}")).expect_refusal();
         }
-    }
-    if folder.sh("openssl x509 -in limited.crt -text").contains("Version: 1") {
-        server.fetch("-cert limited.pem -cert_chain narrow.crt").expect_refusal();
     }
     server.wait_until("the access log names the client", || folder.sh("cat access").contains(" client_name=deep "));
 }

@@ -1,6 +1,9 @@
 //! Parses certificates, and checks the signatures of certificates, CRLs and OCSP responses. It does no I/O, and its
 //! input may come from a peer.
 
+mod general_name;
+mod limits;
+
 use std::net::IpAddr;
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -11,22 +14,20 @@ use rustls::crypto::WebPkiSupportedAlgorithms;
 use rustls::pki_types::{CertificateDer, alg_id};
 use x509_cert::der::asn1::AnyRef;
 use x509_cert::der::{Decode, Reader, SliceReader};
-use x509_parser::asn1_rs::{Oid, Tag};
+use x509_parser::asn1_rs::Oid;
 use x509_parser::objects::{oid_registry, oid2sn};
-use x509_parser::oid_registry::{OID_PKCS1_RSASSAPSS, OID_PKIX_ACCESS_DESCRIPTOR_OCSP, OID_X509_EXT_NAME_CONSTRAINTS};
-use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, ParsedExtension, X509Certificate, X509Name, X509Version};
+use x509_parser::oid_registry::{OID_PKCS1_RSASSAPSS, OID_PKIX_ACCESS_DESCRIPTOR_OCSP};
+use x509_parser::prelude::{
+    ASN1Time, FromDer, GeneralName as AltName, ParsedExtension, X509Certificate, X509Name, X509Version,
+};
 
+pub use self::general_name::GeneralName;
+use self::general_name::attribute_text;
+pub use self::limits::{Limits, NameConstraints, Purpose};
 use crate::pki::key_kind::KeyKind;
 
 pub static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> =
     LazyLock::new(|| rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms);
-
-/// What a peer's certificate must allow, if it lists purposes.
-#[derive(Clone, Copy)]
-pub enum Purpose {
-    Client,
-    Server,
-}
 
 /// The fields of a certificate of any version. Nothing here says that it is to be trusted.
 #[derive(Clone, Debug)]
@@ -35,13 +36,15 @@ pub struct CertInfo {
     pub subject: Name,
     pub issuer: Name,
     pub serial: Vec<u8>,
-    pub common_name: Option<String>,
+    pub common_names: Vec<String>,
+    /// Whether it has an alternative name of any form.
+    pub has_alt_names: bool,
     pub dns_names: Vec<String>,
     pub addresses: Vec<IpAddr>,
     pub uris: Vec<String>,
     /// It is of version 1, and so has no extensions.
     pub is_version_1: bool,
-    pub has_name_constraints: bool,
+    pub limits: Limits,
     pub not_before: SystemTime,
     pub not_after: SystemTime,
     pub public_key: PublicKey,
@@ -61,12 +64,13 @@ impl CertInfo {
             subject: Name::new(parsed.subject()),
             issuer: Name::new(parsed.issuer()),
             serial: parsed.raw_serial().to_vec(),
-            common_name: common_name(parsed.subject()),
+            common_names: parsed.subject().iter_common_name().map(attribute_text).collect(),
+            has_alt_names: false,
             dns_names: Vec::new(),
             addresses: Vec::new(),
             uris: Vec::new(),
             is_version_1: parsed.version() == X509Version::V1 && parsed.extensions().is_empty(),
-            has_name_constraints: parsed.extensions().iter().any(|it| it.oid == OID_X509_EXT_NAME_CONSTRAINTS),
+            limits: Limits::new(parsed.extensions()),
             not_before: time(parsed.validity().not_before),
             not_after: time(parsed.validity().not_after),
             public_key: PublicKey::parse(parsed.public_key().raw)?,
@@ -85,11 +89,12 @@ impl CertInfo {
     fn read_extension(&mut self, extension: &ParsedExtension<'_>) {
         match extension {
             ParsedExtension::SubjectAlternativeName(names) => {
+                self.has_alt_names |= !names.general_names.is_empty();
                 for name in &names.general_names {
                     match *name {
-                        GeneralName::DNSName(name) => self.dns_names.push(name.to_owned()),
-                        GeneralName::URI(uri) => self.uris.push(uri.to_owned()),
-                        GeneralName::IPAddress(bytes) => {
+                        AltName::DNSName(name) => self.dns_names.push(name.to_owned()),
+                        AltName::URI(uri) => self.uris.push(uri.to_owned()),
+                        AltName::IPAddress(bytes) => {
                             self.addresses.extend(<[u8; 4]>::try_from(bytes).map(IpAddr::from));
                             self.addresses.extend(<[u8; 16]>::try_from(bytes).map(IpAddr::from));
                         }
@@ -106,7 +111,7 @@ impl CertInfo {
             ParsedExtension::AuthorityInfoAccess(access) => {
                 let responders = access.iter().filter(|entry| entry.access_method == OID_PKIX_ACCESS_DESCRIPTOR_OCSP);
                 let urls = responders.filter_map(|entry| match entry.access_location {
-                    GeneralName::URI(url) => Some(url),
+                    AltName::URI(url) => Some(url),
                     _ => None,
                 });
                 self.responder = urls.min_by_key(|url| !url.starts_with("http:")).map(str::to_owned);
@@ -115,11 +120,17 @@ impl CertInfo {
         }
     }
 
+    /// Of several common names the last counts, since a subject runs from the general to the specific.
+    pub fn common_name(&self) -> Option<&str> {
+        self.common_names.last().map(String::as_str)
+    }
+
     /// The host names it serves: lower case, without a trailing dot or repeats.
     pub fn names(&self) -> Vec<String> {
-        let given = if self.dns_names.is_empty() { self.common_name.as_slice() } else { &self.dns_names };
+        let fallback = self.common_name().filter(|_| self.dns_names.is_empty());
+        let given = self.dns_names.iter().map(String::as_str).chain(fallback);
         let mut seen = ahash::HashSet::default();
-        let names = given.iter().map(|name| name.trim_end_matches('.').to_ascii_lowercase());
+        let names = given.map(|name| name.trim_end_matches('.').to_ascii_lowercase());
         names.filter(|name| seen.insert(name.clone())).collect()
     }
 
@@ -139,27 +150,14 @@ impl CertInfo {
 
     /// `openssl req -x509` marks a self-signed server certificate as a CA too, so the names are checked as well.
     pub fn is_only_an_authority(&self) -> bool {
-        let is_host = |name: &String| name == "localhost" || name.contains('.') && !name.contains(' ');
-        let serves_itself = self.is_self_issued() && self.common_name.as_ref().is_some_and(is_host);
+        let is_host = |name: &str| name == "localhost" || name.contains('.') && !name.contains(' ');
+        let serves_itself = self.is_self_issued() && self.common_name().is_some_and(is_host);
         self.is_ca && self.dns_names.is_empty() && !serves_itself
     }
 
     pub fn is_valid_at(&self, now: SystemTime) -> bool {
         (self.not_before..=self.not_after).contains(&now)
     }
-}
-
-fn common_name(subject: &X509Name<'_>) -> Option<String> {
-    let value = subject.iter_common_name().next()?.attr_value();
-    Some(match (value.tag(), str::from_utf8(value.data)) {
-        (Tag::BmpString, _) => {
-            let units: Vec<u16> = value.data.chunks_exact(2).map(|two| u16::from_be_bytes([two[0], two[1]])).collect();
-            String::from_utf16_lossy(&units)
-        }
-        (_, Ok(text)) => text.to_owned(),
-        // A TeletexString is Latin-1 in practice.
-        (_, Err(_)) => value.data.iter().copied().map(char::from).collect(),
-    })
 }
 
 pub fn time(time: ASN1Time) -> SystemTime {

@@ -3,16 +3,15 @@
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::verify_server_name;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
 use super::provider;
 use crate::config::{BackendTls, Group};
-use crate::pki::trust::{Purpose, Trust, names, proof};
-use crate::pki::x509::{ALGORITHMS, CertInfo};
+use crate::pki::trust::names::Expected;
+use crate::pki::trust::{Presented, Purpose, Trust, proof};
+use crate::pki::x509::ALGORITHMS;
 
 /// With no `trust`, any certificate is accepted. Sessions are kept in the config, and so reused by every shard.
 pub fn config(
@@ -51,45 +50,13 @@ struct ServerVerifier {
 }
 
 /// Where a backend's name is looked for.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 enum NameCheck {
     /// A pin already says which backend it is.
     None,
     AlternativeNames,
     /// A private CA's certificate may have only a common name.
     OrCommonName,
-}
-
-impl ServerVerifier {
-    fn check_name(
-        &self,
-        trust: &Trust,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-    ) -> Result<(), Error> {
-        if self.name_check == NameCheck::None {
-            return Ok(());
-        }
-        let Err(error) = ParsedCertificate::try_from(leaf).and_then(|parsed| verify_server_name(&parsed, name)) else {
-            return Ok(());
-        };
-        let info = CertInfo::parse(leaf).filter(|info| info.dns_names.is_empty() && info.addresses.is_empty());
-        let Some(info) = info else { return Err(error) };
-        // Name constraints are not applied to common names, so one would be a way round them.
-        let sent: Vec<CertInfo> = intermediates.iter().filter_map(|der| CertInfo::parse(der)).collect();
-        let is_constrained =
-            sent.len() < intermediates.len() || sent.iter().chain(trust.cas()).any(|ca| ca.has_name_constraints);
-        let has_name = info.common_name.as_ref().is_some_and(|own| match name {
-            ServerName::DnsName(host) => names::matches_host(own, host.as_ref().trim_end_matches('.')),
-            address => *own == address.to_str(),
-        });
-        if has_name && !is_constrained && self.name_check == NameCheck::OrCommonName {
-            return Ok(());
-        }
-        let presented = vec![format!("{}, with no subjectAltName", info.subject)];
-        Err(rustls::CertificateError::NotValidForNameContext { expected: name.to_owned(), presented }.into())
-    }
 }
 
 impl ServerCertVerifier for ServerVerifier {
@@ -102,8 +69,12 @@ impl ServerCertVerifier for ServerVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if let Some(trust) = &self.trust {
-            trust.verify(leaf, intermediates, Purpose::Server, now)?;
-            self.check_name(trust, leaf, intermediates, name)?;
+            let name = match self.name_check {
+                NameCheck::None => Expected::Any,
+                NameCheck::AlternativeNames => Expected::AltName(name),
+                NameCheck::OrCommonName => Expected::AltOrCommonName(name),
+            };
+            trust.verify(&Presented::parse(leaf, intermediates)?, Purpose::Server, name, now)?;
         }
         Ok(ServerCertVerified::assertion())
     }

@@ -13,7 +13,7 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::{CertificateError, Error};
 
 use self::verifier::Verifier;
-use crate::pki::trust::{Refusal, Trust, system_time};
+use crate::pki::trust::{Presented, Refusal, Trust, system_time};
 use crate::pki::x509::{CertInfo, date};
 
 /// A verifier of client certificates, and what binds resumed sessions to it.
@@ -62,19 +62,18 @@ impl ClientPolicy {
 
 /// When the first of these certificates expires.
 pub fn chain_expiry(leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'_>]) -> Option<SystemTime> {
-    let others = intermediates.iter().filter_map(|der| CertInfo::parse(der)).map(|info| info.not_after);
-    Some(others.fold(CertInfo::parse(leaf)?.not_after, SystemTime::min))
+    Presented::parse(leaf, intermediates).ok().map(|peer| peer.expiry())
 }
 
 /// Returns the common name as the client wrote it, control characters included.
 pub fn common_name(cert: &CertificateDer<'_>) -> Option<String> {
-    CertInfo::parse(cert)?.common_name
+    CertInfo::parse(cert)?.common_names.pop()
 }
 
 /// Names a client in the access log and to HTTP backends: by its common name, or else by its first DNS name or URI.
 pub fn client_name(cert: &CertificateDer<'_>) -> Option<String> {
-    let info = CertInfo::parse(cert)?;
-    info.common_name.into_iter().chain(info.dns_names).chain(info.uris).next()
+    let mut info = CertInfo::parse(cert)?;
+    info.common_names.pop().into_iter().chain(info.dns_names).chain(info.uris).next()
 }
 
 /// Says in plain words why a client's certificate was refused. `None` if `error` is not about one.

@@ -1,13 +1,18 @@
 //! Verifies a peer's certificate chain against CAs and CRLs, for clients and for backends alike.
 //!
-//! webpki builds and verifies the path. This module adds what webpki leaves out: the CAs' own dates, revocation,
-//! pins, and certificates of version 1.
-//! The caller checks the peer's name, and that the peer holds the certificate's key.
+//! webpki builds a path from the peer to a certificate in the operator's file, and verifies its signatures. It takes
+//! that certificate as a bare name and key. So this module continues the path through the listed issuers, and applies
+//! the dates, limits and revocation lists of the whole chain. It also adds pins, and certificates of version 1.
+//! The caller checks that the peer holds the certificate's key.
 
+mod lineage;
+mod name_constraints;
 pub mod names;
+mod presented;
 pub mod proof;
 mod refusal;
 mod revocation;
+mod usage;
 mod version1;
 
 use std::cell::Cell;
@@ -19,6 +24,10 @@ use rustls::CertificateError;
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, TrustAnchor, UnixTime};
 use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
 
+use self::lineage::Lineage;
+use self::name_constraints::Budget;
+use self::names::Expected;
+pub use self::presented::Presented;
 pub use self::refusal::Refusal;
 use self::refusal::refusal;
 pub use self::revocation::CrlExpiry;
@@ -29,10 +38,11 @@ use crate::pki::x509::{ALGORITHMS, CertInfo, date};
 /// A set of trusted CAs with their CRLs, against which chains are verified.
 #[derive(Debug)]
 pub struct Trust {
-    /// `anchors`, `cas` and `parents` share their indices.
+    /// `anchors`, `cas` and `lineages` share their indices.
     anchors: Vec<TrustAnchor<'static>>,
+    /// All the certificates in the operator's file. One that is not a CA admits only itself.
     cas: Vec<CertInfo>,
-    parents: Vec<Option<usize>>,
+    lineages: Vec<Vec<Lineage>>,
     crls: Crls,
     /// These are sorted. If there are any, the peer must show one of them.
     pins: Vec<CertificateDer<'static>>,
@@ -61,15 +71,12 @@ impl Trust {
         for der in &ders {
             let ca = CertInfo::parse(der).context("a CA certificate is damaged")?;
             let anchor = webpki::anchor_from_trusted_cert(der);
-            anchors.push(anchor.with_context(|| format!("{} cannot serve as a CA", ca.subject))?.to_owned());
+            let anchor = anchor.with_context(|| format!("{} cannot serve as a CA", ca.subject))?.to_owned();
+            // The constraints are applied to the whole chain later, in more forms than webpki knows.
+            anchors.push(TrustAnchor { name_constraints: None, ..anchor });
             cas.push(ca);
         }
-        let parent_of = |ca: &CertInfo| {
-            let issuers = cas.iter().enumerate().filter(|(_, other)| !ca.is_self_issued() && ca.is_signed_by(other));
-            issuers.max_by_key(|(_, issuer)| issuer.not_after).map(|(index, _)| index)
-        };
-        let parents = cas.iter().map(parent_of).collect();
-        Ok(Self { anchors, parents, crls: Crls::new(&crls, &cas)?, cas, pins: Vec::new() })
+        Ok(Self { anchors, lineages: lineage::of_each(&cas), crls: Crls::new(&crls, &cas)?, cas, pins: Vec::new() })
     }
 
     /// Accepts only the certificates in `pins`. They must pass `chain` too, if there is one.
@@ -79,7 +86,7 @@ impl Trust {
         pins.dedup();
         Ok(match chain {
             Some(chain) => Self { pins, ..chain },
-            None => Self { anchors: Vec::new(), cas: Vec::new(), parents: Vec::new(), crls: Crls::default(), pins },
+            None => Self { anchors: Vec::new(), cas: Vec::new(), lineages: Vec::new(), crls: Crls::default(), pins },
         })
     }
 
@@ -94,6 +101,15 @@ impl Trust {
 
     pub fn cas(&self) -> &[CertInfo] {
         &self.cas
+    }
+
+    /// The names by which a client can tell which of its certificates to show, in DER.
+    pub fn issuer_names(&self) -> Vec<&[u8]> {
+        let names = self.cas.iter().map(|it| if usage::is_listed_ca(it) { &it.subject } else { &it.issuer });
+        let mut names: Vec<&[u8]> = names.map(|name| &name.der[..]).collect();
+        names.sort();
+        names.dedup();
+        names
     }
 
     pub fn crls(&self) -> impl Iterator<Item = &CertificateRevocationListDer<'static>> {
@@ -112,23 +128,59 @@ impl Trust {
 
     pub fn verify(
         &self,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
+        peer: &Presented<'_>,
         purpose: Purpose,
+        name: Expected<'_>,
         now: UnixTime,
     ) -> Result<(), CertificateError> {
-        let info = || CertInfo::parse(leaf).ok_or(CertificateError::BadEncoding);
         if !self.pins.is_empty() {
-            if self.pins.binary_search_by(|pin| pin[..].cmp(leaf)).is_err() {
-                return Err(refusal(format!("{} is not one of the pinned certificates", info()?.subject)));
+            if self.pins.binary_search_by(|pin| pin[..].cmp(peer.leaf_der)).is_err() {
+                return Err(refusal(format!("{} is not one of the pinned certificates", peer.leaf.subject)));
             }
             if self.cas.is_empty() {
-                return refusal::check_dates(&info()?, system_time(now));
+                refusal::check_dates(&peer.leaf, system_time(now))?;
+                return name.check(peer, &[]);
             }
         }
+        let verification = Verification { trust: self, peer, purpose, name, now, budget: Budget::new() };
+        let as_issued = verification.find_path();
+        // A listed certificate needs no path to a CA, but a path that it has can still show that it is revoked.
+        if matches!(as_issued, Ok(()) | Err(CertificateError::Revoked)) {
+            return as_issued;
+        }
+        match self.cas.iter().position(|listed| listed.der == *peer.leaf_der) {
+            Some(own) => verification.check_lineages(&[], own),
+            None => as_issued,
+        }
+    }
+}
+
+/// The verification of one peer, which may try several chains.
+struct Verification<'a> {
+    trust: &'a Trust,
+    peer: &'a Presented<'a>,
+    purpose: Purpose,
+    name: Expected<'a>,
+    now: UnixTime,
+    budget: Budget,
+}
+
+impl Verification<'_> {
+    /// Looks for an acceptable path from the peer's certificate to a listed CA.
+    fn find_path(&self) -> Result<(), CertificateError> {
+        let Self { trust, peer, purpose, now, .. } = *self;
+        let explain = |error| refusal::translate(error, peer, &trust.cas);
+        let leaf = match EndEntityCert::try_from(peer.leaf_der) {
+            Ok(leaf) => leaf,
+            Err(_) if peer.leaf.is_version_1 => {
+                let check = |sent: &[&CertInfo], anchor| self.check_path(sent, anchor);
+                return version1::verify(peer, &trust.cas, purpose, system_time(now), check);
+            }
+            Err(error) => return Err(explain(error)),
+        };
         let own_reason = Cell::new(None);
         let check = |path: &VerifiedPath<'_>| {
-            self.check_path(path, system_time(now)).map_err(|reason| {
+            self.check_webpki_path(path).map_err(|reason| {
                 own_reason.set(Some(reason));
                 // Any error makes webpki try the next path.
                 webpki::Error::UnknownIssuer
@@ -138,53 +190,67 @@ impl Trust {
             Purpose::Client => KeyUsage::client_auth(),
             Purpose::Server => KeyUsage::server_auth(),
         };
-        let explain = |error| refusal::translate(error, leaf, intermediates, &self.cas);
-        let parsed = match EndEntityCert::try_from(leaf) {
-            Ok(parsed) => parsed,
-            Err(error) => {
-                let info = info().ok().filter(|info| info.is_version_1).ok_or_else(|| explain(error))?;
-                let now = system_time(now);
-                return version1::verify(&info, intermediates, &self.cas, purpose, now, |path, anchor| {
-                    self.check_chain(path.iter().map(|link| link.der.clone()), anchor, now)
-                });
+        leaf.verify_for_usage(ALGORITHMS.all, &trust.anchors, peer.intermediate_ders, now, usage, None, Some(&check))
+            .map(drop)
+            .map_err(|error| own_reason.take().unwrap_or_else(|| explain(error)))
+    }
+
+    fn check_webpki_path(&self, path: &VerifiedPath<'_>) -> Result<(), CertificateError> {
+        let anchor = self.trust.anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
+        let parsed = |ca: &webpki::Cert<'_>| self.peer.intermediates.iter().find(|sent| sent.der == ca.der());
+        let sent = [Some(&self.peer.leaf)].into_iter().chain(path.intermediate_certificates().map(parsed));
+        let sent: Vec<&CertInfo> = sent.collect::<Option<_>>().ok_or(CertificateError::BadEncoding)?;
+        self.check_path(&sent, anchor.ok_or(CertificateError::UnknownIssuer)?)
+    }
+
+    /// `sent` starts with the peer's own certificate, and the listed certificate `anchor` has signed its last.
+    fn check_path(&self, sent: &[&CertInfo], anchor: usize) -> Result<(), CertificateError> {
+        let issuer = &self.trust.cas[anchor];
+        if !usage::is_listed_ca(issuer) {
+            return Err(refusal(format!("its issuer {} is not a CA, and so admits only itself", issuer.subject)));
+        }
+        self.check_lineages(sent, anchor)
+    }
+
+    /// Continues `sent` with a listed certificate and its listed issuers. One good chain is enough.
+    fn check_lineages(&self, sent: &[&CertInfo], listed: usize) -> Result<(), CertificateError> {
+        let mut failure = None;
+        for lineage in &self.trust.lineages[listed] {
+            let above = lineage.iter().map(|&index| &self.trust.cas[index]);
+            match self.check_chain(&sent.iter().copied().chain(above).collect::<Vec<_>>()) {
+                Ok(()) => return Ok(()),
+                Err(error) => failure = failure.or(Some(error)),
             }
-        };
-        let path =
-            parsed.verify_for_usage(ALGORITHMS.all, &self.anchors, intermediates, now, usage, None, Some(&check));
-        let Err(error) = path else { return Ok(()) };
-        // `openssl req -x509` marks a peer's own certificate as a CA. Its key could issue any other anyway.
-        let own = self.cas.iter().position(|ca| error == webpki::Error::CaUsedAsEndEntity && ca.der == *leaf);
-        let own = own.ok_or_else(|| own_reason.take().unwrap_or_else(|| explain(error)))?;
-        self.check_chain([parsed.der()].into_iter(), own, system_time(now))
+        }
+        Err(failure.unwrap_or(CertificateError::UnknownIssuer))
     }
 
-    fn check_path(&self, path: &VerifiedPath<'_>, now: SystemTime) -> Result<(), CertificateError> {
-        let anchor = self.anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
-        let sent = [path.end_entity().der()].into_iter().chain(path.intermediate_certificates().map(|ca| ca.der()));
-        self.check_chain(sent, anchor.ok_or(CertificateError::UnknownIssuer)?, now)
+    /// `chain` starts with the peer's own certificate, and each is signed by the next.
+    fn check_chain(&self, chain: &[&CertInfo]) -> Result<(), CertificateError> {
+        let now = system_time(self.now);
+        refusal::check_dates(chain[0], now)?;
+        usage::check_peer(chain[0], self.purpose)?;
+        for (index, ca) in chain.iter().enumerate().skip(1) {
+            if !ca.is_valid_at(now) {
+                let (from, to) = (date(ca.not_before), date(ca.not_after));
+                return Err(refusal(format!("the CA {} is valid only from {from} to {to}", ca.subject)));
+            }
+            usage::check_issuer(ca, &chain[..index], self.purpose)?;
+        }
+        name_constraints::check(chain, &self.budget)?;
+        self.check_revocation(chain, now)?;
+        self.name.check(self.peer, &chain[1..])
     }
 
-    fn check_chain<'a>(
-        &self,
-        sent: impl Iterator<Item = CertificateDer<'a>>,
-        anchor: usize,
-        now: SystemTime,
-    ) -> Result<(), CertificateError> {
-        // An intermediate in the bundle ends webpki's path, but the root above it can still revoke it.
-        let above = std::iter::successors(Some(anchor), |&index| self.parents[index]).take(self.cas.len());
-        let trusted: Vec<&CertInfo> = above.map(|index| &self.cas[index]).collect();
-        if let Some(ca) = trusted.iter().find(|ca| !ca.is_valid_at(now)) {
-            let from = date(ca.not_before);
-            let to = date(ca.not_after);
-            return Err(refusal(format!("the CA {} is valid only from {from} to {to}", ca.subject)));
+    fn check_revocation(&self, chain: &[&CertInfo], now: SystemTime) -> Result<(), CertificateError> {
+        let crls = &self.trust.crls;
+        chain.windows(2).try_for_each(|pair| crls.check(pair[0], pair[1], now))?;
+        match *chain {
+            [.., last] if !last.is_self_issued() => crls.check_without_issuer(last),
+            [only] => crls.check(only, only, now),
+            // A root is not looked up in its own lists, since some CAs give its serial number out again.
+            _ => Ok(()),
         }
-        if self.crls.is_empty() {
-            return Ok(());
-        }
-        let sent: Option<Vec<CertInfo>> = sent.map(|der| CertInfo::parse(&der)).collect();
-        let sent = sent.ok_or(CertificateError::BadEncoding)?;
-        let chain: Vec<&CertInfo> = sent.iter().chain(trusted).collect();
-        chain.windows(2).try_for_each(|pair| self.crls.check(pair[0], pair[1], now))
     }
 }
 

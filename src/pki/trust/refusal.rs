@@ -7,6 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::{CertificateError, Error, OtherError};
 
+use super::presented::Presented;
 use crate::pki::x509::{CertInfo, Signed};
 
 /// webpki follows no longer chain, so no later certificate can be the cause.
@@ -30,12 +31,7 @@ pub fn check_dates(certificate: &CertInfo, now: SystemTime) -> Result<(), Certif
     Ok(())
 }
 
-pub fn translate(
-    error: webpki::Error,
-    leaf: &CertificateDer<'_>,
-    intermediates: &[CertificateDer<'_>],
-    cas: &[CertInfo],
-) -> CertificateError {
+pub fn translate(error: webpki::Error, peer: &Presented<'_>, cas: &[CertInfo]) -> CertificateError {
     use webpki::Error::*;
     let is_about_a_signature = matches!(
         error,
@@ -43,7 +39,7 @@ pub fn translate(
             | UnsupportedSignatureAlgorithmContext(_)
             | UnsupportedSignatureAlgorithmForPublicKeyContext(_)
     );
-    if is_about_a_signature && let Some(reason) = unsupported_signature(leaf, intermediates, cas) {
+    if is_about_a_signature && let Some(reason) = unsupported_signature(peer, cas) {
         return refusal(reason);
     }
     match error {
@@ -61,15 +57,10 @@ pub fn translate(
 }
 
 /// Names the first signature that cannot be checked. webpki reports some of these as wrong signatures.
-pub fn unsupported_signature(
-    leaf: &CertificateDer<'_>,
-    intermediates: &[CertificateDer<'_>],
-    cas: &[CertInfo],
-) -> Option<String> {
-    let ders = std::iter::once(leaf).chain(intermediates.iter().take(MAX_INTERMEDIATES));
-    let sent: Vec<CertInfo> = ders.filter_map(|der| CertInfo::parse(der)).collect();
-    sent.iter().find_map(|certificate| {
-        let issuer = cas.iter().chain(&sent).find(|issuer| certificate.names_as_issuer(issuer))?;
+pub fn unsupported_signature(peer: &Presented<'_>, cas: &[CertInfo]) -> Option<String> {
+    let sent = || std::iter::once(&peer.leaf).chain(peer.intermediates.iter().take(MAX_INTERMEDIATES));
+    sent().find_map(|certificate| {
+        let issuer = cas.iter().chain(sent()).find(|issuer| certificate.names_as_issuer(issuer))?;
         let signed = Signed::parse(&certificate.der)?;
         let how = signed.unsupported(&issuer.public_key).or_else(|| signed.is_sha1().then(|| "SHA-1".into()))?;
         Some(format!(

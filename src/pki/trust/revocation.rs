@@ -66,10 +66,6 @@ impl Crls {
         in_force(&all).map(|(crl, time)| CrlExpiry { time, issuer: crl.issuer.to_string() }).collect()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub fn deadlines(&self) -> impl Iterator<Item = SystemTime> {
         self.0.iter().filter_map(|crl| crl.next_update)
     }
@@ -94,6 +90,18 @@ impl Crls {
             Some((crl, end)) => Err(refusal(format!("the CRL of {} expired at {}: renew it", crl.issuer, date(end)))),
             None => Ok(()),
         }
+    }
+
+    /// Checks a listed certificate whose issuer is not listed. The issuer's lists cannot be verified without its key,
+    /// but they are the operator's own files, and can only refuse.
+    pub fn check_without_issuer(&self, certificate: &CertInfo) -> Result<(), CertificateError> {
+        let is_by = |key: &PublicKey| Signed::parse(&certificate.der).is_some_and(|signed| signed.is_by(key));
+        let revokes = |crl: &Crl| {
+            crl.issuer == certificate.issuer
+                && crl.serials.contains(&certificate.serial)
+                && crl.signer.get().is_none_or(is_by)
+        };
+        if self.0.iter().any(revokes) { Err(CertificateError::Revoked) } else { Ok(()) }
     }
 }
 

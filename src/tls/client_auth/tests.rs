@@ -95,6 +95,38 @@ fn a_self_signed_client_can_be_listed_itself() {
 }
 
 #[test]
+fn a_listed_client_is_asked_for_by_its_issuer_and_issues_nothing() {
+    let ca = Sample::authority("CA");
+    let member = ca.issue(&["member"]);
+    let policy = policy(&[&member], &[]);
+    let hints: Vec<&[u8]> = policy.verifier.root_hint_subjects().iter().map(AsRef::as_ref).collect();
+    assert_eq!(hints, [CertInfo::parse(&ca.der()).unwrap().subject.der]);
+    assert_eq!(verdict(&policy, &[&member]), "accepted");
+    assert!(verdict(&policy, &[&member.issue(&["admin"])]).contains("is not a CA, and so admits only itself"));
+}
+
+#[test]
+fn one_good_chain_through_renewed_and_cross_signed_cas_is_enough() {
+    let (one, two) = (Sample::authority("One"), Sample::authority("Two"));
+    let middle = one.sign(Sample::authority_params("Middle"));
+    let client = middle.issue(&["client"]);
+    let copy = |ca: &Sample, name, issuer: &Sample, path_length| {
+        let mut params = Sample::authority_params(name);
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Constrained(path_length));
+        params.signed_by(&ca.key, &issuer.as_issuer()).unwrap().der().clone()
+    };
+    let is_accepted = |roots: Vec<CertificateDer<'static>>| {
+        let trust = Trust::new([vec![middle.der()], roots].concat(), Vec::new()).unwrap();
+        verdict(&ClientPolicy::new(true, trust.into(), &[]).unwrap(), &[&client]) == "accepted"
+    };
+    assert!(!is_accepted(vec![copy(&one, "One", &one, 0)]));
+    assert!(is_accepted(vec![copy(&one, "One", &one, 0), one.der()]));
+    for (path_length, expected) in [(1, false), (2, true)] {
+        assert_eq!(is_accepted(vec![copy(&one, "One", &two, 9), copy(&two, "Two", &one, path_length)]), expected);
+    }
+}
+
+#[test]
 fn dates_and_purpose_are_checked() {
     let root = Sample::authority("Root");
     let expired = |mut params: CertificateParams| {

@@ -7,7 +7,8 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
-use crate::pki::trust::{Purpose, Trust, names, proof};
+use crate::pki::trust::names::Expected;
+use crate::pki::trust::{Presented, Purpose, Trust, proof};
 use crate::pki::x509::ALGORITHMS;
 
 /// The list of acceptable CAs has a length of 16 bits. With an empty one, a client sends what it has.
@@ -25,10 +26,9 @@ pub struct Verifier {
 
 impl Verifier {
     pub fn new(required: bool, trust: Arc<Trust>, names: Vec<String>) -> Self {
-        let mut hints: Vec<DistinguishedName> = trust.cas().iter().map(|ca| ca.subject.der.clone().into()).collect();
-        if trust.cas().iter().map(|ca| ca.subject.der.len() + 2).sum::<usize>() > MAX_HINTS {
-            hints.clear();
-        }
+        let issuers = trust.issuer_names();
+        let fits = issuers.iter().map(|name| name.len() + 2).sum::<usize>() <= MAX_HINTS;
+        let hints = issuers.iter().filter(|_| fits).map(|name| name.to_vec().into()).collect();
         Self { required, trust, names, hints }
     }
 }
@@ -48,10 +48,8 @@ impl ClientCertVerifier for Verifier {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.trust.verify(leaf, intermediates, Purpose::Client, now)?;
-        if !self.names.is_empty() {
-            names::check_client(leaf, &self.names)?;
-        }
+        let name = if self.names.is_empty() { Expected::Any } else { Expected::Client(&self.names) };
+        self.trust.verify(&Presented::parse(leaf, intermediates)?, Purpose::Client, name, now)?;
         Ok(ClientCertVerified::assertion())
     }
 
