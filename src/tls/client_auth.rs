@@ -13,7 +13,7 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::{CertificateError, Error};
 
 use self::verifier::Verifier;
-use crate::pki::trust::{Presented, Refusal, Trust, system_time};
+use crate::pki::trust::{Refusal, Trust, system_time};
 use crate::pki::x509::{CertInfo, date};
 
 /// A verifier of client certificates, and what binds resumed sessions to it.
@@ -58,11 +58,6 @@ impl ClientPolicy {
         let verifier = Verifier::new(required, trust, names);
         Ok(Self { verifier: Arc::new(verifier), digest: all.finish().as_ref().try_into()?, expires })
     }
-}
-
-/// When the first of these certificates expires.
-pub fn chain_expiry(leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'_>]) -> Option<SystemTime> {
-    Presented::parse(leaf, intermediates).ok().map(|peer| peer.expiry())
 }
 
 /// Returns the common name as the client wrote it, control characters included.

@@ -4,20 +4,16 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use rustls::client::danger::HandshakeSignatureValid;
-use rustls::pki_types::{CertificateDer, UnixTime};
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
+use rustls::{Error, ServerConfig};
 
-use super::client_auth::{self, ClientPolicy};
+use super::client_auth::ClientPolicy;
 use super::resumption::{Resumption, SessionStore};
 use super::{context, groups, provider};
 use crate::config::{Cipher, Group, Sessions, Tls};
 use crate::pki::acme::TLS_ALPN_PROTOCOL;
 use crate::pki::certs::Chooser;
-use crate::sys::clock::unix_seconds;
 
 /// The inputs of one rustls server configuration.
 pub struct Parts<'a> {
@@ -35,7 +31,7 @@ pub fn config(parts: Parts<'_>) -> Result<Arc<ServerConfig>, Error> {
     let builder = ServerConfig::builder_with_provider(provider.into())
         .with_protocol_versions(&provider::versions(&parts.tls.versions))?;
     let builder = match &parts.clients {
-        Some(policy) => builder.with_client_cert_verifier(Arc::new(ExpiryRecorder(policy.verifier.clone()))),
+        Some(policy) => builder.with_client_cert_verifier(policy.verifier.clone()),
         None => builder.with_no_client_auth(),
     };
     let mut config = builder.with_cert_resolver(Arc::new(Resolver(parts.chooser)));
@@ -87,53 +83,5 @@ impl ResolvesServerCert for Resolver {
 impl fmt::Debug for Resolver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Resolver")
-    }
-}
-
-/// Notes when the client's certificate expires, since rustls never looks at it again in a resumed session.
-#[derive(Debug)]
-struct ExpiryRecorder(Arc<dyn ClientCertVerifier>);
-
-impl ClientCertVerifier for ExpiryRecorder {
-    fn verify_client_cert(
-        &self,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<ClientCertVerified, Error> {
-        let verified = self.0.verify_client_cert(leaf, intermediates, now)?;
-        let expiry = client_auth::chain_expiry(leaf, intermediates).map_or(0, unix_seconds);
-        context::with(|context| context.client_certificate_expiry = Some(expiry));
-        Ok(verified)
-    }
-
-    fn client_auth_mandatory(&self) -> bool {
-        self.0.client_auth_mandatory()
-    }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.0.root_hint_subjects()
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls12_signature(message, cert, signature)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls13_signature(message, cert, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
     }
 }

@@ -17,6 +17,7 @@ use rustls::{
 use super::timing::timed;
 use crate::config::{Cipher, Group};
 use crate::pki::certs::{Certificate, Key};
+use crate::pki::trust::proof;
 use crate::tls::provider;
 
 pub struct HandshakeBench {
@@ -73,10 +74,9 @@ fn answer_flight(side: &mut Connection, flight: &mut Vec<u8>) -> anyhow::Result<
     Ok(())
 }
 
+/// Offers one signature scheme. It cannot check the signature, since the key is not that of the certificate.
 #[derive(Debug)]
 struct NoVerification(SignatureScheme);
-
-type Valid = Result<HandshakeSignatureValid, Error>;
 
 impl ServerCertVerifier for NoVerification {
     fn verify_server_cert(
@@ -90,15 +90,9 @@ impl ServerCertVerifier for NoVerification {
         Ok(ServerCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Valid {
-        Ok(HandshakeSignatureValid::assertion())
-    }
+    proof::signature_methods!(tls12: accept_signature, tls13: accept_signature, schemes: |own| vec![own.0]);
+}
 
-    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Valid {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        vec![self.0]
-    }
+fn accept_signature(_: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> proof::Proof {
+    Ok(HandshakeSignatureValid::assertion())
 }

@@ -11,7 +11,41 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 use super::refusal::blame_key;
 use crate::pki::x509::{ALGORITHMS, PublicKey};
 
-type Proof = Result<HandshakeSignatureValid, Error>;
+pub type Proof = Result<HandshakeSignatureValid, Error>;
+
+/// Writes the three methods about handshake signatures, which rustls's two verifier traits both have.
+///
+/// With no arguments they check the signature. Otherwise give the two functions to call, and the schemes to offer.
+macro_rules! signature_methods {
+    () => {
+        $crate::pki::trust::proof::signature_methods!(
+            tls12: $crate::pki::trust::proof::tls12,
+            tls13: $crate::pki::trust::proof::tls13,
+            schemes: |_| $crate::pki::x509::ALGORITHMS.supported_schemes()
+        );
+    };
+    (tls12: $tls12:expr, tls13: $tls13:expr, schemes: $schemes:expr) => {
+        $crate::pki::trust::proof::signature_methods!(verify_tls12_signature calls $tls12);
+        $crate::pki::trust::proof::signature_methods!(verify_tls13_signature calls $tls13);
+
+        fn supported_verify_schemes(&self) -> Vec<rustls::SignatureScheme> {
+            let schemes: fn(&Self) -> _ = $schemes;
+            schemes(self)
+        }
+    };
+    ($method:ident calls $check:expr) => {
+        fn $method(
+            &self,
+            message: &[u8],
+            leaf: &rustls::pki_types::CertificateDer<'_>,
+            signed: &rustls::DigitallySignedStruct,
+        ) -> $crate::pki::trust::proof::Proof {
+            $check(message, leaf, signed)
+        }
+    };
+}
+
+pub(crate) use signature_methods;
 
 pub fn tls12(message: &[u8], leaf: &CertificateDer<'_>, signed: &DigitallySignedStruct) -> Proof {
     let proof = if EndEntityCert::try_from(leaf).is_ok() {

@@ -4,6 +4,7 @@ use rustls::pki_types::{CertificateRevocationListDer, UnixTime};
 
 use super::*;
 use crate::pki::certs::samples::Sample;
+use crate::tls::context::HandshakeContext;
 
 fn crl(ca: &Sample, revoked: &[&Sample], last_year: i32) -> CertificateRevocationListDer<'static> {
     numbered_crl(ca, revoked, last_year, 1)
@@ -142,8 +143,9 @@ fn dates_and_purpose_are_checked() {
     server.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth];
     assert!(verdict(&policy(&[&root], &[]), &[&root.sign(server)]).contains("clientAuth"));
 
-    let expiry = chain_expiry(&old_ca.issue(&["client"]).der(), &[old_ca.der()]).unwrap();
-    assert_eq!(date(expiry).to_string(), "2002-01-01T00:00:00Z");
+    let mut context = HandshakeContext::default();
+    assert_eq!(context.lend(|| verdict(&policy(&[&root], &[]), &[&root.issue(&["client"]), &old_ca])), "accepted");
+    assert_eq!(context.client_certificate_expiry, Some(date_time_ymd(2002, 1, 1).unix_timestamp() as u64));
 }
 
 #[test]

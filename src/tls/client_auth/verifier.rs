@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use rustls::client::danger::HandshakeSignatureValid;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
+use rustls::{DistinguishedName, Error};
 
 use crate::pki::trust::names::Expected;
 use crate::pki::trust::{Presented, Purpose, Trust, proof};
-use crate::pki::x509::ALGORITHMS;
+use crate::sys::clock::unix_seconds;
+use crate::tls::context;
 
 /// The list of acceptable CAs has a length of 16 bits. With an empty one, a client sends what it has.
 const MAX_HINTS: usize = 60_000;
@@ -49,29 +49,12 @@ impl ClientCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         let name = if self.names.is_empty() { Expected::Any } else { Expected::Client(&self.names) };
-        self.trust.verify(&Presented::parse(leaf, intermediates)?, Purpose::Client, name, now)?;
+        let client = Presented::parse(leaf, intermediates)?;
+        self.trust.verify(&client, Purpose::Client, name, now)?;
+        // The expiry goes into the session, since rustls never looks at the certificate again when that is resumed.
+        context::with(|context| context.client_certificate_expiry = Some(unix_seconds(client.expiry())));
         Ok(ClientCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        proof::tls12(message, cert, signature)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        proof::tls13(message, cert, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        ALGORITHMS.supported_schemes()
-    }
+    proof::signature_methods!();
 }
