@@ -30,7 +30,13 @@ fn text_of(folder: &str, ending: &str) -> String {
 #[test]
 fn every_configuration_key_is_documented() {
     let docs = text_of("docs", "md");
-    let schema = fs::read_to_string("src/config/native/schema.rs").unwrap();
+    let schema =
+        ["process", "listener"].map(|file| fs::read_to_string(format!("src/config/schema/{file}.rs")).unwrap());
+    // A block of `fields` holds settings that are no keys.
+    let schema = schema.concat();
+    let parts = schema.split("\n    fields {").enumerate();
+    let schema: String =
+        parts.map(|(at, part)| if at == 0 { part } else { part.split_once("\n    }").unwrap().1 }).collect();
     let fields = schema.lines().filter_map(|line| line.trim().trim_start_matches("pub ").split_once(": "));
     let keys: Vec<&str> =
         fields.map(|(key, _)| key).filter(|key| key.chars().all(|c| c.is_alphanumeric() || c == '_')).collect();

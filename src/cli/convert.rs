@@ -32,7 +32,7 @@ enum Program {
 
 pub fn run(args: Args) -> Result<()> {
     let line = CommandLine::with_config(args.file.clone());
-    let Loaded { config, mut warnings } = match args.program {
+    let Loaded { config, mut warnings, .. } = match args.program {
         Program::Hitch => Hitch(&line, claims).load(&LocalDisk),
         Program::Stud => Stud(&line, claims).load(&LocalDisk),
         Program::Stunnel => Stunnel(&args.file).load(&LocalDisk),

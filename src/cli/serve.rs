@@ -73,7 +73,7 @@ impl Source for Args {
     fn load(&self, disk: &dyn Disk) -> Result<Loaded> {
         let mut loaded = match &self.config {
             Some(path) => load_file(path, disk)?,
-            None => Loaded { config: self.config_from_flags()?, warnings: Vec::new() },
+            None => Loaded { config: self.config_from_flags()?, warnings: Vec::new(), faults: Vec::new() },
         };
         let config = &mut loaded.config;
         config.shards = self.shards.map(usize::from).or(config.shards);

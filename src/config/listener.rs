@@ -1,4 +1,4 @@
-//! Defines the settings of a listener and its routes, with their defaults. The parsers have validated every value.
+//! Defines the types that the settings of a listener and its routes are made of. `schema` declares their keys.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -11,43 +11,6 @@ use serde::{Deserialize, Serialize};
 use super::acme::AcmeName;
 use super::algorithms::{Cipher, Group, Version};
 use super::shared_list::SharedList;
-
-/// One address that accepts clients, with its routes.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Listener {
-    pub address: SocketAddr,
-    pub socket: SocketOptions,
-    /// `None` for a listener that takes plain TCP.
-    pub tls: Option<Tls>,
-    pub accept_proxy: bool,
-    /// Who may send a PROXY header.
-    pub trusted_proxies: Vec<IpNet>,
-    /// The HTTP proxies whose `X-Forwarded-For` and the like are believed.
-    pub trusted_forwarders: Vec<IpNet>,
-    /// This serves the connections that no route claims.
-    pub service: Service,
-    pub routes: Vec<Route>,
-}
-
-impl Listener {
-    pub fn new(address: SocketAddr, service: Service) -> Self {
-        Self {
-            address,
-            socket: SocketOptions::default(),
-            tls: Some(Tls::default()),
-            accept_proxy: false,
-            trusted_proxies: private_networks(),
-            trusted_forwarders: Vec::new(),
-            service,
-            routes: Vec::new(),
-        }
-    }
-
-    /// The listener's own service, then each route's.
-    pub fn services(&self) -> impl Iterator<Item = &Service> {
-        std::iter::once(&self.service).chain(self.routes.iter().map(|route| &route.service))
-    }
-}
 
 /// Loopback, and the private ranges of RFC 1918 and RFC 4193.
 pub fn private_networks() -> Vec<IpNet> {
@@ -113,41 +76,6 @@ impl Default for Tls {
     }
 }
 
-/// A service, and the server names and protocols that select it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Route {
-    /// Lower case, exact or `*.` wildcard. A route with neither names nor protocols takes its certificates' names.
-    pub names: Vec<String>,
-    /// If not empty, the client must offer one of these by ALPN.
-    pub protocols: Vec<String>,
-    /// If not empty, the route takes only requests below these paths, and has no part in the handshake.
-    pub paths: Vec<String>,
-    /// Whether the path that matched is removed from the request.
-    pub strip_path: bool,
-    /// Whether the route itself names `backends`, `root` or `redirect`. Otherwise its target is its listener's.
-    pub has_destination: bool,
-    /// What the route left out has been filled in from its listener.
-    pub service: Service,
-}
-
-/// What a connection gets: how its handshake goes, and what answers it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Service {
-    /// The first is the default. With none, a TLS listener makes up a self-signed one.
-    pub certs: SharedList<CertSource>,
-    pub alpn: Vec<String>,
-    pub client_auth: Option<ClientAuth>,
-    pub target: Target,
-    pub mode: Mode,
-    pub request_headers: HeaderRules,
-    pub response_headers: HeaderRules,
-    /// Request headers that reach the backend although they would be dropped. The names keep their written case.
-    pub pass_headers: Vec<String>,
-    pub backend_reuse: BackendReuse,
-    /// The backend tells hosts apart, so other clients may reach it although this service requires a certificate.
-    pub shared_backend: bool,
-}
-
 /// When a connection to an HTTP backend may carry another request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -163,7 +91,7 @@ pub enum BackendReuse {
 pub type HeaderRules = Vec<(String, String)>;
 
 /// How much of a connection Ringbolt reads.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     /// Decrypt, and pass the bytes on
@@ -174,38 +102,6 @@ pub enum Mode {
     /// The backend does its own TLS. Only a route can have this.
     #[value(skip)]
     Passthrough,
-}
-
-impl Route {
-    pub fn new(names: Vec<String>, service: Service) -> Self {
-        Self { names, protocols: Vec::new(), paths: Vec::new(), strip_path: false, has_destination: true, service }
-    }
-
-    /// Names the route in messages and metrics, by the first of what chooses it.
-    pub fn label(&self) -> String {
-        let certificate = || {
-            self.service.certs.first().filter(|_| self.paths.is_empty()).map(|source| source.cert.display().to_string())
-        };
-        let name = self.names.first().or(self.protocols.first()).cloned().or_else(certificate);
-        name.unwrap_or_default() + self.paths.first().map_or("", String::as_str)
-    }
-}
-
-impl Service {
-    pub fn new(certs: Vec<CertSource>, target: Target) -> Self {
-        Self {
-            certs: certs.into(),
-            alpn: Vec::new(),
-            client_auth: None,
-            target,
-            mode: Mode::Relay,
-            request_headers: Vec::new(),
-            response_headers: Vec::new(),
-            pass_headers: Vec::new(),
-            backend_reuse: BackendReuse::Safe,
-            shared_backend: false,
-        }
-    }
 }
 
 /// Where a certificate and the files that belong to it are.

@@ -3,19 +3,24 @@
 mod acme;
 mod algorithms;
 pub mod dialect;
+mod hosts;
 mod listener;
 pub mod native;
 pub mod paths;
 pub mod pkcs11;
 mod process;
+mod schema;
 mod shared_list;
 pub mod text;
 pub mod watch;
 
 pub use acme::{Acme, AcmeChallenge, AcmeDirectory, AcmeName, ExternalAccount};
 pub use algorithms::{Aead, Cipher, Group, Version, cipher_by_id};
+pub use hosts::Hosts;
 pub use listener::*;
 pub use process::*;
+pub use schema::listener::{Listener, Route, Service};
+pub use schema::process::{Config, Log, Ocsp, Sessions, Timeouts};
 pub use shared_list::SharedList;
 
 use crate::sys::disk::Disk;
@@ -31,4 +36,6 @@ pub struct Loaded {
     pub config: Config,
     /// What the operator should hear about, though it stops nothing.
     pub warnings: Vec<String>,
+    /// What cannot work as it is written. These fail `check`, and a server logs them.
+    pub faults: Vec<String>,
 }

@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
-use super::listener::{CertSource, KeySource, Listener, Service, Target};
-use super::process::Config;
+use super::listener::{CertSource, KeySource, Target};
+use super::schema::listener::{Listener, Service};
+use super::schema::process::Config;
 
 /// A path in the configuration, by what it is used for.
 #[derive(Clone, Copy)]

@@ -52,13 +52,13 @@ pub fn check(source: &dyn Source) -> Result<CheckReport> {
     crate::telemetry::log::init();
     crate::telemetry::log::set_level(LogLevel::Warn);
     let disk = crate::config::watch::Recorder::new(&LocalDisk, crate::config::watch::Pipes::default());
-    let Loaded { config, mut warnings } = source.load(&disk)?;
+    let Loaded { config, mut warnings, mut faults } = source.load(&disk)?;
     crate::privsep::identity::Identity::look_up(&config)?;
     logs::check(&config.log)?;
     let plan = plan::Planner::new(1).plan(&config, &disk, plan::PlanReason::Check)?;
     warnings.extend(plan.warnings);
     warnings.extend(plan.review.warnings);
-    let mut faults = plan.review.faults;
+    faults.extend(plan.review.faults);
     faults.extend(review::out_of_date(&plan.certificates, SystemTime::now()));
     // These are only warnings, since a configuration is often checked on another host, or before its first start.
     if config.ktls.mode == KtlsMode::Always {

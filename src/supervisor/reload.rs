@@ -68,7 +68,7 @@ impl RunningServer {
     fn try_reload(&mut self, source: &dyn Source) -> Result<()> {
         self.privileged.perform(Request::RereadConfig)?;
         let disk = Recorder::for_reload(&self.privileged, &self.pipes);
-        let Loaded { mut config, warnings } = source.load(&disk)?;
+        let Loaded { mut config, warnings, faults } = source.load(&disk)?;
         disk.take_watch();
         disk.prefetch(&self.watch);
         let fixed = restore_fixed_settings(&self.config, &mut config);
@@ -80,7 +80,7 @@ impl RunningServer {
         self.watch = disk.take_watch();
         self.logs = logs;
         self.logs.install();
-        for warning in &warnings {
+        for warning in warnings.iter().chain(&faults) {
             self.reload_status.warn(warning);
         }
         if !fixed.is_empty() {

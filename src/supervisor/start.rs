@@ -69,7 +69,7 @@ fn start_with(
 ) -> Result<Supervisor> {
     let is_first = config_pipes.is_none();
     let disk = Recorder::new(&LocalDisk, config_pipes.unwrap_or_default());
-    let Loaded { config, warnings } = source.load(&disk)?;
+    let Loaded { config, warnings, faults } = source.load(&disk)?;
     disk.take_watch();
     let identity = Identity::look_up(&config)?;
     let daemon = (config.daemon && is_first).then(Daemon::detach).transpose().context("cannot detach")?;
@@ -81,7 +81,7 @@ fn start_with(
     let logs = Logs::open(&config.log, &privileged)?;
     logs.install();
     logging::start_writer()?;
-    for warning in &warnings {
+    for warning in warnings.iter().chain(&faults) {
         log::warn!("{warning}");
     }
     ring::probe().map_err(|error| anyhow!("{}", doctor::io_uring_hint(&error)))?;

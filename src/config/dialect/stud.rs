@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_file_applies_where_it_is_named() {
-        let Loaded { config, warnings } =
+        let Loaded { config, warnings, .. } =
             load(SAMPLE, "-n 9 -f 127.0.0.1,1 --config FILE -B 7 --tls --daemon").unwrap();
         assert_eq!(warnings, [""; 0]);
         let [listener] = &config.listeners[..] else { panic!() };

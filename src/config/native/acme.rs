@@ -5,13 +5,13 @@ use std::path::Path;
 use toml::Spanned;
 
 use super::error::ConfigError;
-use super::schema;
+use crate::config::schema::process::AcmeTable;
 use crate::config::{Acme, AcmeChallenge, Config, ExternalAccount};
 
 const TERMS: &str = "ordering certificates needs your agreement to the CA's terms: add accept_terms = true to [acme]";
 
 /// Returns `None` if no listener or route has a name to order.
-pub fn read(table: Option<Spanned<schema::Acme>>, config: &Config, folder: &Path) -> Result<Option<Acme>, ConfigError> {
+pub fn read(table: Option<Spanned<AcmeTable>>, config: &Config, folder: &Path) -> Result<Option<Acme>, ConfigError> {
     if config.acme_names().is_empty() {
         return Ok(None);
     }
@@ -20,7 +20,7 @@ pub fn read(table: Option<Spanned<schema::Acme>>, config: &Config, folder: &Path
     settings(table.into_inner(), config, folder).map(Some).map_err(at)
 }
 
-fn settings(table: schema::Acme, config: &Config, folder: &Path) -> Result<Acme, String> {
+fn settings(table: AcmeTable, config: &Config, folder: &Path) -> Result<Acme, String> {
     if table.accept_terms != Some(true) {
         return Err(TERMS.into());
     }

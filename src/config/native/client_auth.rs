@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::schema::{ClientVerify, ServiceKeys};
 use crate::config::ClientAuth;
+use crate::config::schema::listener::{ClientVerify, ServiceKeys};
 
 /// Says whether `keys` ask for something of a client's certificate.
 pub fn restricts(keys: &ServiceKeys) -> bool {

@@ -1,7 +1,7 @@
 //! Rewords the errors of `toml` and serde so that they say what to write instead.
 
 use super::error::ConfigError;
-use super::schema;
+use crate::config::schema::process::File;
 
 const ARRAYS: [&str; 2] = ["listener", "listener.route"];
 const TABLES: [&str; 7] = ["acme", "admin", "timeouts", "limits", "sessions", "log", "ocsp"];
@@ -60,6 +60,6 @@ fn better_message(message: &str) -> Option<String> {
 /// The schema is asked, so that there is no second list of keys to keep.
 fn is_top_level_key(key: &str) -> bool {
     let alone = toml::Table::from_iter([(key.to_owned(), toml::Value::Boolean(true))]);
-    let error = toml::from_str::<schema::File>(&alone.to_string()).err();
+    let error = toml::from_str::<File>(&alone.to_string()).err();
     error.is_none_or(|error| !error.message().starts_with("unknown field"))
 }

@@ -1,11 +1,12 @@
-//! Reads the keys of the HTTP mode, and refuses those that could have no effect.
+//! Reads the keys of the HTTP mode, and refuses those that contradict a service's mode.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use ::http::{HeaderName, HeaderValue};
 
-use super::values::FRAMING_HEADERS;
-use crate::config::{HeaderRules, Listener, Mode, Route, Service, Target};
+use crate::config::schema::listener::ServiceKeys;
+use crate::config::schema::values::FRAMING_HEADERS;
+use crate::config::{HeaderRules, Hosts, Mode, Route, Service, Target};
 
 /// A route's rules are added to those of its listener, so that one header of its own does not drop the others.
 pub fn header_rules(
@@ -31,9 +32,18 @@ pub fn header_rules(
     Ok(rules)
 }
 
-/// `sets_headers` says whether the table itself has `request_headers` and `response_headers`.
-pub fn check_service(service: &Service, sets_headers: [bool; 2]) -> Result<(), String> {
-    let is_files = matches!(service.target, Target::Files(_));
+/// Refuses the header rules of a table if only relays get them. `users` are the services that do.
+pub fn check_header_rules<'a>(keys: &ServiceKeys, mut users: impl Iterator<Item = &'a Service>) -> Result<(), String> {
+    let can_use = |service: &Service| {
+        service.mode == Mode::Http || (keys.request_headers.is_none() && matches!(service.target, Target::Files(_)))
+    };
+    if (keys.request_headers.is_none() && keys.response_headers.is_none()) || users.any(can_use) {
+        return Ok(());
+    }
+    Err("a relay does not read headers: add mode = \"http\"".into())
+}
+
+pub fn check_service(service: &Service) -> Result<(), String> {
     let is_ours = |protocol: &String| matches!(protocol.as_str(), "h2" | "http/1.1" | "http/1.0");
     Err(match (service.mode, &service.target) {
         (Mode::Http, _) if !service.alpn.iter().all(is_ours) => {
@@ -41,7 +51,6 @@ pub fn check_service(service: &Service, sets_headers: [bool; 2]) -> Result<(), S
         }
         (Mode::Http, _) => return Ok(()),
         (_, Target::Redirect(_)) => "redirect needs mode = \"http\": set that, or remove the mode",
-        _ if sets_headers[0] || (sets_headers[1] && !is_files) => "a relay does not read headers: add mode = \"http\"",
         (Mode::Passthrough, Target::Backends(backends)) if backends.tls.is_some() => {
             "a passthrough's backend does its own TLS: set backend_tls = false"
         }
@@ -54,39 +63,19 @@ pub fn check_service(service: &Service, sets_headers: [bool; 2]) -> Result<(), S
     .into())
 }
 
-/// The routes that take part in the handshake for a browser, by name.
-pub struct Hosts<'a> {
-    own: &'a Service,
-    named: HashMap<&'a str, &'a Service>,
-}
-
-impl<'a> Hosts<'a> {
-    pub fn of(listener: &'a Listener) -> Self {
-        let routes = listener.routes.iter().filter(|route| route.paths.is_empty() && route.protocols.is_empty());
-        let named = routes.flat_map(|route| route.names.iter().map(|name| (name.as_str(), &route.service)));
-        Self { own: &listener.service, named: named.collect() }
-    }
-
-    /// A route with paths is reached after its hosts' handshake. This returns the service of that handshake.
-    pub fn handshake_of(&self, route: &Route) -> Result<&'a Service, String> {
-        let service_of = |name: &String| {
-            let wildcard = || self.named.get(format!("*.{}", name.split_once('.')?.1).as_str());
-            self.named.get(name.as_str()).or_else(wildcard).copied().unwrap_or(self.own)
-        };
-        let first = route.names.first().map_or(self.own, service_of);
-        for service in route.names.iter().map(service_of).chain([first]) {
-            if service.mode != Mode::Http || route.service.mode != Mode::Http {
-                return Err(
-                    "paths needs mode = \"http\": set it on the listener, or on a route with these names and no paths"
-                        .into(),
-                );
-            }
-            if service.client_auth != first.client_auth {
-                return Err(
-                    "these names ask for different client certificates: give each its own route with paths".into()
-                );
-            }
+/// A route with paths is reached after its hosts' handshake. This returns the service of that handshake.
+pub fn handshake_of<'a>(route: &Route, hosts: &Hosts<'a>) -> Result<&'a Service, String> {
+    let first = hosts.service_of(route.names.first().map_or(Hosts::OTHER, String::as_str));
+    for service in route.names.iter().map(|name| hosts.service_of(name)).chain([first]) {
+        if service.mode != Mode::Http || route.service.mode != Mode::Http {
+            return Err(
+                "paths needs mode = \"http\": set it on the listener, or on a route with these names and no paths"
+                    .into(),
+            );
         }
-        Ok(first)
+        if service.client_auth != first.client_auth {
+            return Err("these names ask for different client certificates: give each its own route with paths".into());
+        }
     }
+    Ok(first)
 }

@@ -9,18 +9,17 @@ use toml::Spanned;
 use super::client_auth;
 use super::error::ConfigError;
 use super::http;
-use super::schema::{self, ClientVerify, ServiceKeys};
-use super::values::{Delay, Parsed, WireText};
+use crate::config::schema::Table;
+use crate::config::schema::listener::{
+    BackendTable, BackendTlsTable, CertTable, ClientVerify, HealthCheckTable, ListenerTable, RouteTable, ServiceKeys,
+};
+use crate::config::schema::values::{Bytes, Parsed, Value, WireText};
 use crate::config::*;
 
 const REDIRECT_LOOP: &str =
     "redirect = \"https\" would send clients of TLS round in a circle: add tls = false, or give a URL";
 
-pub fn read(
-    spanned: &Spanned<schema::Listener>,
-    folder: &Path,
-    warnings: &mut Vec<ConfigError>,
-) -> Result<Listener, ConfigError> {
+pub fn read(spanned: &Spanned<ListenerTable>, folder: &Path) -> Result<Listener, ConfigError> {
     let table = spanned.get_ref();
     let mut listener = bare_listener(table, folder).map_err(ConfigError::at(spanned.span()))?;
     // Routes share these two lists with the listener, so they are not cloned with the other keys.
@@ -32,43 +31,50 @@ pub fn read(
         response_headers: None,
         ..table.service_keys()
     };
+    let has_paths =
+        table.route.iter().flatten().any(|route| route.get_ref().paths.as_ref().is_some_and(|it| !it.is_empty()));
     let mut claims = Claims::default();
     for spanned in table.route.iter().flatten() {
-        let route = route(spanned.get_ref(), inherited.clone(), &listener, folder);
+        let route = route(spanned.get_ref(), inherited.clone(), &listener, has_paths, folder);
         let route = route.map_err(ConfigError::at(spanned.span()))?;
         claims.add(&route).map_err(ConfigError::at(spanned.span()))?;
         listener.routes.push(route);
     }
-    let hosts = http::Hosts::of(&listener);
+    let hosts = Hosts::new(&listener, |route| &route.names);
     let mut policies = Vec::new();
     for (index, (route, spanned)) in listener.routes.iter().zip(table.route.iter().flatten()).enumerate() {
         if !route.paths.is_empty() {
-            policies
-                .push((index, hosts.handshake_of(route).map_err(ConfigError::at(spanned.span()))?.client_auth.clone()));
+            policies.push((
+                index,
+                http::handshake_of(route, &hosts).map_err(ConfigError::at(spanned.span()))?.client_auth.clone(),
+            ));
         }
     }
     for (index, policy) in policies {
         listener.routes[index].service.client_auth = policy;
     }
-    let warning = check_trusted_proxies(table, &mut listener).map_err(ConfigError::at(spanned.span()))?;
-    warnings.extend(warning.map(ConfigError::at(spanned.span())));
+    http::check_header_rules(&table.service_keys(), listener.services()).map_err(ConfigError::at(spanned.span()))?;
+    check_trusted_proxies(table, &mut listener).map_err(ConfigError::at(spanned.span()))?;
     Ok(listener)
 }
 
-/// Stored files name their forwarders in `trusted_proxies`. Where the key can mean nothing else, this moves its
-/// networks and returns a warning.
-fn check_trusted_proxies(table: &schema::Listener, listener: &mut Listener) -> Result<Option<String>, String> {
+/// Stored files name their forwarders in `trusted_proxies`. Without `accept_proxy`, the key can mean nothing else.
+pub fn has_forwarders_as_proxies(table: &ListenerTable) -> bool {
+    table.trusted_proxies.is_some() && table.accept_proxy != Some(true)
+}
+
+fn check_trusted_proxies(table: &ListenerTable, listener: &mut Listener) -> Result<(), String> {
     if listener.trusted_proxies.is_empty() {
         return Err("trusted_proxies needs at least one network: add one, or remove the key".into());
     }
-    if table.trusted_proxies.is_none() || listener.accept_proxy {
-        return Ok(None);
+    if !has_forwarders_as_proxies(table) {
+        return Ok(());
     }
     if table.trusted_forwarders.is_some() || listener.services().all(|service| service.mode != Mode::Http) {
         return Err("trusted_proxies needs accept_proxy = true: add that, or remove the key".into());
     }
     listener.trusted_forwarders = std::mem::replace(&mut listener.trusted_proxies, private_networks());
-    Ok(Some("without accept_proxy, trusted_proxies is read as trusted_forwarders: rename the key".into()))
+    Ok(())
 }
 
 /// The names that a listener's routes have taken so far, each with its protocols. `None` stands for no name.
@@ -100,27 +106,21 @@ impl Claims {
     }
 }
 
-fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, String> {
-    let size = |bytes: super::values::Bytes| bytes.0.min(1 << 30) as usize;
+fn bare_listener(table: &ListenerTable, folder: &Path) -> Result<Listener, String> {
+    let size = |bytes: Bytes| bytes.0.min(1 << 30) as usize;
     let listener = Listener {
-        address: table.address.0.0,
+        address: table.address.as_ref().ok_or("missing field `address`")?.read(folder),
         socket: SocketOptions {
             ipv6_only: table.ipv6_only.unwrap_or(false),
             backlog: table.backlog.map_or(SocketOptions::default().backlog, |count| count.0 as u32),
-            keepalive: table.keepalive.and_then(Delay::unless_zero),
+            keepalive: table.keepalive.and_then(|delay| delay.read(folder)),
             receive_buffer: table.receive_buffer.map(size),
             send_buffer: table.send_buffer.map(size),
             fast_open: table.fast_open.unwrap_or(false),
         },
         tls: table.tls.unwrap_or(true).then(|| tls(table)).transpose()?,
-        accept_proxy: table.accept_proxy.unwrap_or(false),
-        trusted_proxies: match &table.trusted_proxies {
-            Some(networks) => networks.iter().map(|network| network.0.0).collect(),
-            None => private_networks(),
-        },
-        trusted_forwarders: table.trusted_forwarders.iter().flatten().map(|network| network.0.0).collect(),
         service: service(table.service_keys(), None, folder)?,
-        routes: Vec::new(),
+        ..table.read(folder)
     };
     let has_routes = table.route.as_ref().is_some_and(|routes| !routes.is_empty());
     let service = &listener.service;
@@ -149,7 +149,7 @@ fn bare_listener(table: &schema::Listener, folder: &Path) -> Result<Listener, St
     Ok(listener)
 }
 
-fn tls(table: &schema::Listener) -> Result<Tls, String> {
+fn tls(table: &ListenerTable) -> Result<Tls, String> {
     let default = Tls::default();
     let (versions, ciphers) = versions_and_ciphers(&table.versions, &table.ciphers)?;
     let groups = list(&table.groups).unwrap_or(default.groups);
@@ -181,16 +181,18 @@ fn versions_and_ciphers(
     Ok((versions, ciphers))
 }
 
+/// `has_path_routes` says whether any route of the listener has paths.
 fn route(
-    table: &schema::Route,
+    table: &RouteTable,
     mut inherited: ServiceKeys,
     listener: &Listener,
+    has_path_routes: bool,
     folder: &Path,
 ) -> Result<Route, String> {
     let own = table.service_keys();
-    let names: Vec<String> = table.names.iter().flatten().map(|name| name.0.0.clone()).collect();
+    let route = table.read(folder);
+    let Route { names, paths, .. } = &route;
     let protocols = texts(&own.alpn);
-    let paths: Vec<String> = table.paths.iter().flatten().map(|path| path.0.0.clone()).collect();
     let sets_handshake = own.certs.is_some()
         || own.alpn.is_some()
         || own.acme.is_some()
@@ -228,8 +230,10 @@ fn route(
     if client_auth::restricts(&own) && inherited.client_verify == Some(ClientVerify::None) {
         inherited.client_verify = None;
     }
-    let service = service(own.or(inherited), Some(&listener.service), folder)?;
-    if service.target == Target::Refuse {
+    let service = service(own.clone().or(inherited), Some(&listener.service), folder)?;
+    http::check_header_rules(&own, std::iter::once(&service))?;
+    let leaves_it_to_paths = has_path_routes && paths.is_empty() && service.mode == Mode::Http;
+    if service.target == Target::Refuse && !leaves_it_to_paths {
         return Err("this route has nothing to serve: add backends or root, here or to its listener".into());
     }
     if service.certs.is_empty() && listener.tls.is_some() {
@@ -242,7 +246,7 @@ fn route(
     if service.target == Target::Redirect(None) && listener.tls.is_some() {
         return Err(REDIRECT_LOOP.into());
     }
-    Ok(Route { names, protocols, paths, strip_path: table.strip_path.unwrap_or(false), has_destination, service })
+    Ok(Route { protocols, has_destination, service, ..route })
 }
 
 fn check_forwarding(service: &Service, listener: &Listener) -> Result<(), String> {
@@ -301,15 +305,13 @@ fn service(keys: ServiceKeys, parent: Option<&Service>, folder: &Path) -> Result
             keys.response_headers.as_ref(),
             parent.map_or(&[], |parent| &parent.response_headers),
         )?,
-        pass_headers: keys.pass_headers.iter().flatten().map(|name| name.0.0.clone()).collect(),
-        backend_reuse: keys.backend_reuse.unwrap_or_default(),
-        shared_backend: keys.shared_backend.unwrap_or(false),
+        ..keys.read(folder)
     };
-    http::check_service(&service, [keys.request_headers.is_some(), keys.response_headers.is_some()])?;
+    http::check_service(&service)?;
     Ok(service)
 }
 
-fn cert_source(table: &schema::Cert, folder: &Path) -> CertSource {
+fn cert_source(table: &CertTable, folder: &Path) -> CertSource {
     CertSource {
         cert: folder.join(&table.cert),
         key: table.key.as_ref().map(|key| KeySource::parse(key, folder)),
@@ -327,15 +329,9 @@ fn backends(members: SharedList<Backend>, keys: &ServiceKeys, folder: &Path) -> 
     Ok(Backends {
         members,
         balance: keys.balance.unwrap_or(default.balance),
-        resolve_every: keys.resolve_every.map_or(default.resolve_every, Delay::unless_zero),
+        resolve_every: keys.resolve_every.map_or(default.resolve_every, |delay| delay.read(folder)),
         health_check: keys.health_check.as_ref().and_then(|switch| switch.0.as_ref()).map(health_check).transpose()?,
-        send_proxy: match keys.send_proxy {
-            Some(schema::SendProxy::V1) => Some(SendProxy::V1),
-            Some(schema::SendProxy::V2) => Some(SendProxy::V2),
-            Some(schema::SendProxy::Forward) => Some(SendProxy::Forward),
-            Some(schema::SendProxy::Address) => Some(SendProxy::Address),
-            Some(schema::SendProxy::None) | None => None,
-        },
+        send_proxy: keys.send_proxy.and_then(|value| value.read(folder)),
         proxy_fields: keys.proxy_fields.clone().unwrap_or(default.proxy_fields),
         tls: keys
             .backend_tls
@@ -346,7 +342,7 @@ fn backends(members: SharedList<Backend>, keys: &ServiceKeys, folder: &Path) -> 
     })
 }
 
-fn backend(table: &schema::Backend, folder: &Path) -> Backend {
+fn backend(table: &BackendTable, folder: &Path) -> Backend {
     let address = match table.address.0.clone() {
         BackendAddress::Unix(path) => BackendAddress::Unix(folder.join(path)),
         other => other,
@@ -354,7 +350,7 @@ fn backend(table: &schema::Backend, folder: &Path) -> Backend {
     Backend { address, weight: table.weight.map_or(1, |count| count.0 as u32), backup: table.backup.unwrap_or(false) }
 }
 
-fn health_check(table: &schema::HealthCheck) -> Result<HealthCheck, String> {
+fn health_check(table: &HealthCheckTable) -> Result<HealthCheck, String> {
     const DEFAULT_PERIOD: Duration = Duration::from_secs(2);
     let path = text(&table.path);
     if path.as_ref().is_some_and(|path| !path.starts_with('/') || path.contains(' ')) {
@@ -368,7 +364,7 @@ fn health_check(table: &schema::HealthCheck) -> Result<HealthCheck, String> {
     })
 }
 
-fn backend_tls(table: &schema::BackendTls, folder: &Path) -> Result<BackendTls, String> {
+fn backend_tls(table: &BackendTlsTable, folder: &Path) -> Result<BackendTls, String> {
     let verify = table.verify.unwrap_or(true);
     if !verify && (table.ca.is_some() || table.crl.is_some() || table.pins.is_some()) {
         return Err("backend_tls has verify = false beside a ca or crl, or pins: remove one or the other".into());

@@ -148,3 +148,102 @@ fn trusted_proxies_names_forwarders_only_where_it_can_mean_nothing_else() {
     assert!(balanced.config.listeners[0].trusted_forwarders.is_empty() && balanced.warnings.is_empty());
     assert!(http_listener("trusted_proxies = ['192.0.2.0/24']\ntrusted_forwarders = ['10.0.0.1']").is_err());
 }
+
+/// In `keys`, `;` ends a line and `ROUTE` starts a route. The lines that end in `#!` must be the ones with a fault.
+#[track_caller]
+fn assert_faults(top: &str, keys: &str) {
+    let text =
+        format!("{top};[[listener]];address = ':443';{keys}").replace("ROUTE", "[[listener.route]]").replace(';', "\n");
+    let marked = text.lines().zip(1..).filter(|(line, _)| line.ends_with("#!"));
+    let expected: Vec<String> = marked.map(|(_, number)| number.to_string()).collect();
+    let faults = read(&text, Path::new("r.toml")).unwrap_or_else(|error| panic!("{error} in\n{text}")).faults;
+    let found: Vec<&str> = faults.iter().map(|fault| fault.split(':').nth(1).unwrap()).collect();
+    assert_eq!(found, expected, "{faults:#?} in\n{text}");
+}
+
+#[test]
+fn a_key_that_nothing_uses_is_a_fault() {
+    for keys in [
+        "backends = ['a:1'];cache_control = 'no-store' #!;precompressed = true #!",
+        "root = 'w';ROUTE;names = ['a'];backends = ['a:1'];cache_control = 'no-store' #!",
+        "root = 'w';balance = 'client_hash' #!;health_check = true #!;send_proxy = 'v1' #!;backend_tls.name = 'a' #!",
+        "root = 'w';alpn = ['h2'] #!;ipv6_only = true #!",
+        "backends = ['127.0.0.1:1'];resolve_every = '5s' #!;send_proxy = 'v1';proxy_fields = ['sni'] #!",
+        "backends = ['a:1'];[listener.health_check];host = 'a' #!",
+        "backends = ['a:1'];backend_reuse = 'never' #!;pass_headers = ['a_b'] #!;trusted_forwarders = ['::1'] #!",
+        "backends = ['a:1'];client_ca = 'ca';shared_backend = true #!",
+        "backends = ['a:1'];mode = 'http';client_ca = 'ca';client_verify = 'optional';shared_backend = true #!",
+        "backends = ['a:1'];client_verify = 'none';client_ca = 'ca' #!;ROUTE;names = ['a'];client_crl = 'crl' #!",
+        "root = 'w';mode = 'http';request_headers = { A = 'b' } #!;backend_reuse = 'always' #!",
+        "backends = ['a:1'];ROUTE;names = ['a'];mode = 'passthrough';certs = ['b'] #!",
+        // The only route that could use the listener's key replaces it.
+        "backends = ['a:1'];cache_control = 'a' #!;ROUTE;names = ['a'];root = 'w';cache_control = 'b'",
+    ] {
+        assert_faults("", &format!("certs = ['a'];{keys}"));
+    }
+    assert_faults("", "tls = false;backends = ['a:1'];versions = ['1.3'] #!;refuse_unknown_names = true #!");
+    assert_faults(
+        "log.access_format = 'json' #!;ocsp.refresh = '1h' #!;[sessions];tickets = false;ticket_key_file = 't' #!;\
+         [acme] #!;accept_terms = true",
+        "certs = ['a'];root = 'w'",
+    );
+}
+
+#[test]
+fn a_key_that_a_route_inherits_is_in_use() {
+    for keys in [
+        "backends = ['a:1'];cache_control = 'a';precompressed = true;ROUTE;names = ['a'];root = 'w'",
+        "root = 'w';alpn = ['h2'];resolve_every = '5s';proxy_fields = [];ROUTE;names = ['a'];backends = ['a:1'];send_proxy = 'v2'",
+        "backends = ['a:1'];backend_reuse = 'never';trusted_forwarders = ['::1'];ROUTE;names = ['a'];mode = 'http'",
+        "backends = ['a:1'];mode = 'http';shared_backend = true;ROUTE;names = ['a'];client_ca = 'ca'",
+        "root = 'w';client_verify = 'none';client_ca = 'ca';ROUTE;names = ['a'];client_verify = 'required'",
+        "request_headers = { A = 'b' };ROUTE;names = ['a'];mode = 'http';backends = ['a:1'];request_headers = { C = 'd' }",
+        "backends = ['127.0.0.1:1'];resolve_every = 0;ROUTE;certs = ['b'];mode = 'passthrough'",
+        "mode = 'http';ROUTE;paths = ['/a'];root = 'w';ROUTE;certs = ['b']",
+    ] {
+        assert_faults("", &format!("certs = ['a'];{keys}"));
+    }
+}
+
+#[test]
+fn a_redirect_needs_a_host_that_a_client_can_reach() {
+    for host in [
+        ":8443",
+        "a@",
+        "user@a.test",
+        "a.test:",
+        "a.test:0",
+        "a.test:65536",
+        "a.test:x",
+        "a..test",
+        ".",
+        "$host",
+        "*.a.test",
+        "[]",
+        "[a.test]",
+        "1.2.3.256",
+    ] {
+        let file = format!("[[listener]]\naddress = ':80'\ntls = false\nredirect = 'https://{host}/a'");
+        let message = read(&file, Path::new("r.toml")).map_or_else(|error| error.to_string(), |it| it.faults.concat());
+        assert!(message.starts_with("r.toml:4: "), "{host}: {message}");
+    }
+    assert_faults("", "certs = ['a'];root = 'w';ROUTE;names = ['a'];redirect = 'https://:8443' #!");
+    for url in [
+        "https",
+        "https://a.test",
+        "http://A.test.:8443/b:c/",
+        "https://192.0.2.1:1",
+        "https://[::1]",
+        "https://[::1]:8443",
+    ] {
+        assert_faults("", &format!("tls = false;redirect = '{url}'"));
+    }
+}
+
+#[test]
+fn a_mistake_in_thousands_of_routes_gives_a_short_list() {
+    let routes: String =
+        (0..2000).map(|n| format!("[[listener.route]]\nnames = ['a{n}']\nprecompressed = true\n")).collect();
+    let faults = http_listener(&routes).unwrap().faults;
+    assert_eq!((faults.len(), faults[50].as_str()), (51, "r.toml: 1950 more keys are not listed"));
+}

@@ -29,7 +29,7 @@ impl Settings<'_> {
         }
         self.config.log.syslog = self.syslog.then_some(self.facility);
         self.choose_stapling();
-        Ok(Loaded { config: self.config, warnings: self.notes.0 })
+        Ok(Loaded { config: self.config, warnings: self.notes.0, faults: Vec::new() })
     }
 
     fn choose_preamble(&mut self) -> Result<()> {

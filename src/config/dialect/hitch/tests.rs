@@ -28,8 +28,8 @@ fn load_in(folder: &Folder, file: impl AsRef<[u8]>, args: &str) -> Result<Loaded
     let mut args: Vec<_> = args.split_whitespace().map(Into::into).collect();
     args.extend(["--ocsp-dir=".into(), "--config".into(), folder.write("hitch.conf", file).into()]);
     let loaded = Hitch(&CommandLine::parse(FLAGS, args)?, crate::pki::certs::claims).load(&LocalDisk);
-    let Loaded { config, warnings } = loaded.map_err(|error| anyhow!(folder.shorten(error)))?;
-    Ok(Loaded { config, warnings: warnings.iter().map(|warning| folder.shorten(warning)).collect() })
+    let Loaded { config, warnings, faults } = loaded.map_err(|error| anyhow!(folder.shorten(error)))?;
+    Ok(Loaded { config, warnings: warnings.iter().map(|warning| folder.shorten(warning)).collect(), faults })
 }
 
 fn load(file: impl AsRef<[u8]>, args: &str) -> Result<Loaded> {
@@ -51,7 +51,7 @@ fn services(listener: &Listener) -> Vec<String> {
 
 #[test]
 fn flags_override_the_file_and_lists_grow() {
-    let Loaded { config, warnings } = load(SAMPLE, "-n2 --front [127.0.0.1]:8443 c.pem").unwrap();
+    let Loaded { config, warnings, .. } = load(SAMPLE, "-n2 --front [127.0.0.1]:8443 c.pem").unwrap();
     assert_eq!(warnings, ["hitch.conf:11: tls-protos: dropped TLSv1.1; clients use TLSv1.2 instead"]);
     assert_eq!((config.shards, config.user.as_deref(), config.group), (Some(2), Some("www-data"), None));
     let first = &config.listeners[0];
@@ -76,7 +76,7 @@ fn every_flag_is_understood() {
                 --enable-tcp-fastopen -C 9 --session-cache=8 -U [*]:1 -P [a]:1 -M lo -r /jail -u a -g b -qs -L2 -l log \
                 --syslog-facility=mail --daemon=on --write-ip=off --proxy-proxy --alpn-protos=h2 --sni-nomatch-abort \
                 -p pid --dbg-listen=x -t";
-    let Loaded { config, warnings } = load("", args).unwrap();
+    let Loaded { config, warnings, .. } = load("", args).unwrap();
     assert_eq!(warnings.len(), 5, "{warnings:?}");
     assert_eq!((config.shards, config.sessions.cache_size, config.log.level), (None, 8, LogLevel::Debug));
     assert_eq!((config.timeouts.connect.as_secs(), config.timeouts.handshake.as_secs()), (3, 4));

@@ -49,7 +49,7 @@ impl Source for Stunnel<'_> {
             bail!("{}: there is no [service] with accept and connect that Ringbolt can run{causes}", self.0.display());
         }
         process::share(&carried, &mut config, &mut notes)?;
-        Ok(Loaded { config, warnings: notes.0 })
+        Ok(Loaded { config, warnings: notes.0, faults: Vec::new() })
     }
 }
 

@@ -37,8 +37,8 @@ sslVersionMin = TLSv1.3
 
 fn load_in(folder: &Folder, file: impl AsRef<[u8]>) -> Result<Loaded> {
     let loaded = Stunnel(&folder.write("stunnel.conf", file)).load(&LocalDisk);
-    let Loaded { config, warnings } = loaded.map_err(|error| anyhow!(folder.shorten(error)))?;
-    Ok(Loaded { config, warnings: warnings.iter().map(|warning| folder.shorten(warning)).collect() })
+    let Loaded { config, warnings, faults } = loaded.map_err(|error| anyhow!(folder.shorten(error)))?;
+    Ok(Loaded { config, warnings: warnings.iter().map(|warning| folder.shorten(warning)).collect(), faults })
 }
 
 fn load(file: impl AsRef<[u8]>) -> Result<Loaded> {
@@ -47,7 +47,7 @@ fn load(file: impl AsRef<[u8]>) -> Result<Loaded> {
 
 #[test]
 fn services_become_listeners_and_routes() {
-    let Loaded { config, warnings } = load(SAMPLE).unwrap();
+    let Loaded { config, warnings, .. } = load(SAMPLE).unwrap();
     assert_eq!(warnings, [""; 0]);
     assert_eq!((config.daemon, config.pidfile), (true, Some("/jail/stunnel.pid".into())));
     assert_eq!((config.log.level, config.log.syslog.unwrap().name), (LogLevel::Warn, "local1"));
@@ -90,7 +90,7 @@ fn a_service_never_runs_with_less_protection() {
         "protocol = smtp",
         "sni = web:*example.com",
     ] {
-        let Loaded { config, warnings } = load(SAMPLE.replace("[out]", &format!("{line}\n[out]"))).unwrap();
+        let Loaded { config, warnings, .. } = load(SAMPLE.replace("[out]", &format!("{line}\n[out]"))).unwrap();
         assert!(matches!(&config.listeners[..], [only] if only.tls.is_none()), "{line}");
         let [warning] = &warnings[..] else { panic!("{warnings:?}") };
         assert!(warning.starts_with("stunnel.conf:21: ") && warning.ends_with("[web] is LEFT OUT"), "{warning}");

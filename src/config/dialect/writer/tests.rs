@@ -4,7 +4,7 @@ use std::path::Path;
 
 use proptest::prelude::*;
 
-use super::write;
+use super::{file, write};
 use crate::config::{Config, native};
 use crate::sys::testing::seeded;
 
@@ -27,6 +27,7 @@ handshake = "1500ms"
 connect = "90s"
 idle = "365d"
 request = "2m"
+response = "3m"
 drain = 0
 drain_delay = "1h"
 upgrade_drain = "1s"
@@ -57,6 +58,10 @@ certs = ["a", { cert = "b", key = "pkcs11:id=1" }, { cert = "c", key = "k", pass
 backends = ["a:1", { address = "unix:/s", weight = 2, backup = true }] # !
 accept_proxy = true # !
 trusted_proxies = ["10.0.0.0/8"]
+trusted_forwarders = ["192.0.2.1"]
+pass_headers = ["X_Key"]
+backend_reuse = "never"
+shared_backend = true
 ipv6_only = true
 backlog = 5
 keepalive = "1h"
@@ -84,6 +89,8 @@ send_proxy = "none"
 health_check = false
 backend_tls = false
 resolve_every = "30s"
+backend_reuse = "safe"
+pass_headers = []
 [[listener.route]]
 alpn = ["h2"] # !
 root = "www"
@@ -104,10 +111,12 @@ fn parse(text: &str, path: &str) -> Config {
 
 #[test]
 fn any_configuration_reads_back_the_same_from_any_folder() {
-    let round_trip = |file: &str| {
-        let config = parse(file, "/etc/in.toml");
-        let text = write(&config).unwrap();
+    let round_trip = |source: &str| {
+        let config = parse(source, "/etc/in.toml");
+        let text = toml::to_string(&file(&config).unwrap()).unwrap();
         assert_eq!(parse(&text, "/elsewhere/out.toml"), config, "{text}");
+        let printed = write(&config).unwrap();
+        assert_eq!(native::read(&printed, Path::new("/out.toml")).unwrap().faults, [""; 0], "{printed}");
     };
     round_trip(EVERY_KEY);
     proptest!(seeded(200), |(kept in prop::collection::vec(any::<bool>(), EVERY_KEY.lines().count()))| {
