@@ -69,6 +69,12 @@ fn ciphers_and_route_names_must_fit_the_certificates() {
         (&route("shop.test"), 0, "no certificate has the route name shop.test"),
         (&route("api.shop.test"), 0, GOOD),
         (&route("*.shop.test"), 0, GOOD),
+        (&(route("shop.test") + "\nmode = 'passthrough'"), 0, GOOD),
+        (
+            "mode = 'http'\n[[listener.route]]\ncerts = ['wild.pem']\n[[listener.route]]\nnames = ['a.shop.test']\npaths = ['/a']",
+            0,
+            GOOD,
+        ),
     ] {
         folder.configure("", &format!("{BACKEND}\n{rest}"));
         expect(&folder, status, words);
@@ -121,6 +127,91 @@ fn a_way_round_a_client_certificate_is_refused() {
         folder.configure("", &listener);
         expect(&folder, is_refused.into(), if is_refused { "reaches the same backends or files" } else { GOOD });
     }
+}
+
+#[test]
+fn a_guarded_host_shares_a_backend_only_if_that_can_tell_it_apart() {
+    const OTHER_ROUTE: &str = "reaches the same backends or files";
+    const SAME_HOST: &str = "shared_backend does not help";
+    let folder = Folder::new();
+    for (file, name) in
+        [("ca.pem", "ca"), ("other.pem", "other"), ("admin.pem", "admin.test"), ("all.pem", "*.test.test")]
+    {
+        folder.issue(file, name);
+    }
+    folder.write("www/a", "");
+    for (listener, words) in [
+        ("APP;GUARD", OTHER_ROUTE),
+        ("APP;GUARD;APP", OTHER_ROUTE),
+        ("APP;GUARD;VAULT", GOOD),
+        ("APP;GUARD;SHARED", GOOD),
+        ("APP;SHARED;GUARD", GOOD),
+        ("APP;send_proxy = 'v2';GUARD", GOOD),
+        ("root = 'www';GUARD;SHARED", OTHER_ROUTE),
+        // An optional certificate guards nothing, and another CA's is no substitute.
+        ("APP;GUARD;client_verify = 'optional'", GOOD),
+        ("APP;client_ca = 'ca.pem';client_verify = 'optional';GUARD;client_verify = 'required'", OTHER_ROUTE),
+        ("APP;client_ca = 'other.pem';GUARD", OTHER_ROUTE),
+        ("APP;client_ca = 'other.pem';GUARD;SHARED", OTHER_ROUTE),
+        ("APP;client_ca = 'other.pem';SHARED;GUARD", GOOD),
+        ("APP;client_ca = 'ca.pem';ROUTE;names = ['localhost'];client_verify = 'none'", OTHER_ROUTE),
+        // A route with paths is guarded as its host is.
+        ("APP;GUARD;VAULT;ROUTE;paths = ['/a'];VAULT", OTHER_ROUTE),
+        ("APP;GUARD;VAULT;ROUTE;names = ['a.test.test'];paths = ['/a'];APP", OTHER_ROUTE),
+        ("APP;GUARD;VAULT;ROUTE;names = ['a.test.test'];paths = ['/a'];APP;SHARED", GOOD),
+        ("APP;GUARD;VAULT;ROUTE;paths = ['/a'];APP", GOOD),
+        // A guard without a destination also stands before the listener's paths.
+        ("ROUTE;paths = ['/a'];APP;GUARD", OTHER_ROUTE),
+        ("ROUTE;paths = ['/a'];root = 'www';GUARD", OTHER_ROUTE),
+        ("ROUTE;names = ['*.test.test'];paths = ['/a'];APP;GUARD", OTHER_ROUTE),
+        ("ROUTE;paths = ['/a'];APP;GUARD;SHARED", GOOD),
+        ("APP;ROUTE;paths = ['/a'];root = 'www';GUARD;SHARED", GOOD),
+        // The names in a certificate can choose the guard.
+        ("APP;BY_CERT", OTHER_ROUTE),
+        ("APP;BY_CERT;VAULT;ROUTE;names = ['admin.test'];paths = ['/a'];APP", OTHER_ROUTE),
+        ("APP;BY_CERT;VAULT;ROUTE;names = ['admin.test'];paths = ['/a'];VAULT", GOOD),
+        ("APP;BY_CERT;VAULT;ROUTE;names = ['localhost'];paths = ['/a'];VAULT", OTHER_ROUTE),
+        // A relay or another listener would let the guarded host itself through.
+        ("APP;GUARD;SHARED;ROUTE;alpn = ['x']", OTHER_ROUTE),
+        ("APP;GUARD;SHARED;PLAIN;APP", OTHER_ROUTE),
+        ("VAULT;GUARD;APP;PLAIN;mode = 'http';APP", OTHER_ROUTE),
+        ("APP;GUARD;SHARED;PLAIN;mode = 'http';APP", SAME_HOST),
+        ("APP;BY_CERT;SHARED;PLAIN;mode = 'http';ROUTE;names = ['admin.test'];APP", SAME_HOST),
+        ("APP;GUARD;SHARED;PLAIN;redirect = 'https';ROUTE;paths = ['/a'];APP", SAME_HOST),
+        ("APP;GUARD;SHARED;PLAIN;mode = 'http';APP;ROUTE;names = ['*.test.test'];redirect = 'https'", GOOD),
+        (
+            "APP;GUARD;SHARED;[[listener]];address = '127.0.0.1:0';certs = ['all.pem'];mode = 'http';APP;GUARD;SHARED",
+            GOOD,
+        ),
+    ] {
+        let listener = [
+            ("APP", BACKEND),
+            ("VAULT", "backends = ['127.0.0.1:2']"),
+            ("SHARED", "shared_backend = true"),
+            ("GUARD", "ROUTE;names = ['a.test.test'];client_ca = 'ca.pem'"),
+            ("BY_CERT", "ROUTE;certs = ['admin.pem'];client_ca = 'ca.pem'"),
+            ("PLAIN", "[[listener]];address = '127.0.0.1:0';tls = false"),
+            ("ROUTE", "[[listener.route]]"),
+            (";", "\n"),
+        ]
+        .iter()
+        .fold(listener.to_owned(), |text, (short, long)| text.replace(short, long));
+        folder.configure("", &format!("certs = ['site.pem', 'all.pem']\nmode = 'http'\n{listener}"));
+        expect(&folder, (words != GOOD).into(), words);
+    }
+}
+
+#[test]
+fn a_useless_key_fails_check_but_stops_no_server() {
+    let backend = EchoBackend::new();
+    let server = Folder::new().serve("", &format!("{}\ncache_control = 'no-store'", backend.setting()));
+    let line = server.folder.read("ringbolt.toml").lines().position(|line| line.starts_with("cache_control")).unwrap();
+    let fault = format!("ringbolt.toml:{}: cache_control has no effect without root: remove it", line + 1);
+    expect(&server.folder, 1, &fault);
+    server.wait_for_log(&fault);
+    assert!(server.reload());
+    assert!(eventually(|| server.log().matches(&fault).count() == 2), "{}", server.log());
+    server.connect().echo(b"hello");
 }
 
 #[test]

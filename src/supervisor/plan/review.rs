@@ -10,8 +10,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, ensure};
 
 use super::addresses;
+use super::auth_bypass::{self, CertificateNames};
 use super::credentials::{Loader, PlanReason, TrustFiles};
-use crate::config::{Cipher, Config, Listener, Target, Tls, Version};
+use crate::config::{Cipher, Config, Listener, Mode, Target, Tls, Version};
 use crate::pki::certs::Certificate;
 use crate::pki::trust::{CrlStatus, Trust};
 use crate::pki::x509::date;
@@ -36,11 +37,29 @@ impl Review {
             serves_any |= review.listener(listener, loader)?;
         }
         ensure!(serves_any, "{}", loader.empty_folders.join("\n"));
+        review.auth_bypass(config, loader)?;
         for (files, trust) in &loader.trusts {
             review.trust(files, trust, now);
         }
         review.sort_and_dedup();
         Ok(review)
+    }
+
+    /// Refuses a bypass that only the names in certificates reveal. A renewal that opens one is logged, but still served.
+    fn auth_bypass(&mut self, config: &Config, loader: &mut Loader<'_>) -> Result<()> {
+        let mut names = CertificateNames::new();
+        let listeners = config.listeners.iter().filter(|listener| auth_bypass::needs_certificate_names(listener));
+        for route in listeners.flat_map(|listener| &listener.routes).filter(|route| route.is_chosen_by_certs()) {
+            let certificates = loader.certificates(&route.service.certs)?;
+            names.insert(&route.service.certs, certificates.iter().flat_map(|it| it.names.clone()).collect());
+        }
+        if !names.is_empty()
+            && let Some(bypass) = auth_bypass::find(config, Some(&names))
+        {
+            ensure!(loader.reason == PlanReason::FileChanged, "{bypass}");
+            self.faults.push(bypass);
+        }
+        Ok(())
     }
 
     /// Says whether the listener can serve, which it cannot while it has only empty folders.
@@ -71,8 +90,13 @@ impl Review {
             return Ok(false);
         }
         ensure!(can_serve || loader.reason == PlanReason::FileChanged, "{}", no_cipher(&place, "its certificates"));
-        for route in &listener.routes {
-            for name in route.names.iter().filter(|name| !names[&route.service.certs].covers(name)) {
+        // A passthrough shows no certificate, and a route with paths is reached under that of its host's route.
+        for route in listener.routes.iter().filter(|route| route.service.mode != Mode::Passthrough) {
+            let is_covered = |name: &str| {
+                names[&route.service.certs].covers(name)
+                    || (!route.paths.is_empty() && names.values().any(|index| index.covers(name)))
+            };
+            for name in route.names.iter().filter(|name| !is_covered(name)) {
                 self.warnings.push(format!(
                     "{place}: no certificate has the route name {name}, so its clients will not trust the one that \
                      they get: add one to certs, or correct the name"
