@@ -246,7 +246,7 @@ pub fn upgrade(bytes: &[u8]) {
     let Ok(message) = serde_json::from_slice::<InheritedStateMessage>(bytes) else { return };
     let (reader, writer) = io::pipe().expect("there are descriptors");
     if let Ok(inherited) = message.accept(vec![reader.into(), writer.into()]) {
-        assert!(inherited.ports.all().all(|port| !port.sockets.is_empty()));
+        assert!(inherited.listening.all().all(|set| !set.sockets.is_empty()));
         crate::tls::tickets::Rotator::inherit(inherited.ticket_keys).keys(&Default::default(), 1 << 31);
     }
 }

@@ -17,7 +17,7 @@ use crate::sys::process;
 
 /// The listening sockets of one address, usually one for each shard.
 #[derive(Clone)]
-pub struct Port {
+pub struct SocketSet {
     /// This is the configured address, so its port may be zero.
     pub address: SocketAddr,
     pub sockets: Vec<Arc<OwnedFd>>,
@@ -27,16 +27,16 @@ pub struct Port {
 
 /// All the listening sockets that the process holds.
 #[derive(Clone, Default)]
-pub struct Ports {
+pub struct ListeningSockets {
     /// These are in the order of the configuration.
-    pub listeners: Vec<Port>,
-    pub admin: Option<Port>,
+    pub listeners: Vec<SocketSet>,
+    pub admin: Option<SocketSet>,
     pub control: Option<ControlSocket>,
     /// These were inherited, and no listener uses them.
-    pub spare: Vec<Port>,
+    pub spare: Vec<SocketSet>,
 }
 
-impl Ports {
+impl ListeningSockets {
     pub fn activated() -> Result<Self> {
         let mut spare = Vec::new();
         // The variables are those of sd_listen_fds(3).
@@ -44,44 +44,44 @@ impl Ports {
         let count = variable("LISTEN_FDS").filter(|_| variable("LISTEN_PID") == Some(std::process::id()));
         for number in (3..).take(count.unwrap_or(0) as usize) {
             let socket = process::take_inherited(number).context("LISTEN_FDS")?;
-            let port = Port { address: ([0; 4], 0).into(), sockets: vec![socket.into()], is_activated: true };
+            let set = SocketSet { address: ([0; 4], 0).into(), sockets: vec![socket.into()], is_activated: true };
             ensure!(
-                SockRef::from(&port.sockets[0]).is_listener().unwrap_or(false),
+                SockRef::from(&set.sockets[0]).is_listener().unwrap_or(false),
                 "activated socket {number} does not listen: use ListenStream and Accept=no"
             );
-            spare.push(Port {
-                address: port
+            spare.push(SocketSet {
+                address: set
                     .bound()
                     .context("an activated socket is not TCP: give ListenStream an address and port")?,
-                ..port
+                ..set
             });
         }
         Ok(Self { spare, ..Self::default() })
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Port> {
+    pub fn all(&self) -> impl Iterator<Item = &SocketSet> {
         self.listeners.iter().chain(&self.admin).chain(&self.spare)
     }
 
-    /// Returns the ports that `config` needs, reusing open sockets and binding the rest. `self` is unchanged.
+    /// Returns the sockets that `config` needs, reusing open ones and binding the rest. `self` is unchanged.
     pub fn for_config(&self, config: &Config, shards: usize, privileged: &PrivilegedClient) -> Result<Self> {
-        let mut unused: Vec<Port> = self.all().cloned().collect();
-        let mut ports = Self::default();
+        let mut unused: Vec<SocketSet> = self.all().cloned().collect();
+        let mut listening = Self::default();
         // Where several have port zero, only their order tells them apart, and the admin address is the last.
         if let Some(address) = config.admin {
             unused.reverse();
-            let is_moved = |old: &Port| old.address != address && old.address.port() == address.port();
-            let mut port = claim(&mut unused, address).bind_missing(1, Binding::default(), privileged).context(
+            let is_moved = |old: &SocketSet| old.address != address && old.address.port() == address.port();
+            let mut set = claim(&mut unused, address).bind_missing(1, Binding::default(), privileged).context(
                 match self.admin.iter().chain(&self.spare).any(is_moved) {
                     true => "admin.listen can move to another address with the same port only by a restart",
                     false => "admin.listen",
                 },
             )?;
-            port.sockets.truncate(1);
-            ports.admin = Some(port);
+            set.sockets.truncate(1);
+            listening.admin = Some(set);
             unused.reverse();
         }
-        let own_ports: HashSet<u16> = self.all().map(|port| port.address.port()).collect();
+        let own_ports: HashSet<u16> = self.all().map(|set| set.address.port()).collect();
         for listener in &config.listeners {
             let is_ours = own_ports.contains(&listener.address.port());
             let binding = Binding {
@@ -90,29 +90,29 @@ impl Ports {
                 must_be_free: !is_ours,
                 ..Binding::default()
             };
-            ports.listeners.push(claim(&mut unused, listener.address).bind_missing(shards, binding, privileged)?);
+            listening.listeners.push(claim(&mut unused, listener.address).bind_missing(shards, binding, privileged)?);
         }
         // This comes last, so that a refused configuration leaves no file behind.
         let open = |path| ControlSocket::open(path, self.control.as_ref(), privileged);
-        ports.control = config.control_socket.as_deref().map(open).transpose()?;
-        ports.spare = unused.into_iter().filter(|port| port.is_activated).collect();
-        Ok(ports)
+        listening.control = config.control_socket.as_deref().map(open).transpose()?;
+        listening.spare = unused.into_iter().filter(|set| set.is_activated).collect();
+        Ok(listening)
     }
 
     pub fn tune(&self, config: &Config) {
-        for (port, listener) in self.listeners.iter().zip(&config.listeners) {
-            let tuned = port.sockets.iter().map(|socket| privsep::tune(SockRef::from(socket), &listener.socket));
+        for (set, listener) in self.listeners.iter().zip(&config.listeners) {
+            let tuned = set.sockets.iter().map(|socket| privsep::tune(SockRef::from(socket), &listener.socket));
             if let Some(error) = tuned.filter_map(Result::err).collect::<Vec<_>>().first() {
-                log::warn!("cannot set the socket options of {}: {error}", port.address);
+                log::warn!("cannot set the socket options of {}: {error}", set.address);
             }
         }
-        for port in &self.spare {
-            log::warn!("the service manager passed a socket for {}, but no listener has that address", port.address);
+        for set in &self.spare {
+            log::warn!("the service manager passed a socket for {}, but no listener has that address", set.address);
         }
     }
 }
 
-impl Port {
+impl SocketSet {
     /// Returns the bound address, which has the real port where zero was configured.
     pub fn bound(&self) -> Option<SocketAddr> {
         SockRef::from(self.sockets.first()?).local_addr().ok()?.as_socket()
@@ -144,15 +144,15 @@ impl Port {
     }
 }
 
-/// Takes the port with this address, or else gives one with no sockets yet.
-fn claim(unused: &mut Vec<Port>, address: SocketAddr) -> Port {
+/// Takes the set with this address, or else gives one with no sockets yet.
+fn claim(unused: &mut Vec<SocketSet>, address: SocketAddr) -> SocketSet {
     // systemd's `ListenStream=443` is `[::]:443`, and serves IPv4 too.
-    let is_any = |port: &Port| {
-        let both_wildcards = port.address.ip().is_unspecified() && address.ip().is_unspecified();
-        port.is_activated && port.address.port() == address.port() && both_wildcards
+    let is_any = |set: &SocketSet| {
+        let both_wildcards = set.address.ip().is_unspecified() && address.ip().is_unspecified();
+        set.is_activated && set.address.port() == address.port() && both_wildcards
     };
-    let index = unused.iter().position(|port| port.address == address).or_else(|| unused.iter().position(is_any));
-    index.map_or(Port { address, sockets: Vec::new(), is_activated: false }, |index| unused.remove(index))
+    let index = unused.iter().position(|set| set.address == address).or_else(|| unused.iter().position(is_any));
+    index.map_or(SocketSet { address, sockets: Vec::new(), is_activated: false }, |index| unused.remove(index))
 }
 
 fn explain(address: SocketAddr, error: &io::Error) -> anyhow::Error {

@@ -11,6 +11,7 @@ mod moving;
 mod plan;
 mod reload;
 mod reload_status;
+mod running;
 mod server;
 mod start;
 pub mod upgrade;

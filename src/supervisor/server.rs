@@ -11,9 +11,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 
 use super::control::{self, ServedControlSocket};
-use super::listeners::Ports;
+use super::listeners::ListeningSockets;
 use super::moving::{MoveReceivers, MoverHandle};
-use super::reload::RunningServer;
+use super::running::RunningServer;
 use super::upgrade::{InheritedState, StartedSuccessor};
 use crate::admin::control::protocol::{Done, Reply, Retry};
 use crate::admin::control::server::{ControlRequest, Handler};
@@ -100,7 +100,7 @@ impl Supervisor {
             moving.finish();
         }
         self.running.admin = None;
-        self.running.ports.control = None;
+        self.running.listening.control = None;
         self.control.close(&self.running.privileged);
         // A client whose request came too late is answered, or sent on to the successor.
         while let Ok(event) = self.inbox.try_recv() {
@@ -206,8 +206,8 @@ impl Supervisor {
     fn serve_control(&mut self) {
         let events = self.events.clone();
         let submit = move |request, client| drop(events.send(Event::Control(request, client)));
-        let RunningServer { ports, privileged, status, .. } = &self.running;
-        self.control.serve(ports.control.as_ref(), privileged, Handler::new(status.clone(), submit));
+        let RunningServer { listening, privileged, status, .. } = &self.running;
+        self.control.serve(listening.control.as_ref(), privileged, Handler::new(status.clone(), submit));
     }
 
     fn reload(&mut self, source: &dyn Source) {
@@ -233,12 +233,12 @@ impl Supervisor {
 
     fn start_upgrade(&mut self) -> Result<()> {
         ensure!(std::process::id() != 1, "a container ends with its first process; replace the container instead");
-        let RunningServer { privileged, ports, rotator, pipes, status, .. } = &self.running;
+        let RunningServer { privileged, listening, rotator, pipes, status, .. } = &self.running;
         let channel =
             UnixStream::from(privileged.descriptor(Request::StartSuccessor).context("cannot start the new process")?);
         let certificates = &status.in_force.load().certificates;
         let inherited = InheritedState {
-            ports: ports.clone(),
+            listening: listening.clone(),
             ticket_keys: rotator.export_keys(),
             pipes: pipes.clone(),
             certificate_files: certificates.iter().map(|served| served.origin.display().to_string()).collect(),
@@ -263,7 +263,7 @@ impl Supervisor {
                 }
                 self.successor = Some(pid);
                 self.running.admin = None;
-                self.running.ports.control = None;
+                self.running.listening.control = None;
                 self.control.close(privileged);
                 if !self.is_stopping {
                     self.start_moving(channel);
@@ -329,7 +329,7 @@ impl Supervisor {
         }
         self.running.planner.acme().watch(None);
         if !matches!(self.phase, Phase::Draining(_)) {
-            self.running.ports = Ports::default();
+            self.running.listening = ListeningSockets::default();
             self.running.listen(&[]);
             for shard in &self.running.shards {
                 shard.tell(Command::Drain);

@@ -10,10 +10,10 @@ use rustix::process::Resource;
 use signal_hook::consts::{SIGHUP, SIGUSR2, SIGXFSZ};
 
 use super::ktls_policy;
-use super::listeners::Ports;
+use super::listeners::ListeningSockets;
 use super::logs::Logs;
 use super::plan::{PlanReason, Planner};
-use super::reload::{PreparedConfig, RunningServer};
+use super::running::{PreparedConfig, RunningServer};
 use super::server::{Event, Supervisor};
 use super::upgrade::{InheritedState, UpgradeChannel};
 use crate::admin::doctor;
@@ -48,7 +48,7 @@ pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Supervisor> {
     process::raise_limit(Resource::Nofile);
     let Some(predecessor) = UpgradeChannel::find()? else {
         return start_with(
-            InheritedState { ports: Ports::activated()?, ..InheritedState::default() },
+            InheritedState { listening: ListeningSockets::activated()?, ..InheritedState::default() },
             None,
             source,
             on_ready,
@@ -100,9 +100,9 @@ fn start_with(
         status.has_counters.get_or_init(|| ());
     }
     super::server::forward_signals(events.clone())?;
-    let ports = inherited.ports.for_config(&config, count, &privileged)?;
-    drop(inherited.ports);
-    let addresses: Vec<SocketAddr> = ports.listeners.iter().filter_map(|port| port.bound()).collect();
+    let listening = inherited.listening.for_config(&config, count, &privileged)?;
+    drop(inherited.listening);
+    let addresses: Vec<SocketAddr> = listening.listeners.iter().filter_map(|set| set.bound()).collect();
     on_ready(&addresses)?;
     if let Some(acme) = &config.acme {
         let (user, group) = identity.ids();
@@ -134,7 +134,7 @@ fn start_with(
         pipes: disk.pipes(),
         watch: disk.take_watch(),
         logs,
-        ports: Ports::default(),
+        listening: ListeningSockets::default(),
         admin: None,
         monitor: Default::default(),
         reload_status: Default::default(),
@@ -143,7 +143,7 @@ fn start_with(
         limits: Default::default(),
     };
     running.check_helper();
-    running.commit(PreparedConfig { config, plan, ports });
+    running.commit(PreparedConfig { config, plan, listening });
     let addresses: Vec<String> = addresses.iter().map(SocketAddr::to_string).collect();
     log::info!(
         "ringbolt {} serves {} (pid {}, shards: {count})",

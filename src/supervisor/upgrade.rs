@@ -16,7 +16,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::control::ControlSocket;
-use super::listeners::{Port, Ports};
+use super::listeners::{ListeningSockets, SocketSet};
 use crate::config::watch::Pipes;
 use crate::privsep::greeting::{CHANNEL_VARIABLE, Greeting};
 use crate::service::pause::state;
@@ -76,7 +76,7 @@ pub struct StartedSuccessor {
 /// What a process passes to its successor in an upgrade.
 #[derive(Default)]
 pub struct InheritedState {
-    pub ports: Ports,
+    pub listening: ListeningSockets,
     pub ticket_keys: Vec<RandomKey>,
     pub pipes: Pipes,
     pub certificate_files: Vec<String>,
@@ -87,26 +87,26 @@ impl InheritedState {
     /// Returns once the successor serves.
     pub fn send_to(self, channel: UnixStream) -> Result<StartedSuccessor> {
         let successor = &channel;
-        let describe = |port: &Port| InheritedPort {
-            address: port.address,
-            sockets: port.sockets.len(),
-            activated: port.is_activated,
+        let describe = |set: &SocketSet| InheritedPort {
+            address: set.address,
+            sockets: set.sockets.len(),
+            activated: set.is_activated,
         };
         let message = InheritedStateMessage {
             version: VERSION,
-            ports: self.ports.all().map(describe).collect(),
+            ports: self.listening.all().map(describe).collect(),
             ticket_keys: self.ticket_keys,
             pipes: self.pipes,
             certificate_files: self.certificate_files,
-            control_socket: self.ports.control.as_ref().map(|socket| socket.path.clone().into()),
+            control_socket: self.listening.control.as_ref().map(|socket| socket.path.clone().into()),
             drained_backends: self.drained_backends,
         };
         successor.set_read_timeout(Some(START_TIMEOUT))?;
         successor.set_write_timeout(Some(START_TIMEOUT))?;
-        let listeners = self.ports.all().flat_map(|port| &port.sockets).map(AsFd::as_fd);
-        let control = self.ports.control.as_ref().map(|socket| socket.listener.as_fd());
+        let listeners = self.listening.all().flat_map(|set| &set.sockets).map(AsFd::as_fd);
+        let control = self.listening.control.as_ref().map(|socket| socket.listener.as_fd());
         let sent = channel::send(successor, &message, &listeners.chain(control).collect::<Vec<_>>());
-        drop(self.ports);
+        drop(self.listening);
         match sent.and_then(|()| channel::receive(successor)) {
             Ok((StartReport::Serving { pid, moves }, _)) => {
                 Ok(StartedSuccessor { pid, channel: moves.contains(&state::VERSION).then_some(channel) })
@@ -128,18 +128,18 @@ impl InheritedStateMessage {
             self.version
         );
         let mut descriptors = descriptors.into_iter();
-        let mut ports = Ports::default();
+        let mut listening = ListeningSockets::default();
         for InheritedPort { address, sockets: count, activated } in self.ports {
             let sockets: Vec<_> = descriptors.by_ref().take(count).map(Arc::new).collect();
             ensure!(count > 0 && sockets.len() == count, "the sockets of {address} did not arrive");
-            ports.spare.push(Port { address, sockets, is_activated: activated });
+            listening.spare.push(SocketSet { address, sockets, is_activated: activated });
         }
         if let Some(path) = self.control_socket {
             let listener = descriptors.next().context("the control socket did not arrive")?;
-            ports.control = Some(ControlSocket { path: path.into(), listener: Arc::new(listener.into()) });
+            listening.control = Some(ControlSocket { path: path.into(), listener: Arc::new(listener.into()) });
         }
         Ok(InheritedState {
-            ports,
+            listening,
             ticket_keys: self.ticket_keys,
             pipes: self.pipes,
             certificate_files: self.certificate_files,
@@ -197,7 +197,7 @@ mod tests {
     #[test]
     fn version_1_is_read_and_a_later_one_refused() {
         let inherited = accept(VERSION_1.as_bytes()).unwrap();
-        assert_eq!((inherited.ports.spare[0].sockets.len(), inherited.ticket_keys.len()), (2, 1));
+        assert_eq!((inherited.listening.spare[0].sockets.len(), inherited.ticket_keys.len()), (2, 1));
         serde_json::from_str::<Greeting>(VERSION_1_GREETING).unwrap();
         let later = VERSION_1.replace("\"version\":1", "\"version\":2");
         assert!(accept(later.as_bytes()).err().unwrap().to_string().contains("restart instead"));
@@ -214,7 +214,7 @@ mod tests {
             let mut text = VERSION_1.as_bytes().to_vec();
             text[at] = byte;
             if let Ok(inherited) = accept(&text) {
-                assert!(inherited.ports.all().all(|port| !port.sockets.is_empty()));
+                assert!(inherited.listening.all().all(|set| !set.sockets.is_empty()));
             }
         }
     }

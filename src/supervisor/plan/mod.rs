@@ -54,12 +54,12 @@ pub struct Planner {
     credentials: CredentialCache,
     /// The number of site ids that have been given out.
     sites: u64,
-    in_force: ReusableState,
+    in_force: PlannedTargets,
 }
 
 /// A plan's backend groups and base site id, which are reused when only credentials change.
 #[derive(Default)]
-pub struct ReusableState {
+pub struct PlannedTargets {
     groups: HashMap<Backends, (Arc<Group>, Option<BackendCredentials>)>,
     /// Sites are numbered on from this id, in the order of the configuration. File caches are keyed by the number.
     site_base: u64,
@@ -75,7 +75,7 @@ pub struct Plan {
     pub groups: Vec<Arc<Group>>,
     /// Whether `groups` differs from the plan in force.
     pub has_new_groups: bool,
-    pub targets: ReusableState,
+    pub targets: PlannedTargets,
     pub certificates: Vec<Arc<Certificate>>,
     pub ticket_keys: Option<FileKeys>,
     pub acme: Option<Arc<AcmeSettings>>,
@@ -113,7 +113,7 @@ impl Planner {
             shards,
             credentials: CredentialCache::default(),
             sites: 0,
-            in_force: ReusableState::default(),
+            in_force: PlannedTargets::default(),
         }
     }
 
@@ -141,7 +141,7 @@ impl Planner {
             groups: Vec::new(),
             new_groups: Vec::new(),
             reusable,
-            targets: ReusableState { groups: HashMap::new(), site_base },
+            targets: PlannedTargets { groups: HashMap::new(), site_base },
             sites: site_base,
             server_tls: HashMap::new(),
             secrets: Arc::default(),
@@ -184,7 +184,7 @@ impl Planner {
     }
 
     /// Records the plan that is now in force, and forgets what it does not use.
-    pub fn commit(&mut self, targets: ReusableState, groups: &[Arc<Group>]) {
+    pub fn commit(&mut self, targets: PlannedTargets, groups: &[Arc<Group>]) {
         self.in_force = targets;
         self.credentials.sweep();
         self.registry.sweep(groups);
@@ -218,8 +218,8 @@ struct PlanBuilder<'a> {
     /// The groups that were not taken over from the plan in force.
     new_groups: Vec<Arc<Group>>,
     /// The targets of the plan in force, if only credentials have changed since.
-    reusable: Option<&'a ReusableState>,
-    targets: ReusableState,
+    reusable: Option<&'a PlannedTargets>,
+    targets: PlannedTargets,
     /// The id of the last site.
     sites: u64,
     /// The TLS settings that the present listener's services use.
