@@ -7,7 +7,6 @@ mod ktls_policy;
 mod limits;
 mod listeners;
 mod logs;
-mod moving;
 mod plan;
 mod reload;
 mod reload_status;
@@ -15,6 +14,7 @@ mod running;
 mod server;
 mod start;
 pub mod upgrade;
+mod upgrade_channel;
 
 use std::net::SocketAddr;
 use std::path::Path;

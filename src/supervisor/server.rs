@@ -12,9 +12,9 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 
 use super::control::{self, ServedControlSocket};
 use super::listeners::ListeningSockets;
-use super::moving::{MoveReceivers, MoverHandle};
 use super::running::RunningServer;
 use super::upgrade::{InheritedState, StartedSuccessor};
+use super::upgrade_channel::{MoveReceivers, MoverHandle};
 use crate::admin::control::protocol::{Done, Reply, Retry};
 use crate::admin::control::server::{ControlRequest, Handler};
 use crate::config::Source;
