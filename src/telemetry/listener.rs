@@ -9,14 +9,14 @@ use metrics::{Counter, Gauge, Histogram};
 
 use super::catalog::*;
 use super::outcome::Reason;
+use super::shard::{ByDirection, Direction};
 
 pub struct ListenerMetrics {
     shard: String,
     listener: String,
     pub accepted: Counter,
     pub open: Gauge,
-    /// These are indexed by direction.
-    pub bytes: [Counter; 2],
+    bytes: ByDirection<Counter>,
     /// A route gets its series with its first request, so that thousands of quiet routes cost nothing.
     routes: RefCell<AHashMap<Arc<str>, RouteMetrics>>,
 }
@@ -33,11 +33,15 @@ impl ListenerMetrics {
         Self {
             accepted: LISTENER_CONNECTIONS.counter(&own),
             open: LISTENER_OPEN.open_gauge(&own),
-            bytes: ["in", "out"].map(|direction| LISTENER_BYTES.counter(&[own[0], own[1], ("direction", direction)])),
+            bytes: ByDirection::new(|direction| LISTENER_BYTES.counter(&[own[0], own[1], ("direction", direction)])),
             routes: RefCell::default(),
             shard: shard.to_owned(),
             listener,
         }
+    }
+
+    pub fn count_bytes(&self, direction: Direction, bytes: usize) {
+        self.bytes.get(direction).increment(bytes as u64);
     }
 
     /// `status` is `None` if the request ended before its reply began.

@@ -9,13 +9,33 @@ use serde::{Deserialize, Serialize};
 use super::carried::Labels;
 use super::catalog::*;
 use super::outcome::{Fallback, Reason, Stage};
-use crate::config::Cipher;
+use crate::config::{Cipher, Group as KeyExchangeGroup};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     /// From the client.
     In,
     Out,
+}
+
+/// One value for each [`Direction`].
+pub(super) struct ByDirection<T> {
+    inbound: T,
+    outbound: T,
+}
+
+impl<T> ByDirection<T> {
+    /// `make` is given the value of the label `direction`.
+    pub fn new(make: impl Fn(&'static str) -> T) -> Self {
+        Self { inbound: make("in"), outbound: make("out") }
+    }
+
+    pub fn get(&self, direction: Direction) -> &T {
+        match direction {
+            Direction::In => &self.inbound,
+            Direction::Out => &self.outbound,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +61,7 @@ pub struct Negotiated {
     pub cipher: &'static Cipher,
     /// A resumed TLS 1.2 session has none, since it has no key exchange.
     #[serde(skip)]
-    pub group: Option<crate::config::Group>,
+    pub group: Option<KeyExchangeGroup>,
     pub resumed: bool,
 }
 
@@ -56,18 +76,19 @@ pub struct ShardMetrics {
     pub connect_duration: Histogram,
     pub offloads: Counter,
     probes: Counter,
-    bytes: [[Counter; 3]; 2],
+    bytes: ByDirection<[Counter; 3]>,
     tickets: [Counter; 5],
-    cache_lookups: [Counter; 2],
+    cache_hits: Counter,
+    cache_misses: Counter,
     fallbacks: [Counter; 5],
-    rekeys: [Counter; 2],
+    rekeys: ByDirection<Counter>,
     /// Series with too many possible labels to be made in advance.
-    made: RefCell<AHashMap<Series, Counter>>,
+    on_demand: RefCell<AHashMap<CounterKey, Counter>>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
-enum Series {
-    Handshake(u16, Option<crate::config::Group>, bool),
+enum CounterKey {
+    Handshake(u16, Option<KeyExchangeGroup>, bool),
     Ended(Stage, Reason),
     Failure(Reason),
     Response(u16),
@@ -93,13 +114,15 @@ impl ShardMetrics {
             connect_duration: BACKEND_CONNECT_DURATION.histogram(&own),
             offloads: KTLS_OFFLOADS.counter(&own),
             probes: PROBES.counter(&own),
-            bytes: ["in", "out"]
-                .map(|direction| ["user_space", "splice", "sendfile"].map(|path| bytes(direction, path))),
+            bytes: ByDirection::new(|direction| {
+                ["user_space", "splice", "sendfile"].map(|path| bytes(direction, path))
+            }),
             tickets: ["issued", "accepted", "expired", "unknown_key", "invalid"].map(|is| by(TICKETS, "result", is)),
-            cache_lookups: ["miss", "hit"].map(|result| by(CACHE_LOOKUPS, "result", result)),
+            cache_hits: by(CACHE_LOOKUPS, "result", "hit"),
+            cache_misses: by(CACHE_LOOKUPS, "result", "miss"),
             fallbacks: Fallback::NAMES.map(|reason| by(KTLS_FALLBACKS, "reason", reason)),
-            rekeys: ["in", "out"].map(|direction| by(KTLS_REKEYS, "direction", direction)),
-            made: RefCell::default(),
+            rekeys: ByDirection::new(|direction| by(KTLS_REKEYS, "direction", direction)),
+            on_demand: RefCell::default(),
             shard: shard.clone(),
         };
         Reason::SHED.into_iter().chain(Reason::HANDSHAKE).for_each(|reason| metrics.failure(reason, 0));
@@ -111,7 +134,7 @@ impl ShardMetrics {
     }
 
     pub fn moved(&self, direction: Direction, path: TransferMethod, bytes: usize) {
-        self.bytes[direction as usize][path as usize].increment(bytes as u64);
+        self.bytes.get(direction)[path as usize].increment(bytes as u64);
     }
 
     pub fn ticket(&self, result: TicketResult) {
@@ -119,7 +142,8 @@ impl ShardMetrics {
     }
 
     pub fn cache_lookup(&self, hit: bool) {
-        self.cache_lookups[usize::from(hit)].increment(1);
+        let counter = if hit { &self.cache_hits } else { &self.cache_misses };
+        counter.increment(1);
     }
 
     pub fn fallback(&self, reason: Fallback) {
@@ -127,11 +151,11 @@ impl ShardMetrics {
     }
 
     pub fn rekeys(&self, direction: Direction) -> Counter {
-        self.rekeys[direction as usize].clone()
+        self.rekeys.get(direction).clone()
     }
 
     pub fn handshake(&self, Negotiated { cipher, group, resumed }: Negotiated) {
-        self.add(Series::Handshake(cipher.id, group, resumed), 1, || {
+        self.add(CounterKey::Handshake(cipher.id, group, resumed), 1, || {
             let kind = if resumed { "resumed" } else { "full" };
             let (version, group) = (cipher.version.name(), group.map_or("none", |group| group.name()));
             self.counter(
@@ -146,11 +170,13 @@ impl ShardMetrics {
     }
 
     fn responses(&self, status: u16, count: u64) {
-        self.add(Series::Response(status), count, || self.counter(HTTP_RESPONSES, &[("status", &status.to_string())]));
+        self.add(CounterKey::Response(status), count, || {
+            self.counter(HTTP_RESPONSES, &[("status", &status.to_string())])
+        });
     }
 
     fn ending(&self, stage: Stage, reason: Reason, count: u64) {
-        self.add(Series::Ended(stage, reason), count, || {
+        self.add(CounterKey::Ended(stage, reason), count, || {
             let labels = [("stage", stage.name()), ("fault", reason.fault().name()), ("reason", reason.name())];
             self.counter(CONNECTIONS_ENDED, &labels)
         });
@@ -169,11 +195,11 @@ impl ShardMetrics {
 
     fn failure(&self, reason: Reason, count: u64) {
         let metric = if Reason::SHED.contains(&reason) { CONNECTIONS_SHED } else { HANDSHAKE_FAILURES };
-        self.add(Series::Failure(reason), count, || self.counter(metric, &[("reason", reason.name())]));
+        self.add(CounterKey::Failure(reason), count, || self.counter(metric, &[("reason", reason.name())]));
     }
 
-    fn add(&self, series: Series, count: u64, make: impl FnOnce() -> Counter) {
-        self.made.borrow_mut().entry(series).or_insert_with(make).increment(count);
+    fn add(&self, key: CounterKey, count: u64, make: impl FnOnce() -> Counter) {
+        self.on_demand.borrow_mut().entry(key).or_insert_with(make).increment(count);
     }
 
     fn counter(&self, metric: Metric, labels: &Labels<'_>) -> Counter {

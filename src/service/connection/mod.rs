@@ -184,7 +184,7 @@ impl Connection {
     pub fn count(&self, direction: Direction, method: TransferMethod, bytes: usize) {
         self.bytes[direction].update(|sum| sum + bytes as u64);
         self.shard.metrics.moved(direction, method, bytes);
-        self.listener_metrics.bytes[direction as usize].increment(bytes as u64);
+        self.listener_metrics.count_bytes(direction, bytes);
     }
 
     pub fn is_offloaded(&self) -> bool {

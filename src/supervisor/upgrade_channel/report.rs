@@ -33,7 +33,13 @@ pub type Leases = HashMap<String, Vec<Lease>>;
 #[derive(Default)]
 pub struct Reporter {
     totals: HashMap<Series, f64>,
-    connects: HashMap<String, (u64, u64)>,
+    connects: HashMap<String, Connects>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Connects {
+    ok: u64,
+    failed: u64,
 }
 
 impl Reporter {
@@ -52,14 +58,14 @@ impl Reporter {
 
         let mut backends = Vec::new();
         for endpoint in status.registry.endpoints() {
-            let now = (endpoint.connects_ok(), endpoint.connects_failed());
+            let now = Connects { ok: endpoint.connects_ok(), failed: endpoint.connects_failed() };
             let earlier = self.connects.insert(endpoint.label.clone(), now).unwrap_or_default();
             if now != earlier || endpoint.open() > 0 {
                 backends.push(BackendReport {
                     address: endpoint.label.clone(),
                     open: endpoint.open(),
-                    connects_ok: now.0.saturating_sub(earlier.0),
-                    connects_failed: now.1.saturating_sub(earlier.1),
+                    connects_ok: now.ok.saturating_sub(earlier.ok),
+                    connects_failed: now.failed.saturating_sub(earlier.failed),
                 });
             }
         }
