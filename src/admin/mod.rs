@@ -4,5 +4,6 @@ pub mod accept;
 pub mod control;
 pub mod doctor;
 pub mod http;
+pub mod old_processes;
 pub mod scrape;
 pub mod snapshot;

@@ -11,7 +11,8 @@ use std::time::SystemTime;
 use arc_swap::{ArcSwap, ArcSwapOption};
 use rustix::process::{Resource, getrlimit};
 
-use super::snapshot::{BackendState, BackendStatus, CertificateStatus, LastReload, Layout, OldProcess, Snapshot};
+use super::old_processes::OldProcesses;
+use super::snapshot::{BackendState, BackendStatus, CertificateStatus, LastReload, Layout, Snapshot};
 use crate::config::{Config, Target};
 use crate::pki::acme::{Manager, NameStatus};
 use crate::pki::certs::Certificate;
@@ -19,7 +20,7 @@ use crate::pki::trust::CrlStatus;
 use crate::shard::Shard;
 use crate::sys::clock::unix_seconds;
 use crate::sys::process;
-use crate::telemetry::carried::{self, Samples, Series};
+use crate::telemetry::carried::{self, Series};
 use crate::telemetry::catalog::*;
 use crate::telemetry::registry::Scrape;
 use crate::tls::resumption::SessionStore;
@@ -35,19 +36,13 @@ pub struct Status {
     pub last_reload: ArcSwapOption<LastReload>,
     /// This is set once an old process's counters have come. A scrape before that would look like a reset.
     pub has_counters: OnceLock<()>,
-    old_processes: Mutex<BTreeMap<u32, Draining>>,
+    old_processes: Mutex<OldProcesses>,
     store: Arc<SessionStore>,
     pub registry: Arc<BackendRegistry>,
     pub shards: Vec<Shard>,
     started: SystemTime,
     /// `/proc/self/stat` is held open, because a chroot hides it.
     stat: Option<File>,
-}
-
-/// What is still open in a process from before an upgrade.
-pub struct Draining {
-    pub connections: u64,
-    pub gauges: Samples,
 }
 
 #[derive(Default)]
@@ -105,8 +100,7 @@ impl Status {
         }
     }
 
-    /// The keys are process ids.
-    pub fn old_processes(&self) -> MutexGuard<'_, BTreeMap<u32, Draining>> {
+    pub fn old_processes(&self) -> MutexGuard<'_, OldProcesses> {
         self.old_processes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -133,8 +127,10 @@ impl Status {
 
     pub fn snapshot(&self) -> Snapshot {
         self.has_counters.wait();
-        let describe = |(&pid, draining): (&u32, &Draining)| OldProcess { pid, connections_open: draining.connections };
-        let old_processes: Vec<_> = self.old_processes().iter().map(describe).collect();
+        let (old_processes, old_connections) = {
+            let old = self.old_processes();
+            (old.list(), old.connections())
+        };
         let in_force = self.in_force.load_full();
         Snapshot {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -142,8 +138,7 @@ impl Status {
             uptime_seconds: self.started.elapsed().unwrap_or_default().as_secs(),
             ready: self.is_ready.load(Relaxed),
             shards: self.shards.len(),
-            connections_open: self.own_connections()
-                + old_processes.iter().map(|old| old.connections_open).sum::<u64>(),
+            connections_open: self.own_connections() + old_connections,
             old_processes,
             layout: in_force.layout.clone(),
             backends: self.backends(&in_force),
@@ -191,10 +186,10 @@ impl Status {
 
     fn add_old_processes(&self, scrape: &Scrape) {
         let old_processes = self.old_processes();
-        scrape.add(OLD_PROCESSES, &[], old_processes.len() as f64);
-        scrape.add(CONNECTIONS_DRAINING, &[], old_processes.values().map(|old| old.connections).sum::<u64>() as f64);
-        for (series, value) in old_processes.values().flat_map(|old| &old.gauges) {
-            scrape.increase(series.clone(), *value);
+        scrape.add(OLD_PROCESSES, &[], old_processes.count() as f64);
+        scrape.add(CONNECTIONS_DRAINING, &[], old_processes.connections() as f64);
+        for (series, value) in old_processes.gauges() {
+            scrape.increase(series, value);
         }
     }
 

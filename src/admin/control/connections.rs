@@ -69,7 +69,7 @@ pub fn list(status: &Status, query: Query) -> Result<Listing> {
     ensure!(limit <= MAX_LIMIT, "at most {MAX_LIMIT} connections can be listed: lower the limit, and use a filter");
     let network = query.client.as_deref().map(parse_network).transpose()?;
     let search = Arc::new(Search { query, network, now: Instant::now() });
-    let in_old_processes = status.old_processes().values().map(|old| old.connections).sum();
+    let in_old_processes = status.old_processes().connections();
     let mut listing = Listing { in_old_processes, ..Listing::default() };
     for (index, shard) in status.shards.iter().enumerate() {
         let mut next = Some(0);

@@ -54,7 +54,9 @@ impl MoveReceivers {
         let thread = std::thread::Builder::new().name("moving".into()).spawn(move || {
             let result = receiver.run();
             receiver.shared.status.has_counters.get_or_init(|| ());
-            receiver.shared.status.old_processes().retain(|&pid, _| Some(pid) != receiver.pid);
+            if let Some(pid) = receiver.pid {
+                receiver.shared.status.old_processes().remove(pid);
+            }
             result.ok().map(|()| receiver.channel)
         });
         match thread {

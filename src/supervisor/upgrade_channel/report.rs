@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::admin::scrape::{Draining, Status};
+use crate::admin::scrape::Status;
 use crate::telemetry::carried::{self, Samples, Series};
 use crate::upstream::endpoint::Lease;
 
@@ -89,6 +89,6 @@ impl Report {
             held.resize_with(backend.open as usize, || Lease::take(&endpoint));
             leases.insert(backend.address, held);
         }
-        status.old_processes().insert(self.pid, Draining { connections: self.connections, gauges: self.gauges });
+        status.old_processes().update(self.pid, self.connections, self.gauges);
     }
 }
