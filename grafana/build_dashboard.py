@@ -15,7 +15,7 @@ from grafana_foundation_sdk.models.table import Options as TableOptions
 OUTPUT = Path(__file__).parent / "dashboards" / "ringbolt.json"
 SOURCE = style.DataSourceRef(type_val="prometheus", uid="${datasource}")
 
-# Selectors for series of a whole process, and for those with a shard label.
+# Selectors for series of a whole process, and for those of each shard.
 PROCESS = 'job=~"$job", instance=~"$instance"'
 SHARD = f'{PROCESS}, shard=~"$shard"'
 
@@ -41,8 +41,8 @@ def quantile(share: float, histogram: str, *, by: str = "", scope: str = SHARD) 
     return f"histogram_quantile({share}, {buckets})"
 
 
-def percentiles(histogram: str) -> dict[str, str]:
-    return {f"p{percent}": quantile(percent / 100, histogram) for percent in (50, 90, 99)}
+def percentiles(histogram: str, *, scope: str = SHARD) -> dict[str, str]:
+    return {f"p{percent}": quantile(percent / 100, histogram, scope=scope) for percent in (50, 90, 99)}
 
 
 def fraction(part: str, whole: str) -> str:
@@ -128,9 +128,12 @@ def graph(
     return panel.axis_soft_max(1) if unit == "percentunit" else panel
 
 
-def split(title: str, description: str, unit: str, metric: str, label: str, *, width: int = 8) -> timeseries.Panel:
+def split(
+    title: str, description: str, unit: str, metric: str, label: str, *, width: int = 8, scope: str = SHARD
+) -> timeseries.Panel:
     """A counter's rate, stacked by one label."""
-    return graph(title, description, unit, {f"{{{{{label}}}}}": rate(metric, by=label)}, width=width, stacked=True)
+    lines = {f"{{{{{label}}}}}": rate(metric, by=label, scope=scope)}
+    return graph(title, description, unit, lines, width=width, stacked=True)
 
 
 def listing(
@@ -576,33 +579,34 @@ def shards() -> list[Panel]:
 def requests() -> list[Panel]:
     duration = "ringbolt_request_duration_seconds"
     return [
-        split("Requests by route", "Requests in the HTTP mode, and for files.", "reqps", REQUESTS, "route"),
+        split("Requests by route", "Requests in the HTTP mode, and for files.", "reqps", REQUESTS, "route", scope=PROCESS),
         split(
             "Requests by status",
             "The status of each reply. A request that ended before its reply began has none.",
             "reqps",
             REQUESTS,
             "status",
+            scope=PROCESS,
         ),
         graph(
             "Failed requests",
             "Requests that failed or were cut off. An application's own 500 is not here. Empty while none fail.",
             "reqps",
-            {"{{route}}: {{reason}}": rate("ringbolt_request_failures_total", by="route, reason")},
+            {"{{route}}: {{reason}}": rate("ringbolt_request_failures_total", by="route, reason", scope=PROCESS)},
             stacked=True,
         ),
         graph(
             "Request time",
             "From the head of a request to the end of its reply. Downloads and event streams raise it.",
             "s",
-            percentiles(duration),
+            percentiles(duration, scope=PROCESS),
             width=12,
         ),
         graph(
             "Request time by route, p99",
             "The slowest requests of each route. The histogram ends at 10 seconds.",
             "s",
-            {"{{route}}": quantile(0.99, duration, by="route")},
+            {"{{route}}": quantile(0.99, duration, by="route", scope=PROCESS)},
             width=12,
         ),
         split(

@@ -1,11 +1,14 @@
-//! Large configurations and large files, and the privileged helper that reads them.
+//! Large configurations, large files and bursts of streams, and the privileged helper that reads many files.
 
 mod support;
 
 use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process};
-use support::{EchoBackend, Folder, Offer, Ringbolt};
+use support::{Backend, EchoBackend, Folder, Offer, Ringbolt};
 
 #[test]
 fn a_file_over_its_limit_is_refused_by_name() {
@@ -32,6 +35,63 @@ fn a_file_over_its_limit_is_refused_by_name() {
         assert!(text.contains("huge") || text.contains("/dev/zero"), "{text}");
         assert!(text.contains(&format!("larger than {mebibytes} MiB")), "{text}");
     }
+}
+
+/// Returns a field of the process's `stat`, numbered as in proc_pid_stat(5).
+fn stat(pid: u32, field: usize) -> u64 {
+    let text = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    text.rsplit_once(") ").unwrap().1.split(' ').nth(field - 3).unwrap().parse().unwrap()
+}
+
+#[test]
+fn ten_thousand_routes_make_a_small_scrape_and_a_quiet_old_process() {
+    const ROUTES: usize = 10_000;
+    const CLIENTS: usize = 3;
+    let hung = Backend::new();
+    let folder = Folder::new();
+    // Each route has a backend of its own, which is missing, so that it has a series of failures too.
+    let route = |number| {
+        let socket = folder.path(&format!("{number}")).display().to_string();
+        format!("[[listener.route]]\nnames = ['site{number}.example.test']\nbackends = ['unix:{socket}']\n")
+    };
+    let routes: String = (0..ROUTES).map(route).collect();
+    let server = folder.serve("shards = 4", &format!("tls = false\nmode = 'http'\n{}\n{routes}", hung.setting()));
+    for _ in 0..CLIENTS {
+        let mut client = TcpStream::connect(server.address()).unwrap();
+        let mut reader = client.try_clone().unwrap();
+        let replies = std::thread::spawn(move || reader.read_to_end(&mut Vec::new()));
+        for number in 0..ROUTES {
+            let close = if number + 1 == ROUTES { "Connection: close\r\n" } else { "" };
+            let request = format!("GET / HTTP/1.1\r\nHost: site{number}.example.test\r\n{close}\r\n");
+            client.write_all(request.as_bytes()).unwrap();
+        }
+        replies.join().unwrap().unwrap();
+    }
+    let check_scrape = || {
+        let scrape = server.admin("/metrics");
+        assert!(scrape.len() < 10_000_000, "the scrape has {} bytes", scrape.len());
+        let each = format!("}} {CLIENTS}");
+        let counted =
+            scrape.lines().filter(|line| line.starts_with("ringbolt_requests_total") && line.ends_with(&each));
+        assert_eq!(counted.count(), ROUTES);
+    };
+    check_scrape();
+    assert_eq!(server.metric("ringbolt_request_duration_seconds_count"), (CLIENTS * ROUTES) as f64);
+
+    let mut waiting = TcpStream::connect(server.address()).unwrap();
+    waiting.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+    let _peer = hung.accept();
+    let old = server.pid();
+    assert!(server.upgrade());
+    check_scrape();
+    let ticks = || stat(old, 14) + stat(old, 15);
+    let (before, began) = (ticks(), Instant::now());
+    // This is the time that is measured, and no wait for an event.
+    std::thread::sleep(Duration::from_secs(3));
+    let cores =
+        (ticks() - before) as f64 / rustix::param::clock_ticks_per_second() as f64 / began.elapsed().as_secs_f64();
+    assert!(cores < 0.05, "the idle old process takes {cores} of a core");
+    assert_eq!(server.metric("ringbolt_connections_draining"), 1.0);
 }
 
 #[test]

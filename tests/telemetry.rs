@@ -2,7 +2,7 @@
 
 mod support;
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use serde_json::{Value, json};
@@ -83,6 +83,59 @@ fn label_sets_stay_bounded_with_many_certificates_and_across_reloads() {
     let series = |name: &str| server.admin("/metrics").lines().filter(|line| line.starts_with(name)).count();
     assert_eq!([series("ringbolt_certificate_expiry"), series("ringbolt_backend_up")], [50, 1]);
     assert_eq!(server.metric("ringbolt_certificates"), 200.0);
+}
+
+#[test]
+fn the_series_of_a_removed_route_or_listener_go_and_the_others_keep_counting() {
+    let backend = Backend::new();
+    let plain = "tls = false\nmode = 'http'\nredirect = 'https'";
+    let route = |name: &str| format!("[[listener.route]]\nnames = ['{name}']\n");
+    let kept = format!("{plain}\n{}", route("kept.test"));
+    let gone = format!("{}{}", route("gone.test"), backend.setting());
+    let whole = format!("{kept}{gone}\n[[listener]]\naddress = '127.0.0.2:0'\n{plain}");
+    let server = Ringbolt::start("shards = 1", &whole);
+    let send = |listener: usize, host: &str| {
+        let mut client = TcpStream::connect(server.addresses[listener]).unwrap();
+        client.write_all(format!("GET / HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes()).unwrap();
+        client
+    };
+    let finish = |mut client: TcpStream| assert!(client.read_to_end(&mut Vec::new()).unwrap() > 0);
+    let answer = |mut peer: TcpStream| {
+        assert!(peer.read(&mut [0; 4096]).unwrap() > 0);
+        peer.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n").unwrap();
+    };
+    let request_gone = || {
+        let client = send(0, "gone.test");
+        answer(backend.accept());
+        finish(client);
+    };
+    let counts =
+        || ["kept.test", "gone.test", "other"].map(|route| server.metric(&format!("ringbolt_requests_total {route}")));
+    finish(send(0, "kept.test"));
+    finish(send(1, "any.test"));
+    request_gone();
+    assert_eq!(counts(), [1.0, 1.0, 0.0]);
+
+    // This request ends after its route has gone.
+    let (late, peer) = (send(0, "gone.test"), backend.accept());
+    server.folder.configure("shards = 1", &kept);
+    assert!(server.reload());
+    answer(peer);
+    finish(late);
+    finish(send(0, "kept.test"));
+    server.wait_for_metric("ringbolt_listener_connections_open", 0);
+    let scrape = server.admin("/metrics");
+    assert!(!scrape.contains("gone.test") && !scrape.contains("127.0.0.2"), "{scrape}");
+    assert_eq!(counts(), [2.0, 0.0, 1.0]);
+
+    server.folder.configure("shards = 1", &format!("{kept}{gone}"));
+    assert!(server.reload());
+    request_gone();
+    assert_eq!(counts(), [2.0, 1.0, 1.0]);
+
+    server.folder.configure("shards = 1", &kept);
+    assert!(server.upgrade());
+    assert_eq!(counts(), [2.0, 0.0, 1.0]);
 }
 
 #[test]

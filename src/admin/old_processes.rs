@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::snapshot::OldProcess;
-use crate::telemetry::carried::Samples;
+use crate::telemetry::series::Samples;
 
 /// The keys are process ids.
 #[derive(Default)]

@@ -20,9 +20,10 @@ use crate::pki::trust::CrlStatus;
 use crate::shard::Shard;
 use crate::sys::clock::unix_seconds;
 use crate::sys::process;
-use crate::telemetry::carried::{self, Series};
 use crate::telemetry::catalog::*;
-use crate::telemetry::registry::Scrape;
+use crate::telemetry::exposition::Scrape;
+use crate::telemetry::registry::registry;
+use crate::telemetry::series::Samples;
 use crate::tls::resumption::SessionStore;
 use crate::upstream::pool::Pool;
 use crate::upstream::registry::{BackendRegistry, Group};
@@ -109,10 +110,10 @@ impl Status {
         self.shards.iter().map(|shard| u64::from(shard.open_connections())).sum()
     }
 
-    /// Returns every counter but those of the backends and of the process, with what earlier processes have counted.
-    pub fn totals(&self) -> HashMap<Series, f64> {
-        let mut totals = carried::totals();
-        let mut add = |series, value: f64| *totals.entry(series).or_default() += value;
+    /// Returns this process's counters that are read from the kernel or another module, and outlive an upgrade.
+    pub fn computed_totals(&self) -> Samples {
+        let mut totals = Vec::new();
+        let mut add = |series, value: f64| totals.push((series, value));
         for (index, (Shard { thread, .. }, cache)) in self.shards.iter().zip(self.store.caches.usage()).enumerate() {
             let shard = [("shard", &*index.to_string())];
             add(SHARD_BUSY.series(&shard), process::thread_cpu_time(*thread).unwrap_or_default().as_secs_f64());
@@ -153,53 +154,53 @@ impl Status {
 
     pub fn render(&self) -> String {
         self.has_counters.wait();
-        let scrape = Scrape::begin();
+        let mut scrape = registry().scrape();
         let in_force = self.in_force.load_full();
-        scrape.add(BUILD_INFO, &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
-        scrape.add(
+        scrape.set(BUILD_INFO, &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
+        scrape.set(
             TICKET_KEY_AGE,
             &[],
             unix_seconds(SystemTime::now()).saturating_sub(self.store.keys.load().since) as f64,
         );
         for (index, cache) in self.store.caches.usage().enumerate() {
-            scrape.add(CACHE_ENTRIES, &[("shard", &index.to_string())], cache.entries as f64);
+            scrape.set(CACHE_ENTRIES, &[("shard", &index.to_string())], cache.entries as f64);
         }
-        for (series, value) in self.totals().into_iter().chain(carried::open()) {
+        for (series, value) in self.computed_totals() {
             scrape.increase(series, value);
         }
-        self.add_old_processes(&scrape);
-        add_backends(&scrape, &self.backends(&in_force));
-        scrape.add(CERTIFICATES, &[], in_force.certificates.len() as f64);
-        add_soonest(&scrape, CERTIFICATE_EXPIRY, &in_force.certificates, |certificate| Some(certificate.not_after));
-        add_soonest(&scrape, STAPLE_EXPIRY, &in_force.certificates, Certificate::staple_expiry);
+        self.add_old_processes(&mut scrape);
+        add_backends(&mut scrape, &self.backends(&in_force));
+        scrape.set(CERTIFICATES, &[], in_force.certificates.len() as f64);
+        add_soonest(&mut scrape, CERTIFICATE_EXPIRY, &in_force.certificates, |certificate| Some(certificate.not_after));
+        add_soonest(&mut scrape, STAPLE_EXPIRY, &in_force.certificates, Certificate::staple_expiry);
         // The order is reversed, so that of two series with the same labels the sooner is written last and stays.
         for CrlStatus { expiry, file } in in_force.crls.iter().take(MAX_EXPIRY_SERIES).rev() {
             let labels = [("file", &*file.to_string_lossy()), ("issuer", expiry.issuer.trim_matches('"'))];
-            scrape.add(CRL_EXPIRY, &labels, unix_seconds(expiry.time) as f64);
+            scrape.set(CRL_EXPIRY, &labels, unix_seconds(expiry.time) as f64);
         }
         if let Some(acme) = &in_force.acme {
-            add_acme(&scrape, acme);
+            add_acme(&mut scrape, acme);
         }
-        self.add_process(&scrape);
+        self.add_process(&mut scrape);
         scrape.render()
     }
 
-    fn add_old_processes(&self, scrape: &Scrape) {
+    fn add_old_processes(&self, scrape: &mut Scrape) {
         let old_processes = self.old_processes();
-        scrape.add(OLD_PROCESSES, &[], old_processes.count() as f64);
-        scrape.add(CONNECTIONS_DRAINING, &[], old_processes.connections() as f64);
+        scrape.set(OLD_PROCESSES, &[], old_processes.count() as f64);
+        scrape.set(CONNECTIONS_DRAINING, &[], old_processes.connections() as f64);
         for (series, value) in old_processes.gauges() {
             scrape.increase(series, value);
         }
     }
 
-    fn add_process(&self, scrape: &Scrape) {
+    fn add_process(&self, scrape: &mut Scrape) {
         let cpu = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
-        scrape.add(PROCESS_CPU, &[], cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9);
-        scrape.add(PROCESS_START, &[], unix_seconds(self.started) as f64);
-        scrape.add(PROCESS_MAX_FDS, &[], getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as f64);
+        scrape.set(PROCESS_CPU, &[], cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9);
+        scrape.set(PROCESS_START, &[], unix_seconds(self.started) as f64);
+        scrape.set(PROCESS_MAX_FDS, &[], getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as f64);
         if let Ok(descriptors) = fs::read_dir("/proc/self/fd") {
-            scrape.add(PROCESS_OPEN_FDS, &[], descriptors.count() as f64);
+            scrape.set(PROCESS_OPEN_FDS, &[], descriptors.count() as f64);
         }
         let mut bytes = [0; 1024];
         let length = self.stat.as_ref().and_then(|stat| stat.read_at(&mut bytes, 0).ok()).unwrap_or(0);
@@ -210,36 +211,36 @@ impl Status {
             [(PROCESS_THREADS, 20, 1), (PROCESS_VIRTUAL, 23, 1), (PROCESS_RESIDENT, 24, rustix::param::page_size())]
         {
             if let Some(value) = field(number) {
-                scrape.add(metric, &[], value * unit as f64);
+                scrape.set(metric, &[], value * unit as f64);
             }
         }
     }
 }
 
-fn add_backends(scrape: &Scrape, backends: &[BackendStatus]) {
+fn add_backends(scrape: &mut Scrape, backends: &[BackendStatus]) {
     for status in backends {
         let backend = ("backend", status.address.as_str());
-        scrape.add(BACKEND_OPEN, &[backend], status.connections_open.into());
-        scrape.add(BACKEND_DRAINED, &[backend], u8::from(status.state == BackendState::Drained).into());
-        scrape.add(BACKEND_CONNECTS, &[backend, ("result", "ok")], status.connects_ok as f64);
-        scrape.add(BACKEND_CONNECTS, &[backend, ("result", "failed")], status.connects_failed as f64);
+        scrape.set(BACKEND_OPEN, &[backend], status.connections_open.into());
+        scrape.set(BACKEND_DRAINED, &[backend], u8::from(status.state == BackendState::Drained).into());
+        scrape.set(BACKEND_CONNECTS, &[backend, ("result", "ok")], status.connects_ok as f64);
+        scrape.set(BACKEND_CONNECTS, &[backend, ("result", "failed")], status.connects_failed as f64);
         for (route, &is_up) in &status.routes {
-            scrape.add(BACKEND_UP, &[backend, ("route", route)], u8::from(is_up).into());
+            scrape.set(BACKEND_UP, &[backend, ("route", route)], u8::from(is_up).into());
         }
     }
 }
 
-fn add_acme(scrape: &Scrape, acme: &Manager) {
+fn add_acme(scrape: &mut Scrape, acme: &Manager) {
     for NameStatus { name, failures, renew_at } in acme.statuses() {
-        scrape.add(ACME_FAILURES, &[("name", &name)], failures.into());
+        scrape.set(ACME_FAILURES, &[("name", &name)], failures.into());
         if renew_at > 0 {
-            scrape.add(ACME_RENEWAL, &[("name", &name)], renew_at as f64);
+            scrape.set(ACME_RENEWAL, &[("name", &name)], renew_at as f64);
         }
     }
 }
 
 fn add_soonest(
-    scrape: &Scrape,
+    scrape: &mut Scrape,
     metric: Metric,
     certificates: &[Arc<Certificate>],
     expiry: impl Fn(&Certificate) -> Option<SystemTime>,
@@ -254,6 +255,6 @@ fn add_soonest(
         let file = certificate.origin.to_string_lossy();
         let key = certificate.key_kind.to_string();
         let name = certificate.names.first().map_or("", String::as_str);
-        scrape.add(metric, &[("file", &file), ("name", name), ("key", &key)], unix_seconds(*time) as f64);
+        scrape.set(metric, &[("file", &file), ("name", name), ("key", &key)], unix_seconds(*time) as f64);
     }
 }

@@ -80,6 +80,7 @@ impl ShardContext {
             frontends.map(|frontend| (frontend.settings.listener, Rc::new(frontend))).collect();
         if !frontends.is_empty() {
             self.frontends.replace(frontends);
+            self.listener_metrics.borrow().values().for_each(|metrics| metrics.forget_routes());
         }
     }
 
@@ -98,7 +99,7 @@ impl ShardContext {
     }
 
     pub fn listener_metrics(&self, listener: SocketAddr) -> Rc<ListenerMetrics> {
-        let make = || Rc::new(ListenerMetrics::new(&self.metrics.shard, listener.to_string()));
+        let make = || Rc::new(ListenerMetrics::new(self.metrics.shard, listener.to_string()));
         self.listener_metrics.borrow_mut().entry(listener).or_insert_with(make).clone()
     }
 

@@ -20,6 +20,7 @@ use crate::service::context::ProcessContext;
 use crate::shard::{Command, ListenerSpec, Shard};
 use crate::sys::clock::unix_seconds;
 use crate::telemetry::catalog::*;
+use crate::telemetry::registry::registry;
 use crate::tls::tickets::Rotator;
 use crate::upstream::monitor::Monitor;
 
@@ -95,6 +96,10 @@ impl RunningServer {
             Arc::make_mut(&mut frontend.settings).listener = set.bound().unwrap_or(set.address);
         }
         let frontends: Vec<_> = frontends.into_iter().map(Arc::new).collect();
+        let routes = frontends.iter().map(|frontend| {
+            (frontend.settings.listener, frontend.services.iter().map(|service| service.label.clone()))
+        });
+        registry().set_routes(routes.collect());
         self.config = config;
         self.listening = listening;
         self.listen(&frontends);
@@ -155,6 +160,5 @@ impl RunningServer {
         }
         store.caches.tend(self.config.sessions.cache_size, now);
         self.logs.follow_rotation(&self.privileged);
-        crate::telemetry::registry::upkeep();
     }
 }

@@ -294,6 +294,8 @@ impl Supervisor {
             );
         };
         let events = self.events.clone();
+        // A DNS answer could otherwise add a backend that the reports leave out.
+        self.running.monitor.stop();
         let on_stop = move || drop(events.send(Event::SuccessorStops));
         match MoverHandle::start(channel, self.predecessors.stop(), self.running.status.clone(), on_stop) {
             Ok(moving) => self.moving = Some(moving),

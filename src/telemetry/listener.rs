@@ -9,10 +9,12 @@ use metrics::{Counter, Gauge, Histogram};
 
 use super::catalog::*;
 use super::outcome::Reason;
+use super::registry::registry;
+use super::routes::ALL_SHARDS;
 use super::shard::{ByDirection, Direction};
 
 pub struct ListenerMetrics {
-    shard: String,
+    shard: usize,
     listener: String,
     pub accepted: Counter,
     pub open: Gauge,
@@ -28,14 +30,15 @@ struct RouteMetrics {
 }
 
 impl ListenerMetrics {
-    pub fn new(shard: &str, listener: String) -> Self {
-        let own = [("shard", shard), ("listener", &listener)];
+    pub fn new(shard: usize, listener: String) -> Self {
+        let number = shard.to_string();
+        let own = [("shard", number.as_str()), ("listener", &listener)];
         Self {
             accepted: LISTENER_CONNECTIONS.counter(&own),
-            open: LISTENER_OPEN.open_gauge(&own),
+            open: LISTENER_OPEN.gauge(&own),
             bytes: ByDirection::new(|direction| LISTENER_BYTES.counter(&[own[0], own[1], ("direction", direction)])),
             routes: RefCell::default(),
-            shard: shard.to_owned(),
+            shard,
             listener,
         }
     }
@@ -44,15 +47,22 @@ impl ListenerMetrics {
         self.bytes.get(direction).increment(bytes as u64);
     }
 
+    /// Call this after a reload, which may have removed series or made room for others.
+    pub fn forget_routes(&self) {
+        self.routes.take();
+    }
+
     /// `status` is `None` if the request ended before its reply began.
     pub fn request(&self, route: &Arc<str>, status: Option<u16>, reason: Reason, duration: Duration) {
-        let own = [("shard", &*self.shard), ("listener", &self.listener), ("route", route)];
-        let counter = |metric: Metric, label: (&'static str, &str)| metric.counter(&[own[0], own[1], own[2], label]);
+        let own = [("shard", ALL_SHARDS), ("listener", &self.listener), ("route", route)];
+        let counter = |metric: Metric, label: (&'static str, &str)| {
+            registry().counter(metric.series(&[own[0], own[1], own[2], label]), self.shard)
+        };
         let mut routes = self.routes.borrow_mut();
         let metrics = match routes.get_mut(route) {
             Some(metrics) => metrics,
             None => routes.entry(route.clone()).or_insert(RouteMetrics {
-                duration: REQUEST_DURATION.histogram(&own),
+                duration: registry().histogram(REQUEST_DURATION.series(&own), self.shard),
                 statuses: Vec::new(),
                 failures: Vec::new(),
             }),

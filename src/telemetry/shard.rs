@@ -6,9 +6,9 @@ use ahash::AHashMap;
 use metrics::{Counter, Gauge, Histogram};
 use serde::{Deserialize, Serialize};
 
-use super::carried::Labels;
 use super::catalog::*;
 use super::outcome::{Fallback, Reason, Stage};
+use super::series::Labels;
 use crate::config::{Cipher, Group as KeyExchangeGroup};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +66,7 @@ pub struct Negotiated {
 }
 
 pub struct ShardMetrics {
-    pub shard: String,
+    pub shard: usize,
     pub open: Gauge,
     pub accepted: Counter,
     pub accept_errors: Counter,
@@ -105,7 +105,7 @@ impl ShardMetrics {
             _ => BYTES.counter(&[own[0], ("direction", direction), ("path", path)]),
         };
         let metrics = Self {
-            open: CONNECTIONS_OPEN.open_gauge(&own),
+            open: CONNECTIONS_OPEN.gauge(&own),
             accepted: CONNECTIONS_ACCEPTED.counter(&own),
             accept_errors: ACCEPT_ERRORS.counter(&own),
             moved_in: CONNECTIONS_MOVED.counter(&own),
@@ -123,7 +123,7 @@ impl ShardMetrics {
             fallbacks: Fallback::NAMES.map(|reason| by(KTLS_FALLBACKS, "reason", reason)),
             rekeys: ByDirection::new(|direction| by(KTLS_REKEYS, "direction", direction)),
             on_demand: RefCell::default(),
-            shard: shard.clone(),
+            shard: index,
         };
         Reason::SHED.into_iter().chain(Reason::HANDSHAKE).for_each(|reason| metrics.failure(reason, 0));
         for (stage, reason) in Reason::ALARMING {
@@ -203,6 +203,6 @@ impl ShardMetrics {
     }
 
     fn counter(&self, metric: Metric, labels: &Labels<'_>) -> Counter {
-        metric.counter(&[&[("shard", self.shard.as_str())], labels].concat())
+        metric.counter(&[&[("shard", self.shard.to_string().as_str())], labels].concat())
     }
 }

@@ -27,14 +27,15 @@ fn main() {
     for next in [&current, &current, &earlier, &current] {
         held.push(offer.connect(server.address()).unwrap());
         pids.push(server.pid());
+        let accepted = server.metric("ringbolt_connections_accepted_total");
         std::fs::remove_file(&program).and_then(|()| symlink(next, &program)).unwrap();
         assert!(server.upgrade(), "{}", server.log());
+        assert!(accepted > 0.0 && server.metric("ringbolt_connections_accepted_total") >= accepted);
         load.wait_for_progress();
         for client in &mut held {
             client.echo(&payload(100_000));
         }
         assert!(offer.connect(server.address()).unwrap().is_resumed());
-        assert!(server.metric("ringbolt_connections_accepted_total") > 0.0);
         println!("upgraded to {}", next.display());
     }
     load.finish();

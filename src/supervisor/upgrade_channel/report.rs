@@ -1,12 +1,14 @@
 //! Tells a successor what an old process has counted, and what it still has open.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::admin::scrape::Status;
-use crate::telemetry::carried::{self, Samples, Series};
-use crate::upstream::endpoint::Lease;
+use crate::telemetry::registry::registry;
+use crate::telemetry::series::{Samples, Series};
+use crate::upstream::endpoint::{Endpoint, Lease};
 
 /// Counters are given as increases since the last report, so that a later process can take over listening.
 #[derive(Serialize, Deserialize)]
@@ -29,11 +31,10 @@ struct BackendReport {
 /// A lease for each backend connection of an old process, by address, so that balancing and draining count it.
 pub type Leases = HashMap<String, Vec<Lease>>;
 
-/// Remembers the counts that have been reported.
-#[derive(Default)]
+/// Remembers the counts that have been reported, where the registry does not.
 pub struct Reporter {
-    totals: HashMap<Series, f64>,
-    connects: HashMap<String, Connects>,
+    computed_totals: HashMap<Series, f64>,
+    backends: Vec<(Arc<Endpoint>, Connects)>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -43,34 +44,50 @@ struct Connects {
 }
 
 impl Reporter {
-    /// Counters can be left for a later report, since there may be many thousands.
+    /// The backends are listed once, since there may be many thousands. So the process must gain no more of them.
+    pub fn new(status: &Status) -> Self {
+        let backends = status.registry.endpoints().into_iter().map(|endpoint| (endpoint, Connects::default()));
+        Self { computed_totals: HashMap::new(), backends: backends.collect() }
+    }
+
+    /// Counters can be left for a later report, so that they do not lengthen the pause of the next batch.
     pub fn next(&mut self, status: &Status, with_counters: bool) -> Report {
-        let mut increases = Vec::new();
-        if with_counters {
-            let earlier = std::mem::replace(&mut self.totals, status.totals());
-            for (series, &total) in &self.totals {
-                match earlier.get(series) {
-                    Some(&earlier) if total <= earlier => {}
-                    earlier => increases.push((series.clone(), total - earlier.unwrap_or(&0.0))),
-                }
+        Report {
+            pid: std::process::id(),
+            increases: if with_counters { self.increases(status) } else { Vec::new() },
+            backends: self.backends(),
+            connections: status.own_connections(),
+            gauges: registry().open_connections(),
+        }
+    }
+
+    fn increases(&mut self, status: &Status) -> Samples {
+        let mut increases = registry().take_increases();
+        for (series, total) in status.computed_totals() {
+            match self.computed_totals.insert(series.clone(), total) {
+                Some(earlier) if total <= earlier => {}
+                earlier => increases.push((series, total - earlier.unwrap_or(0.0))),
             }
         }
+        increases
+    }
 
-        let mut backends = Vec::new();
-        for endpoint in status.registry.endpoints() {
+    fn backends(&mut self) -> Vec<BackendReport> {
+        let mut reports = Vec::new();
+        for (endpoint, reported) in &mut self.backends {
             let now = Connects { ok: endpoint.connects_ok(), failed: endpoint.connects_failed() };
-            let earlier = self.connects.insert(endpoint.label.clone(), now).unwrap_or_default();
-            if now != earlier || endpoint.open() > 0 {
-                backends.push(BackendReport {
+            let earlier = std::mem::replace(reported, now);
+            let open = endpoint.open();
+            if now != earlier || open > 0 {
+                reports.push(BackendReport {
                     address: endpoint.label.clone(),
-                    open: endpoint.open(),
-                    connects_ok: now.ok.saturating_sub(earlier.ok),
-                    connects_failed: now.failed.saturating_sub(earlier.failed),
+                    open,
+                    connects_ok: now.ok - earlier.ok,
+                    connects_failed: now.failed - earlier.failed,
                 });
             }
         }
-        let connections = status.own_connections();
-        Report { pid: std::process::id(), connections, gauges: carried::open(), increases, backends }
+        reports
     }
 }
 
@@ -79,8 +96,9 @@ impl Report {
     pub fn descriptors(&self) -> u64 {
         self.connections + self.backends.iter().map(|backend| u64::from(backend.open)).sum::<u64>()
     }
+
     pub fn apply(self, status: &Status, leases: &mut Leases) {
-        carried::inherit(self.increases);
+        registry().inherit(self.increases);
         let mut earlier = std::mem::take(leases);
         for backend in self.backends {
             let Some(endpoint) = status.registry.endpoint(&backend.address) else { continue };

@@ -5,7 +5,6 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-
 use std::time::{Duration, Instant};
 
 use super::protocol::{self, Answer, Commit, Message};
@@ -42,7 +41,7 @@ impl MoverHandle {
         let mut mover = Mover {
             channel,
             status: status.clone(),
-            reporter: Reporter::default(),
+            reporter: Reporter::new(&status),
             moved: 0,
             has_warned: false,
             retry_at: None,
