@@ -1,5 +1,8 @@
 //! Large configurations, large files and bursts of streams, and the privileged helper that reads many files.
 
+#[allow(dead_code)]
+#[path = "http/frames.rs"]
+mod frames;
 mod support;
 
 use std::fs::{self, File};
@@ -7,6 +10,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
+use frames::{END_STREAM, Frames, RST_STREAM};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process};
 use support::{Backend, EchoBackend, Folder, Offer, Ringbolt};
 
@@ -92,6 +96,38 @@ fn ten_thousand_routes_make_a_small_scrape_and_a_quiet_old_process() {
         (ticks() - before) as f64 / rustix::param::clock_ticks_per_second() as f64 / began.elapsed().as_secs_f64();
     assert!(cores < 0.05, "the idle old process takes {cores} of a core");
     assert_eq!(server.metric("ringbolt_connections_draining"), 1.0);
+}
+
+#[test]
+fn memory_returns_after_a_few_connections_with_many_streams() {
+    const CANCEL: u32 = 8;
+    let folder = Folder::new();
+    folder.write("www/large", vec![0; 1 << 20]);
+    folder.write("www/small", "small");
+    let server = folder.serve("shards = 1", "mode = 'http'\nroot = 'www'");
+    // A scrape would call the allocator, and so might release memory by itself.
+    let resident = || stat(server.pid(), 24) * rustix::param::page_size() as u64;
+    let mut clients: Vec<_> = (0..16).map(|_| Frames::connect(&server)).collect();
+    clients.iter_mut().for_each(|client| assert_eq!(client.fetch("/small"), "small"));
+    let before = resident();
+
+    // The clients open no window, so every stream stalls and keeps its large head.
+    let value = "v".repeat(126);
+    let fields = [("x-padding", value.as_str()); 90];
+    let mut streams = Vec::new();
+    for client in &mut clients {
+        streams = (0..120).map(|_| client.open("GET", "/large", &fields, END_STREAM)).collect();
+        client.ping();
+    }
+    let growth = resident().saturating_sub(before);
+    assert!(growth > 16 << 20, "the streams take only {growth} bytes, which is too little to measure");
+    for client in &mut clients {
+        streams.iter().for_each(|&stream| client.send(RST_STREAM, 0, stream, &CANCEL.to_be_bytes()));
+        client.ping();
+    }
+    let has_returned = support::eventually(|| resident() < before + growth / 2);
+    assert!(has_returned, "{} of {growth} bytes are still resident", resident() - before);
+    clients.iter_mut().for_each(Frames::ping);
 }
 
 #[test]

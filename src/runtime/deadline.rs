@@ -143,6 +143,11 @@ pub fn next() -> Option<Instant> {
     TIMERS.with_borrow(|timers| timers.first_key_value().map(|((filed, _), _)| *filed))
 }
 
+/// Returns how many deadlines have not yet passed.
+pub fn count() -> usize {
+    TIMERS.with_borrow(Timers::len)
+}
+
 pub fn fire_due() {
     TIMERS.with_borrow_mut(|timers| {
         while let Some(first) = timers.first_entry().filter(|first| first.key().0 <= now()) {

@@ -103,10 +103,6 @@ impl ShardContext {
         self.listener_metrics.borrow_mut().entry(listener).or_insert_with(make).clone()
     }
 
-    pub fn open_connections(&self) -> u32 {
-        self.open.get()
-    }
-
     pub(super) fn count_open(&self, change: i32) {
         self.open.set(self.open.get().wrapping_add_signed(change));
         self.metrics.open.set(self.open.get());

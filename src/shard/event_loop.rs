@@ -75,7 +75,7 @@ pub async fn run(
             shard.files.evict_expired(),
             shard.idle_backends.evict_expired(now),
             resume_accepting,
-            memory.tick(shard.open_connections(), &acceptor.open, now),
+            memory.tick(&acceptor.open, now),
             (has_runnable_tasks || limiter.has_waiters() || shard.moves.can_wake()).then_some(now),
         ];
         ring::turn(wake_times.into_iter().flatten().min())?;

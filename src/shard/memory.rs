@@ -1,45 +1,51 @@
-//! Returns memory to the system once a burst of connections has ended.
+//! Returns memory to the system once a burst of connections or streams has ended.
 //!
 //! The allocator purges free pages only while it is being called, so a shard that has gone quiet would keep them.
 
 use std::time::{Duration, Instant};
 
 use super::connections::OpenConnections;
-use crate::runtime::{buffers, ring};
+use crate::runtime::{buffers, deadline, ring};
 use crate::sys;
 
 const DELAY: Duration = Duration::from_secs(5);
-/// Fewer connections than this hold too little to matter.
-const MIN_DROP: u32 = 200;
+/// A shard tries again after this if another one is releasing memory.
+const RETRY_DELAY: Duration = Duration::from_millis(20);
+/// This is low, because one stream or upload can hold a megabyte.
+const MIN_DROP: usize = 16;
 
 #[derive(Default)]
 pub struct MemoryRelease {
-    /// The most connections that were open since the last release.
-    peak: u32,
+    /// The most connections and streams that were open since the last release.
+    peak: usize,
     due: Option<Instant>,
 }
 
 impl MemoryRelease {
     /// Returns when it must be called again at the latest.
-    pub fn tick(&mut self, open: u32, registry: &OpenConnections, now: Instant) -> Option<Instant> {
-        if self.is_due(open, now) {
-            registry.shrink();
+    pub fn tick(&mut self, connections: &OpenConnections, now: Instant) -> Option<Instant> {
+        // Each connection and each stream has a deadline, whatever its protocol.
+        self.step(deadline::count(), now, || {
+            connections.shrink();
             ring::shrink();
             buffers::drop_spares();
-            sys::memory::release_unused();
-        }
+            sys::memory::release_unused()
+        });
         self.due
     }
 
-    fn is_due(&mut self, open: u32, now: Instant) -> bool {
+    /// Calls `release` if that is due. It returns whether it has succeeded.
+    fn step(&mut self, open: usize, now: Instant, release: impl FnOnce() -> bool) {
         self.peak = self.peak.max(open);
         let has_dropped = self.peak - open >= MIN_DROP.max(self.peak / 2);
         self.due = has_dropped.then(|| self.due.unwrap_or(now + DELAY));
-        let is_due = self.due.take_if(|due| *due <= now).is_some();
-        if is_due {
-            self.peak = open;
+        if self.due.take_if(|due| *due <= now).is_some() {
+            if release() {
+                self.peak = open;
+            } else {
+                self.due = Some(now + RETRY_DELAY);
+            }
         }
-        is_due
     }
 }
 
@@ -48,11 +54,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn memory_is_released_once_after_a_lasting_drop() {
+    fn memory_is_released_once_after_a_lasting_drop_and_a_failed_release_is_repeated() {
         let mut release = MemoryRelease::default();
         let start = Instant::now();
-        let steps = [(9000, 0), (10, 1), (8000, 2), (10, 3), (10, 7), (10, 8), (0, 60)];
-        let due = steps.map(|(open, second)| release.is_due(open, start + Duration::from_secs(second)));
-        assert_eq!(due, [false, false, false, false, false, true, false]);
+        let mut attempts = Vec::new();
+        for (open, second) in [(9000, 0), (10, 1), (8000, 2), (10, 3), (10, 7), (10, 8), (10, 9), (0, 10), (0, 60)] {
+            release.step(open, start + Duration::from_secs(second), || {
+                attempts.push(second);
+                attempts.len() > 1
+            });
+        }
+        assert_eq!(attempts, [8, 9]);
     }
 }
