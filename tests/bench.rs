@@ -3,7 +3,7 @@
 mod support;
 
 use std::collections::BTreeSet;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::process::{Command, Output};
 use std::sync::{Arc, Mutex};
@@ -14,6 +14,7 @@ use rustls::crypto::aws_lc_rs;
 use rustls::server::NoServerSessionStorage;
 use rustls::{HandshakeKind, ServerConfig, ServerConnection, StreamOwned};
 use serde_json::Value;
+use support::http::{content_length, read_head};
 use support::{Backend, Ringbolt};
 
 #[test]
@@ -268,12 +269,11 @@ fn plain_backend() -> (String, Arc<Mutex<u64>>) {
     fn serve(mut socket: &TcpStream, uploaded: &Mutex<u64>) -> Option<()> {
         let mut reader = BufReader::new(socket);
         loop {
-            let lines = reader.by_ref().lines().map_while(Result::ok);
-            let head: Vec<String> = lines.take_while(|line| !line.is_empty()).map(|line| line.to_lowercase()).collect();
-            let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
+            let head = read_head(&mut reader)?;
+            let length = content_length(&head) as u64;
             let count = io::copy(&mut reader.by_ref().take(length), &mut io::sink()).ok()?;
             *uploaded.lock().unwrap() += count;
-            let (status, size) = head.first()?.split(' ').nth(1)?[1..].parse().map_or((404, 0), |size| (200, size));
+            let (status, size) = head.split(' ').nth(1)?[1..].parse().map_or((404, 0), |size| (200, size));
             let reply = format!("HTTP/1.1 {status} X\r\nContent-Length: {size}\r\n\r\n{}", "x".repeat(size));
             socket.write_all(reply.as_bytes()).ok()?;
         }
@@ -398,9 +398,8 @@ impl Server {
 
 fn answer(mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>, counts: &Mutex<ServerCounts>) -> Option<()> {
     for served in 0.. {
-        let lines = stream.by_ref().lines().map_while(Result::ok);
-        let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-        let path = head.first()?.split(' ').nth(1)?;
+        let head = read_head(&mut stream)?;
+        let path = head.split(' ').nth(1)?;
         let tls = stream.get_mut();
         // The lock is held during a slow request, so that slow requests run one at a time.
         let mut counts = counts.lock().unwrap();

@@ -247,8 +247,9 @@ fn a_file_arrives_whole_or_without_close_notify(mode: Mode) {
             .write_all(b"GET /whole HTTP/1.1\r\nHost: a\r\n\r\nGET /whole HTTP/1.0\r\nRange: bytes=7-\r\n\r\n")
             .unwrap();
         let (replies, is_clean) = client.read_rest();
-        let body = replies.windows(4).position(|bytes| bytes == b"\r\n\r\n").unwrap() + 4;
-        assert!(is_clean && replies[body..].starts_with(&contents) && replies.ends_with(&contents[7..]));
+        let mut rest = &replies[..];
+        http::read_head(&mut rest).unwrap();
+        assert!(is_clean && rest.starts_with(&contents) && replies.ends_with(&contents[7..]));
     }
     let mut client = server.connect();
     client.write_all(b"GET /shrinking HTTP/1.0\r\n\r\n").unwrap();

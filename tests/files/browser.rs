@@ -1,7 +1,8 @@
 //! An HTTP client that hides nothing.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufReader, Read, Write};
 
+use crate::support::http::{content_length, read_head};
 use crate::support::{Client, Offer, Ringbolt};
 
 pub struct Browser(pub BufReader<Client>);
@@ -28,10 +29,7 @@ impl Browser {
 
     #[track_caller]
     pub fn head(&mut self) -> Reply {
-        let mut head = String::new();
-        while !head.ends_with("\r\n\r\n") {
-            assert_ne!(self.0.read_line(&mut head).unwrap(), 0, "it ended after {head:?}");
-        }
+        let head = read_head(&mut self.0).expect("no reply came");
         let status = head.strip_prefix("HTTP/1.1 ").expect("this is no reply")[..3].parse().unwrap();
         Reply { status, head, body: Vec::new() }
     }
@@ -39,7 +37,7 @@ impl Browser {
     #[track_caller]
     pub fn reply(&mut self) -> Reply {
         let mut reply = self.head();
-        reply.body = vec![0; reply.header("Content-Length").map_or(0, |length| length.parse().unwrap())];
+        reply.body = vec![0; content_length(&reply.head)];
         self.0.read_exact(&mut reply.body).unwrap();
         reply
     }

@@ -78,7 +78,7 @@ fn stall(offer: &Offer, number: usize, server: SocketAddr) -> Client {
 fn verify(mut client: Client, contents: &[u8]) -> Result<(), String> {
     let mut reply = Vec::new();
     client.read_to_end(&mut reply).map_err(|error| format!("broke off after {} bytes: {error}", reply.len()))?;
-    let head = reply.windows(4).position(|bytes| bytes == b"\r\n\r\n").unwrap() + 4;
-    let is_whole = reply.starts_with(b"TTP/1.1 200") && reply[head..] == *contents;
+    let mut body = &reply[..];
+    let is_whole = http::read_head(&mut body).is_some_and(|head| head.starts_with("TTP/1.1 200")) && body == contents;
     is_whole.then_some(()).ok_or_else(|| "ended cleanly, with the wrong bytes".into())
 }

@@ -160,12 +160,7 @@ fn slow_downloads(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &
     let mut client = offer.clone().name("files").connect(address).unwrap();
     client.write_all(&b"GET /file HTTP/1.1\r\nHost: files\r\n\r\n".repeat(3)).unwrap();
     for _ in 0..3 {
-        let mut head = Vec::new();
-        while !head.ends_with(b"\r\n\r\n") {
-            let mut byte = [0];
-            client.read_exact(&mut byte).unwrap();
-            head.extend(byte);
-        }
+        http::read_head(&mut client).unwrap();
         for piece in bytes.chunks(FILE / 8) {
             thread::sleep(Duration::from_millis(random.u64(..150)));
             let mut received = vec![0; piece.len()];

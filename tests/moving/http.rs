@@ -12,14 +12,9 @@ pub fn get(client: &mut Client, path: &str, fields: &str) {
 }
 
 /// Returns the head in lower case.
+#[track_caller]
 pub fn read_head(peer: &mut impl Read) -> String {
-    let mut head = Vec::new();
-    while !head.ends_with(b"\r\n\r\n") {
-        let mut byte = [0];
-        peer.read_exact(&mut byte).unwrap();
-        head.push(byte[0]);
-    }
-    String::from_utf8(head).unwrap().to_lowercase()
+    http::read_head(peer).expect("no head came").to_lowercase()
 }
 
 fn read_body(client: &mut Client, length: usize) -> Vec<u8> {
