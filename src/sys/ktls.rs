@@ -62,15 +62,17 @@ pub fn send_record(socket: BorrowedFd<'_>, kind: u8, payload: &[u8]) -> Result<u
     checked(unsafe { libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) })
 }
 
-/// Gives application data or one control record, with its type. At the end of the stream the length is zero.
-pub fn receive_record(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> Result<(u8, usize), Errno> {
+/// Gives application data or one control record, with its type, or `None` at the end of the stream.
+///
+/// Empty data records that a record of another type follows give a length of zero too. Only the end has no type.
+pub fn receive_record(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> Result<Option<(u8, usize)>, Errno> {
     let mut control = record_type(0, APPLICATION_DATA);
     let mut vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     let mut message = message(&mut vector, &mut control);
     // SAFETY: the message points at `vector`, `control` and `buffer`, which outlive the call, with their true sizes.
     let length = checked(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_DONTWAIT) })?;
     let is_typed = (control.header.cmsg_level, control.header.cmsg_type) == (SOL_TLS, TLS_GET_RECORD_TYPE);
-    Ok((if is_typed { control.kind } else { APPLICATION_DATA }, length))
+    Ok((is_typed || length > 0).then_some((if is_typed { control.kind } else { APPLICATION_DATA }, length)))
 }
 
 fn record_type(name: i32, kind: u8) -> RecordType {

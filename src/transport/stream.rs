@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use rustix::io::Errno;
 
 use super::failure::{End, Failure, Received};
-use super::ktls::{KernelOutput, OffloadTerms};
+use super::ktls::OffloadTerms;
 use super::tls::{Input, Opened, Output, Tls, as_opened};
 use crate::runtime::linger::Linger;
 use crate::runtime::ring::{self, Socket};
@@ -168,8 +168,8 @@ impl Stream {
             return 0;
         }
         let moved = pipe::relay(&self.socket, &sink.socket, limit);
-        if let Some(kernel) = sink.kernel_output() {
-            kernel.count_sent(moved);
+        if let Some(tls) = &mut sink.tls {
+            tls.count_sent(moved);
         }
         moved
     }
@@ -177,10 +177,6 @@ impl Stream {
     /// Whether what is written to the socket itself is plaintext.
     pub fn takes_plaintext(&self) -> bool {
         !self.is_output_closed && self.tls.as_ref().is_none_or(|tls| matches!(tls.output, Output::Kernel(_)))
-    }
-
-    fn kernel_output(&mut self) -> Option<&mut KernelOutput> {
-        if let Output::Kernel(kernel) = &mut self.tls.as_mut()?.output { Some(kernel) } else { None }
     }
 
     /// Whether the kernel encrypts what we send. Only then may files be sent: plain TCP would queue a file's own
@@ -205,8 +201,8 @@ impl Stream {
             rustix::fs::sendfile(socket, file, Some(&mut offset), count).inspect(|&sent| is_at_end = sent == 0)
         });
         self.socket.output_state()?;
-        if let Some(kernel) = self.kernel_output() {
-            kernel.count_sent(sent);
+        if let Some(tls) = &mut self.tls {
+            tls.count_sent(sent);
         }
         if sent > 0 || is_at_end { Poll::Ready(Ok(sent)) } else { self.socket.wait_until_writable(context) }
     }

@@ -124,18 +124,29 @@ impl Tls {
     }
 
     pub fn write(&mut self, socket: &Socket, plaintext: &[u8]) -> Result<(), Failure> {
+        self.count_sent(plaintext.len());
         match &mut self.output {
             Output::User(sealer) => buffers::with_wire(|wire| {
                 let length = sealer.seal_data(plaintext, std::mem::take(&mut self.owes_key_update), wire)?;
                 socket.write(&wire[..length]);
                 Ok(())
             }),
-            Output::Kernel(kernel) => {
-                kernel.count_sent(plaintext.len());
+            Output::Kernel(_) => {
                 socket.write(plaintext);
                 Ok(())
             }
             Output::Broken => Err(BROKEN),
+        }
+    }
+
+    /// Takes note of plaintext that is sent by any means. In user space, the sealer counts its key's use itself.
+    pub fn count_sent(&mut self, bytes: usize) {
+        self.controls.count_sent(bytes);
+        if let Output::Kernel(kernel) = &mut self.output {
+            kernel.count_sent(bytes);
+        }
+        if let (Input::Kernel(kernel), 1..) = (&mut self.input, bytes) {
+            kernel.note_progress();
         }
     }
 

@@ -45,6 +45,8 @@ in_every_mode! {
     a_client_cut_off_in_mid_record_resets_the_backend,
     a_tampered_record_is_not_passed_on,
     floods_of_records_without_data_are_cut_off,
+    an_empty_record_before_a_control_record_ends_no_upload,
+    a_download_outlasts_any_number_of_key_updates,
     a_stalled_client_holds_up_nobody_and_times_out,
     a_file_arrives_whole_or_without_close_notify,
     an_overwritten_file_never_looks_whole,
@@ -63,6 +65,10 @@ impl Mode {
             folder.serve(&format!("shards = 1\nktls = '{}'\nktls_without_rekey = true\n{top}", self.ktls), listener);
         assert!(!self.needs_kernel || server.metric("ringbolt_ktls_available") == 1.0, "this kernel has no TLS");
         server
+    }
+
+    fn can_rekey(self, server: &Ringbolt) -> bool {
+        self.ktls == "off" || !server.log().contains("cannot change keys")
     }
 
     /// A client and the backend's end of its connection, after enough traffic for `auto` to hand over.
@@ -216,6 +222,70 @@ fn floods_of_records_without_data_are_cut_off(mode: Mode) {
             server.wait_for_metric("ringbolt_connections_ended_total flood", 1);
         }
     }
+}
+
+fn an_empty_record_before_a_control_record_ends_no_upload(mode: Mode) {
+    let (server, mut client, mut peer) = mode.pair("");
+    client.write_all(&[1; 30_000]).unwrap();
+    peer.read_exact(&mut [0; 30_000]).unwrap();
+    let mut forger = client.into_forger();
+    let mut updates = vec![(21, &[1, 90][..])];
+    if mode.can_rekey(&server) {
+        updates.push((22, &[24, 0, 0, 1, 0]));
+    }
+    for (kind, content) in updates {
+        let mut records = [forger.record(23, b""), forger.record(23, b""), forger.record(kind, content)].concat();
+        if kind == 22 {
+            forger.update_key();
+        }
+        records.extend(forger.record(23, b"more"));
+        forger.socket.write_all(&records).unwrap();
+        peer.read_exact(&mut [0; 4]).unwrap();
+    }
+    let last = [forger.record(23, b"end"), forger.record(23, b"")].concat();
+    forger.socket.write_all(&last).unwrap();
+    forger.socket.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(read_rest(&mut peer), (b"end".to_vec(), true));
+}
+
+/// The client changes its key after each piece that it reads, also when the server's buffers have long been full.
+fn a_download_outlasts_any_number_of_key_updates(mode: Mode) {
+    const SIZE: usize = 6 << 20;
+    let backend = Backend::new();
+    let folder = Folder::new();
+    folder.write("www/file", payload(SIZE));
+    let files = "[[listener.route]]\nnames = ['files']\nroot = 'www'";
+    let listener = format!("{}\n{files}", backend.setting());
+    let server = mode.serve_in(folder, "", &listener);
+    if !mode.can_rekey(&server) {
+        // By default, such a kernel is given no TLS 1.3 connection.
+        server.folder.configure("shards = 1", &listener);
+        assert!(server.upgrade());
+    }
+    let download = |client: &mut Client| {
+        let mut body = vec![0; SIZE];
+        for piece in body.chunks_mut(2048) {
+            client.read_exact(piece).unwrap();
+            client.tls.refresh_traffic_keys().unwrap();
+            client.flush().unwrap();
+        }
+        assert!(body == payload(SIZE));
+    };
+
+    let (mut client, mut peer) = (server.connect(), backend.accept());
+    let sender = thread::spawn(move || peer.write_all(&payload(SIZE)).map(|()| read_rest(&mut peer)));
+    download(&mut client);
+    client.write_all(b"thanks").unwrap();
+    client.half_close();
+    assert_eq!(sender.join().unwrap().unwrap(), (b"thanks".to_vec(), true));
+
+    // The file server reads these key updates only after the download.
+    let mut client = Offer::new().name("files").connect(server.address()).unwrap();
+    client.write_all(b"GET /file HTTP/1.1\r\nHost: files\r\n\r\n").unwrap();
+    http::read_head(&mut client).unwrap();
+    download(&mut client);
+    client.write_all(b"HEAD /file HTTP/1.1\r\nHost: files\r\n\r\n").unwrap();
+    assert_eq!(http::content_length(&http::read_head(&mut client).unwrap()), SIZE);
 }
 
 fn a_stalled_client_holds_up_nobody_and_times_out(mode: Mode) {

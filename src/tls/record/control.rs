@@ -16,8 +16,10 @@ const USER_CANCELED: u8 = 90;
 const HELLO_REQUEST: u8 = 0;
 const NEW_SESSION_TICKET: u8 = 4;
 const KEY_UPDATE_TYPE: u8 = 24;
-/// No honest peer sends this many records in a row that carry no data. rustls allows as many.
+/// No honest peer sends this many records in a row that carry no data, while we send none either. rustls allows as many.
 const MAX_WITHOUT_DATA: u8 = 32;
+/// The peer may send one further such record for this many bytes of our data.
+const BYTES_PER_CREDIT: usize = 1024;
 /// rustls takes no longer ticket message.
 const MAX_MESSAGE: usize = 0xffff;
 
@@ -33,6 +35,9 @@ pub struct Controls {
     role: Role,
     is_tls13: bool,
     records_without_data: u8,
+    /// How many further records without data our own data has allowed.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    credit: u16,
     /// The start of a handshake message that goes on in the next record.
     partial: Vec<u8>,
 }
@@ -49,7 +54,7 @@ pub enum Control {
 
 impl Controls {
     pub fn new(role: Role, version: Version) -> Self {
-        Self { role, is_tls13: version == Version::Tls13, records_without_data: 0, partial: Vec::new() }
+        Self { role, is_tls13: version == Version::Tls13, records_without_data: 0, credit: 0, partial: Vec::new() }
     }
 
     pub fn is_between_messages(&self) -> bool {
@@ -69,6 +74,16 @@ impl Controls {
         Ok(())
     }
 
+    /// Call this for the application data that we send. A peer may change its key any number of times in a download.
+    ///
+    /// The credit is kept, because the peer reads, and we see its key updates, long after the kernel has taken the data.
+    pub fn count_sent(&mut self, length: usize) {
+        if length > 0 {
+            self.records_without_data = 0;
+            self.credit = self.credit.saturating_add((length / BYTES_PER_CREDIT).try_into().unwrap_or(u16::MAX));
+        }
+    }
+
     /// Handles a record of any other type. `on_ticket` is given the body of each NewSessionTicket.
     pub fn handle(&mut self, kind: u8, content: &[u8], on_ticket: impl FnMut(&[u8])) -> Result<Control, TlsError> {
         self.count_without_data()?;
@@ -82,7 +97,10 @@ impl Controls {
     }
 
     fn count_without_data(&mut self) -> Result<(), TlsError> {
-        self.records_without_data = self.records_without_data.saturating_add(1);
+        match self.credit.checked_sub(1) {
+            Some(credit) => self.credit = credit,
+            None => self.records_without_data = self.records_without_data.saturating_add(1),
+        }
         if self.records_without_data > MAX_WITHOUT_DATA { Err(TlsError::Flood) } else { Ok(()) }
     }
 
@@ -127,4 +145,8 @@ impl Controls {
         self.partial = rest.to_vec();
         Ok(Control::Ignore)
     }
+}
+
+fn is_zero(count: &u16) -> bool {
+    *count == 0
 }

@@ -247,6 +247,17 @@ fn records_past_the_size_limit_and_replays_are_refused() {
 }
 
 #[test]
+fn our_own_data_allows_the_peer_a_bounded_number_of_records_without_data() {
+    let allowed = |sent: usize| {
+        let mut controls = Controls::new(Role::Server, Version::Tls13);
+        (0..32).for_each(|_| controls.handle_data(0).unwrap());
+        controls.count_sent(sent);
+        (0..).take_while(|_| controls.handle(HANDSHAKE, &KEY_UPDATE, |_| {}).is_ok()).count()
+    };
+    assert_eq!([0, 1, 100 << 10, usize::MAX].map(allowed), [0, 32, 132, 32 + 65_535]);
+}
+
+#[test]
 fn control_records_mean_what_the_rfcs_say() {
     let [tls13, _, _, tls12, ..] = &Cipher::ALL;
     let outcome = |cipher, role, sent: &[(u8, &[u8])]| {

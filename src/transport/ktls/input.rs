@@ -18,7 +18,7 @@ use crate::tls::record::content_type::APPLICATION_DATA;
 use crate::tls::record::{Control, Controls, TrafficKey};
 use crate::transport::failure::{End, Failure, Received};
 
-/// This is far more than any honest run of key updates and empty records.
+/// This is far more than any honest run of empty records.
 const MAX_BYTES_WITHOUT_DATA: u64 = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
@@ -50,30 +50,26 @@ impl KernelInput {
         owes_key_update: &mut bool,
     ) -> Result<Received, Failure> {
         let violation = |alert| Err(TlsError::Violation(alert).into());
-        match socket.read_with(|socket| ktls::receive_record(socket, buffer)) {
-            None | Some(Ok((APPLICATION_DATA, 0))) => match socket.error() {
-                Some(error) => Err(Failure::Socket(error)),
-                None if socket
-                    .with_descriptor(|socket| rustix::io::ioctl_fionread(socket))
-                    .is_ok_and(|left| left > 0) =>
-                {
-                    Err(Failure::Truncated)
-                }
-                None => Ok(Received::End(End::Bare)),
-            },
+        match socket.read_with(|socket| ktls::receive_record(socket, buffer)).and_then(Result::transpose) {
+            None => ending(socket, controls),
+            Some(Ok((APPLICATION_DATA, 0))) => Ok(controls.handle_data(0).map(|()| Received::Nothing)?),
             Some(Ok((APPLICATION_DATA, count))) => {
-                self.empty_reads = 0;
+                self.note_progress();
                 controls.handle_data(count)?;
                 Ok(Received::Data(count))
             }
-            Some(Ok((kind, count))) => match controls.handle(kind, &buffer[..count], |_| {})? {
-                Control::Ignore => Ok(Received::Nothing),
-                Control::Close => Ok(Received::End(End::Clean)),
-                Control::KeyUpdate { is_request } => {
-                    *owes_key_update |= is_request;
-                    self.update_key(socket).map(|()| Received::Nothing)
+            Some(Ok((kind, count))) => {
+                // `controls` limits these records, so they need not count as bytes without data.
+                self.note_progress();
+                match controls.handle(kind, &buffer[..count], |_| {})? {
+                    Control::Ignore => Ok(Received::Nothing),
+                    Control::Close => Ok(Received::End(End::Clean)),
+                    Control::KeyUpdate { is_request } => {
+                        *owes_key_update |= is_request;
+                        self.update_key(socket).map(|()| Received::Nothing)
+                    }
                 }
-            },
+            }
             Some(Err(Errno::AGAIN | Errno::INTR)) => self.count_empty_read(socket).map(|()| Received::Nothing),
             Some(Err(Errno::BADMSG)) => violation(AlertDescription::BadRecordMac),
             Some(Err(Errno::MSGSIZE)) => violation(AlertDescription::RecordOverflow),
@@ -81,6 +77,11 @@ impl KernelInput {
             Some(Err(Errno::INVAL | Errno::KEYEXPIRED)) => violation(AlertDescription::DecodeError),
             Some(Err(error)) => Err(Failure::Socket(error)),
         }
+    }
+
+    /// Starts the count of bytes without data afresh.
+    pub fn note_progress(&mut self) {
+        self.empty_reads = 0;
     }
 
     fn update_key(&mut self, socket: &Socket) -> Result<(), Failure> {
@@ -105,5 +106,15 @@ impl KernelInput {
             }
         }
         Ok(())
+    }
+}
+
+/// Says how the input has ended, once the kernel has no more records.
+fn ending(socket: &Socket, controls: &Controls) -> Result<Received, Failure> {
+    let unread = socket.with_descriptor(|socket| rustix::io::ioctl_fionread(socket)).unwrap_or(0);
+    match socket.error() {
+        Some(error) => Err(Failure::Socket(error)),
+        None if unread > 0 || !controls.is_between_messages() => Err(Failure::Truncated),
+        None => Ok(Received::End(End::Bare)),
     }
 }
