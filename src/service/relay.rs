@@ -224,8 +224,10 @@ impl Flow {
         if let State::Closing(end) = self.state {
             match sink.poll_close(context, end, is_last) {
                 Poll::Pending => {}
-                // A peer that has finished need not wait to hear that we have too.
-                Poll::Ready(Err(failure)) if !is_last => self.state = State::SinkFailed(failure),
+                // A peer that has finished need not wait to hear that we have too, but it must have had all the data.
+                Poll::Ready(Err(failure)) if !is_last || close::has_lost_data(connection, self.direction, sink) => {
+                    self.state = State::SinkFailed(failure);
+                }
                 Poll::Ready(_) => self.state = State::Finished,
             }
         }

@@ -27,6 +27,14 @@ pub fn send_buffer(socket: BorrowedFd<'_>) -> Result<SendBuffer, Errno> {
     Ok(SendBuffer { size: field(libc::SK_MEMINFO_SNDBUF), used, unacknowledged: queued > 0 })
 }
 
+/// Unlike [`send_buffer`], this still counts the bytes that a reset has dropped.
+pub fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> Result<usize, Errno> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: SIOCOUTQ, which has the number of TIOCOUTQ, writes one integer, and `count` outlives the call.
+    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut count) } as isize)?;
+    Ok(count as usize)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct TcpActivity {
     pub since_data_sent: Duration,

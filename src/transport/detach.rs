@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use serde::{Deserialize, Serialize};
 
 use super::failure::End;
-use super::stream::Stream;
+use super::stream::{CloseProgress, Stream};
 use super::tls::{Input, Output, Tls};
 use crate::runtime::ring::{Socket, SocketState};
 use crate::telemetry::shard::{Direction, ShardMetrics};
@@ -51,6 +51,7 @@ impl Stream {
             ending: end.map(Ok),
             is_output_closed,
             linger: None,
+            close_progress: CloseProgress::NotBegun,
         }
     }
 }

@@ -32,12 +32,32 @@ pub struct Stream {
     pub(super) is_output_closed: bool,
     /// This starts once our side is closed under kernel TLS.
     pub(super) linger: Option<Box<Linger>>,
+    pub(super) close_progress: CloseProgress,
+}
+
+/// How far [`Stream::poll_close`] has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum CloseProgress {
+    NotBegun,
+    /// The kernel had not taken all the data when the close began.
+    DataUnsent,
+    /// The kernel has taken the data, and not yet the end.
+    EndUnsent,
+    Sent,
 }
 
 impl Stream {
     /// `buffered` is what has already been read from the socket.
     pub fn plain(socket: Socket, buffered: Vec<u8>) -> Self {
-        Self { socket, tls: None, buffered, ending: None, is_output_closed: false, linger: None }
+        Self {
+            socket,
+            tls: None,
+            buffered,
+            ending: None,
+            is_output_closed: false,
+            linger: None,
+            close_progress: CloseProgress::NotBegun,
+        }
     }
 
     pub fn with_tls(socket: Socket, established: Established) -> Self {
@@ -209,6 +229,10 @@ impl Stream {
 
     /// Ends our direction. `is_last` says that the socket is closed next, which saves the shutdown.
     pub fn poll_close(&mut self, context: &Context<'_>, end: End, is_last: bool) -> Poll<Result<(), Failure>> {
+        if self.close_progress == CloseProgress::NotBegun {
+            let is_flushed = self.socket.is_flushed() && self.socket.output_state().is_ok();
+            self.close_progress = if is_flushed { CloseProgress::EndUnsent } else { CloseProgress::DataUnsent };
+        }
         if let Some(Err(failure)) = &self.ending {
             return Poll::Ready(Err(failure.clone()));
         }
@@ -216,6 +240,7 @@ impl Stream {
         match self.tls.as_deref_mut() {
             Some(Tls { output: Output::Kernel(kernel), .. }) => {
                 ready!(kernel.poll_finish(context, &self.socket, end))?;
+                self.close_progress = CloseProgress::Sent;
                 // A shutdown or close would drop the records that the kernel's TLS layer still holds.
                 ready!(self.linger.get_or_insert_with(|| Box::new(Linger::new())).poll(context, &self.socket));
             }
@@ -225,11 +250,21 @@ impl Stream {
         }
         // The last bytes, close_notify and the FIN leave as one segment.
         ready!(self.socket.poll_flush(context, true))?;
+        self.close_progress = CloseProgress::Sent;
         self.socket.set_reset_on_close(false);
         if !is_last {
             self.socket.shut_down();
         }
         Poll::Ready(Ok(()))
+    }
+
+    /// Whether a close that has failed, or was given up, has cost the peer more than the end itself.
+    pub fn has_lost_output(&self) -> bool {
+        match self.close_progress {
+            CloseProgress::NotBegun | CloseProgress::Sent => false,
+            CloseProgress::DataUnsent => true,
+            CloseProgress::EndUnsent => self.socket.with_descriptor(sys::socket::unacknowledged_bytes) != Ok(0),
+        }
     }
 
     pub fn poll_flush(&self, context: &Context<'_>) -> Poll<Result<(), Errno>> {

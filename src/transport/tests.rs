@@ -78,6 +78,29 @@ fn a_failed_write_is_reported_and_no_close_succeeds_after_it() {
 }
 
 #[test]
+fn a_failed_close_loses_output_unless_the_peer_has_acknowledged_it() {
+    for (is_flushed, is_acknowledged) in [(false, false), (true, false), (true, true)] {
+        let (mut stream, _peer, mut wire) = pair();
+        let write = |stream: &mut Stream| {
+            stream.write(b"data").unwrap();
+            assert!(!is_flushed || stream.socket.flush_now(false));
+        };
+        if is_acknowledged {
+            write(&mut stream);
+            wire.read_exact(&mut [0]).unwrap();
+            poll_until(|_| if stream.is_delivered() { Poll::Ready(()) } else { Poll::Pending });
+            drop(wire);
+        } else {
+            drop(wire);
+            write(&mut stream);
+        }
+        stream.socket.inject([Fault::Error(Errno::PIPE)]);
+        assert!(poll_until(|context| stream.poll_close(context, End::Clean, true)).is_err());
+        assert_eq!(stream.has_lost_output(), !is_acknowledged);
+    }
+}
+
+#[test]
 fn a_fin_is_an_end_only_between_records() {
     for cut in [0, 3] {
         let (mut stream, mut peer, mut wire) = pair();

@@ -264,6 +264,11 @@ impl Socket {
         })
     }
 
+    /// Whether nothing that was written still waits for the kernel to take it.
+    pub fn is_flushed(&self) -> bool {
+        self.with(|slot| slot.is_flushed())
+    }
+
     pub fn staged(&self) -> usize {
         self.with(|slot| slot.staged.len())
     }

@@ -1,8 +1,11 @@
 //! The relay's states, over real sockets with injected faults and a clock that the test moves.
 
+use std::future::poll_fn;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -108,6 +111,27 @@ fn a_client_that_breaks_never_looks_finished_to_the_backend() {
     relay.send_and_close(0, b"half");
     let (reason, [_, backend]) = relay.run();
     assert_eq!((reason, backend), (Reason::ClientReset, (b"half".to_vec(), false)));
+}
+
+#[test]
+fn a_last_flush_that_fails_is_not_completed() {
+    for (first, reason) in [(0, Reason::ClientReset), (1, Reason::BackendReset)] {
+        let mut relay = Relay::new(LONG);
+        relay.send_and_close(first, b"");
+        let [mut client, backend] = relay.streams;
+        [&client, &backend][first].socket.inject([Fault::Error(Errno::CONNRESET)]);
+        let mut running = super::Relay::start(&relay.connection, backend);
+        let mut run = pin!(super::run(&relay.connection, &mut client, &mut running));
+        let last = &mut relay.peers[1 - first];
+        last.set_nonblocking(true).unwrap();
+        block_on(poll_fn(|context| {
+            assert!(run.as_mut().poll(context).is_pending());
+            if matches!(last.read(&mut [0]), Ok(0)) { Poll::Ready(()) } else { Poll::Pending }
+        }));
+        last.write_all(b"tail").unwrap();
+        last.shutdown(Shutdown::Write).unwrap();
+        assert_eq!(block_on(run).unwrap_err().reason, reason);
+    }
 }
 
 #[test]

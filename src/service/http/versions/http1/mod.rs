@@ -93,7 +93,7 @@ async fn close(connection: &Connection, client: &mut Stream, reason: Reason) -> 
         close::gracefully(connection, client).await;
         return Err(reason.into());
     }
-    Ok(match close::gracefully_or_pause(connection, client).await {
+    Ok(match close::gracefully_or_pause(connection, client).await? {
         Served::Completed => Http1End::Completed,
         Served::Paused => Http1End::Paused(Next::Close(reason)),
     })
