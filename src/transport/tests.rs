@@ -3,15 +3,16 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::task::{Poll, ready};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustls::{AlertDescription, Connection};
 
 use super::{End, Failure, Received, Stream};
 use crate::config::Cipher;
-use crate::runtime::buffers;
 use crate::runtime::ring::{self, Fault};
 use crate::runtime::testing::{poll_until, settle, socket_pair};
+use crate::runtime::{buffers, deadline};
 use crate::tls::record::Role;
 use crate::tls::testing::{connect, deliver, take_output};
 
@@ -129,4 +130,24 @@ fn a_damaged_record_is_answered_with_an_alert_and_nothing_after_it() {
     let mut received = Vec::new();
     wire.read_to_end(&mut received).unwrap();
     assert_eq!(deliver(&mut peer, &received), Err(rustls::Error::AlertReceived(AlertDescription::BadRecordMac)));
+}
+
+#[test]
+fn tickets_leave_after_half_a_second_only_if_the_peer_is_silent() {
+    for is_silent in [true, false] {
+        let (mut stream, mut peer, mut wire) = pair();
+        stream.socket.write_with_next(b"tickets", true);
+        if !is_silent {
+            wire.write_all(&sealed(&mut peer, b"upload")).unwrap();
+            assert!(poll_until(|context| stream.poll_peek(context)).is_none());
+        }
+        for (milliseconds, is_held) in [(499, true), (1, !is_silent), (5000, !is_silent)] {
+            deadline::advance(Duration::from_millis(milliseconds));
+            settle();
+            assert_eq!(stream.socket.has_held_output(), is_held);
+        }
+        if is_silent {
+            wire.read_exact(&mut [0; 7]).unwrap();
+        }
+    }
 }

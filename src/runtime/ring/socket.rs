@@ -227,7 +227,7 @@ impl Socket {
         });
     }
 
-    /// Holds `bytes` back until the next write. With `timeout`, they also leave if the peer sends nothing for a second.
+    /// Holds `bytes` back until the next write. With `timeout`, they also leave if the peer is silent for 500 ms.
     ///
     /// This is for session tickets: a client that closes with unread input sends a reset, and loses its unsent tail.
     pub fn write_with_next(&self, bytes: &[u8], timeout: bool) {

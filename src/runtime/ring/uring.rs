@@ -32,7 +32,7 @@ const WRITABLE_TAG: u64 = u64::MAX - 1;
 /// IORING_RECVSEND_POLL_FIRST: we receive only after finding the socket empty, so a first attempt would be wasted.
 const POLL_FIRST: u16 = 1;
 const ACCEPT_FLAGS: i32 = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
-const HOLD_TIMEOUT: Duration = Duration::from_secs(1);
+const HOLD_TIMEOUT: Duration = Duration::from_millis(500);
 
 thread_local! {
     // The ring is never dropped, because operations still in flight when the thread ends would point into freed slots.
