@@ -34,6 +34,17 @@ fn no_key_that_the_configuration_names_is_served_by_any_name() {
 }
 
 #[test]
+fn a_configuration_that_holds_a_pin_is_not_served_by_any_name() {
+    let server = Ringbolt::start("", "root = '.'");
+    assert_eq!(statuses(&server, ["/ringbolt.toml"]), [200]);
+    server.folder.configure("# key = 'pkcs11:object=site?PIN-value=1234'", "root = '.'");
+    symlink("ringbolt.toml", server.folder.path("link")).unwrap();
+    fs::hard_link(server.folder.path("ringbolt.toml"), server.folder.path("hard")).unwrap();
+    assert!(server.reload());
+    server.wait_until("it is hidden", || statuses(&server, ["/ringbolt.toml", "/link", "/hard"]) == [404; 3]);
+}
+
+#[test]
 #[ignore = "needs root"]
 fn what_only_root_may_read_is_not_served_as_root() {
     let server = site("", "");

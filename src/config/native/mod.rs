@@ -45,6 +45,7 @@ pub fn parse(text: &str, path: &Path) -> anyhow::Result<Config> {
 pub(super) fn read(text: &str, path: &Path) -> anyhow::Result<Loaded> {
     let mut file: File = toml::from_str(text).map_err(|error| hints::explain(&error, text).locate(text, path))?;
     let config = config(&file, path.parent().unwrap_or(Path::new(""))).map_err(|error| error.locate(text, path))?;
+    let config = Config { file_with_pin: super::pkcs11::mentions_pin(text).then(|| path.into()), ..config };
     let warnings = Remark::locate_all(renamed_keys(&file), text, path);
     let mut faults = remove_unused(&mut file, &config);
     faults.extend(faults::in_values(&file));

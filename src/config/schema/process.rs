@@ -37,6 +37,8 @@ settings! {
         pub ocsp: Ocsp = Ocsp::default(),
         pub acme: Option<Acme> = None,
         pub listeners: Vec<Listener> = Vec::new(),
+        /// The configuration file itself, if it holds a token's PIN.
+        pub file_with_pin: Option<PathBuf> = None,
     }
     keys_after {
         ktls: KtlsMode,

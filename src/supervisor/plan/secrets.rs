@@ -1,4 +1,4 @@
-//! Collects the files that hold the configuration's keys and passphrases, so that no root serves them.
+//! Collects the files that hold the configuration's keys, passphrases and PINs, so that no root serves them.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -25,6 +25,7 @@ pub fn collect(config: &Config, certificates: &[Arc<Certificate>], disk: &dyn Di
     }));
     let acme_storage = config.acme.as_ref().map(|acme| config.outside_chroot(&acme.storage));
     named.extend(acme_storage.as_deref());
+    named.extend(config.file_with_pin.as_deref());
     for path in named {
         if let Ok(stamp) = disk.stat_unwatched(path) {
             secrets.add_inode(stamp.inode());
