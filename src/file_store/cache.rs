@@ -49,7 +49,7 @@ struct State {
 pub struct Entry {
     site: Arc<Site>,
     key: Key,
-    /// Fields drop in order. A `Closer` must hold the last `Arc<File>`, so that close(2) runs on a worker.
+    /// Fields drop in order. A `Closer` must hold the last `Arc<WatchedFile>`, so that close(2) runs on a worker.
     found: OnceCell<(Found, Vec<Closer>)>,
     waiters: RefCell<Vec<Waker>>,
 }

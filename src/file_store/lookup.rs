@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use super::confine::Root;
 use super::secrets::Secrets;
 use super::version::FileVersion;
+use super::watch::WatchedFile;
 use crate::config::Files;
 use crate::http::{Fields, StatusCode};
 
@@ -56,7 +57,7 @@ pub struct Variant {
 
 pub enum Content {
     Memory(Arc<[u8]>),
-    Disk { file: Arc<File>, version: FileVersion, path: Arc<Path> },
+    Disk { file: Arc<WatchedFile>, version: FileVersion, path: Arc<Path> },
 }
 
 pub fn lookup(site: &Files, secrets: &Secrets, path: &[u8]) -> Found {
@@ -139,6 +140,10 @@ impl Variant {
         if !metadata.is_file() {
             return Err(if metadata.is_dir() { Errno::ISDIR } else { Errno::NXIO }.into());
         }
+        let file = WatchedFile::new(file);
+        if metadata.len() > SMALL_FILE {
+            file.watch(&path);
+        }
         let (version, bytes) = read_one_version(&file)?;
         let size = version.size;
         let (seconds, nanoseconds) = version.modified;
@@ -189,7 +194,7 @@ fn read_one_version(file: &File) -> io::Result<(FileVersion, Option<Vec<u8>>)> {
 }
 
 impl Found {
-    pub fn open_files(&self) -> impl Iterator<Item = &Arc<File>> {
+    pub fn open_files(&self) -> impl Iterator<Item = &Arc<WatchedFile>> {
         let variants = if let Self::File(variants) = self { &variants[..] } else { &[] };
         variants.iter().filter_map(|variant| match &variant.content {
             Content::Disk { file, .. } => Some(file),

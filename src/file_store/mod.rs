@@ -7,6 +7,7 @@ mod open_files;
 mod secrets;
 mod site;
 mod version;
+mod watch;
 
 pub use cache::LookupCache;
 #[cfg(test)]

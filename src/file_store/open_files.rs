@@ -2,12 +2,14 @@
 
 use std::cell::RefCell;
 use std::fs::File;
+use std::path::Path;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use ahash::AHashMap;
 
 use super::site::Lanes;
+use super::watch::WatchedFile;
 use crate::admission::Limits;
 use crate::admission::{Admission, DescriptorPermit};
 use crate::runtime::workers::Workers;
@@ -20,9 +22,9 @@ pub struct OpenFiles {
 }
 
 pub struct OpenFile {
-    pub file: Arc<File>,
+    pub file: Arc<WatchedFile>,
     pub lanes: Lanes,
-    /// Fields drop in order. `Closer` must hold the last `Arc<File>`, so that close(2) runs on a worker.
+    /// Fields drop in order. `Closer` must hold the last `Arc<WatchedFile>`, so that close(2) runs on a worker.
     _closer: Closer,
     _permit: DescriptorPermit,
 }
@@ -31,7 +33,7 @@ pub struct OpenFile {
 pub struct Closer {
     workers: Arc<Workers>,
     lane: u64,
-    file: Option<Arc<File>>,
+    file: Option<Arc<WatchedFile>>,
 }
 
 impl OpenFiles {
@@ -40,21 +42,37 @@ impl OpenFiles {
     }
 
     /// Returns `None` if the descriptor cannot be spared.
-    pub fn hold(&self, lanes: Lanes, file: &Arc<File>, inode: (u64, u64), limits: &Limits) -> Option<Rc<OpenFile>> {
+    pub fn hold(
+        &self,
+        lanes: Lanes,
+        file: &Arc<WatchedFile>,
+        inode: (u64, u64),
+        limits: &Limits,
+    ) -> Option<Rc<OpenFile>> {
         self.find(inode).or_else(|| Some(self.insert(lanes, file, inode, self.admission.descriptor_permit(limits)?)))
     }
 
     /// Takes the file of a download that is under way already, and so cannot be refused.
-    pub fn adopt(&self, lanes: Lanes, file: File, inode: (u64, u64)) -> Rc<OpenFile> {
-        let insert = || self.insert(lanes, &Arc::new(file), inode, self.admission.count_descriptor());
-        self.find(inode).unwrap_or_else(insert)
+    pub fn adopt(&self, lanes: Lanes, file: File, inode: (u64, u64), path: &Path) -> Rc<OpenFile> {
+        self.find(inode).unwrap_or_else(|| {
+            let open = self.insert(lanes, &Arc::new(WatchedFile::new(file)), inode, self.admission.count_descriptor());
+            let (file, path) = (open.file.clone(), path.to_owned());
+            self.disk.submit(lanes.lookups, move || file.watch(&path), |_| {});
+            open
+        })
     }
 
     fn find(&self, inode: (u64, u64)) -> Option<Rc<OpenFile>> {
         self.files.borrow().get(&inode)?.upgrade()
     }
 
-    fn insert(&self, lanes: Lanes, file: &Arc<File>, inode: (u64, u64), permit: DescriptorPermit) -> Rc<OpenFile> {
+    fn insert(
+        &self,
+        lanes: Lanes,
+        file: &Arc<WatchedFile>,
+        inode: (u64, u64),
+        permit: DescriptorPermit,
+    ) -> Rc<OpenFile> {
         let mut files = self.files.borrow_mut();
         if files.len() == files.capacity() {
             files.retain(|_, open| open.strong_count() > 0);
@@ -69,7 +87,7 @@ impl OpenFiles {
 }
 
 impl Closer {
-    pub fn new(workers: &Arc<Workers>, lanes: Lanes, file: &Arc<File>) -> Self {
+    pub fn new(workers: &Arc<Workers>, lanes: Lanes, file: &Arc<WatchedFile>) -> Self {
         Self { workers: workers.clone(), lane: lanes.lookups, file: Some(file.clone()) }
     }
 }

@@ -22,7 +22,7 @@ pub struct FileVersion {
     pub size: u64,
     /// In seconds and nanoseconds.
     pub modified: (i64, u32),
-    changed: (i64, u32),
+    pub(super) changed: (i64, u32),
     /// The link count, mode, owner and group. A change of these moves `changed` and leaves the contents alone.
     attributes: (u32, u16, u32, u32),
 }
@@ -31,7 +31,7 @@ pub struct FileVersion {
 pub enum Change {
     None,
     Contents,
-    /// The file was renamed, or else overwritten by a tool that then restored its size and time.
+    /// The file was renamed, was given the attributes that it had, or was overwritten by a tool that restored its time.
     Unknown,
 }
 

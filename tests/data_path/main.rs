@@ -6,6 +6,7 @@ mod support;
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::thread;
 
 use model::random_conversations_are_relayed_truthfully;
@@ -50,6 +51,7 @@ in_every_mode! {
     a_stalled_client_holds_up_nobody_and_times_out,
     a_file_arrives_whole_or_without_close_notify,
     an_overwritten_file_never_looks_whole,
+    a_chmod_or_chown_leaves_a_download_alone,
     a_client_that_never_reads_loses_no_tail,
     a_killed_server_resets_its_backends,
     random_conversations_are_relayed_truthfully,
@@ -348,6 +350,26 @@ fn an_overwritten_file_never_looks_whole(mode: Mode) {
         let (rest, is_clean) = client.read_rest();
         assert!(!is_clean && (rest.len() as u64) < SIZE - 1000);
     }
+}
+
+fn a_chmod_or_chown_leaves_a_download_alone(mode: Mode) {
+    const SIZE: usize = 12 << 20;
+    let folder = Folder::new();
+    let path = folder.write("www/image", payload(SIZE));
+    let server = mode.serve_in(folder, "", "root = 'www'\nsend_buffer = 65536");
+    let mut client = server.connect();
+    socket2::SockRef::from(&client.socket).set_recv_buffer_size(200_000).unwrap();
+    client.write_all(b"GET /image HTTP/1.0\r\n\r\n").unwrap();
+    http::read_head(&mut client).unwrap();
+    let chmod = |mode| std::fs::set_permissions(&path, PermissionsExt::from_mode(mode)).unwrap();
+    let chown = || std::os::unix::fs::chown(&path, Some(path.metadata().unwrap().uid()), None).unwrap();
+    let changes: [&dyn Fn(); 4] = [&|| chmod(0o664), &|| chmod(0o664), &chown, &|| chmod(0o644)];
+    let mut body = vec![0; SIZE];
+    for (change, part) in changes.iter().zip(body.chunks_mut(SIZE / 4)) {
+        change();
+        client.read_exact(part).unwrap();
+    }
+    assert!(body == payload(SIZE) && client.read_rest() == (vec![], true));
 }
 
 /// Unread tickets would turn the client's close into a reset.

@@ -98,6 +98,24 @@ fn a_moved_download_is_cut_off_visibly_if_its_file_is_overwritten() {
 }
 
 #[test]
+fn a_moved_download_outlasts_a_chmod_that_changes_nothing() {
+    let folder = Folder::new();
+    let path = folder.write("www/large", payload(3 << 20));
+    let server = folder.serve("", "root = 'www'\nsend_buffer = 16384");
+    let mut client = server.connect();
+    get(&mut client, "/large", "Connection: close\r\n");
+    wait_for_stall(&server);
+    replace_process(&server);
+    server.wait_until("the new process watches the file", || {
+        let mut descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", server.pid())).unwrap().flatten();
+        descriptors.any(|entry| std::fs::read_to_string(entry.path()).is_ok_and(|info| info.contains("inotify wd:")))
+    });
+    std::fs::set_permissions(&path, path.metadata().unwrap().permissions()).unwrap();
+    read_head(&mut client);
+    assert!(client.read_rest() == (payload(3 << 20), true));
+}
+
+#[test]
 fn a_moved_connection_gets_no_file_that_now_needs_a_certificate() {
     let folder = Folder::new();
     folder.write("www/secret", "secret");

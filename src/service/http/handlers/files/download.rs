@@ -44,8 +44,9 @@ impl Download {
     }
 
     pub fn resume(connection: &Connection, state: &DownloadState, file: OwnedFd) -> Self {
-        let open = connection.shard.open_files.adopt(state.lanes, file.into(), state.version.inode);
-        Self::new(open, state.version, Path::new(&state.path).into(), state.left.clone())
+        let path = Path::new(&state.path);
+        let open = connection.shard.open_files.adopt(state.lanes, file.into(), state.version.inode, path);
+        Self::new(open, state.version, path.into(), state.left.clone())
     }
 
     /// The file is a duplicate, since other downloads may share the descriptor.
@@ -181,8 +182,8 @@ impl Download {
             Change::None => true,
             Change::Contents => false,
             Change::Unknown => {
-                let path = self.path.clone();
-                self.on_worker(exchange, move |_| !now.is_at(&path)).await?
+                let (file, before, path) = (self.open.file.clone(), self.version, self.path.clone());
+                self.on_worker(exchange, move |_| file.is_unwritten_since(&before) || !now.is_at(&path)).await?
             }
         };
         self.version = now;
