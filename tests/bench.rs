@@ -8,14 +8,14 @@ use std::net::{IpAddr, TcpListener, TcpStream};
 use std::process::{Command, Output};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustls::crypto::aws_lc_rs;
 use rustls::server::NoServerSessionStorage;
 use rustls::{HandshakeKind, ServerConfig, ServerConnection, StreamOwned};
 use serde_json::Value;
 use support::http::{content_length, read_head};
-use support::{Backend, Ringbolt};
+use support::{Backend, Ringbolt, wait_limit, with_enough_time};
 
 #[test]
 fn an_open_loop_makes_exactly_its_requests_and_counts_resumptions() {
@@ -46,7 +46,7 @@ fn latency_counts_from_when_a_request_was_due() {
 
 #[test]
 fn a_ramp_stops_at_what_the_server_can_do() {
-    let result = Server::start(true).json("/slow", "--ramp --duration 0.3 --clients 4 --keep-alive");
+    let result = ramp("--keep-alive");
     assert!(result["capacity"].as_f64().unwrap() <= 50.0, "{result}");
     let top = result["steps"].as_array().unwrap().last().unwrap();
     assert!(top["latency_ms"]["mean"].as_f64().unwrap() >= 100.0 || top["failed"] != 0, "{result}");
@@ -55,15 +55,18 @@ fn a_ramp_stops_at_what_the_server_can_do() {
 
 #[test]
 fn the_wait_for_a_lost_request_does_not_lower_the_rate() {
-    let result = Server::start(true).json("/hangs-once", "--rate 100 --duration 0.1 --timeout 3s");
-    assert_eq!([&result["completed"], &result["failed"]], [9, 1]);
-    assert!(result["seconds"].as_f64().unwrap() < 3.0, "{result}");
+    with_enough_time(|factor| {
+        let result =
+            Server::start(true).json("/hangs-once", &format!("--rate 100 --duration 0.1 --timeout {}s", 3 * factor));
+        assert_eq!([&result["completed"], &result["failed"]], [9, 1]);
+        assert!(result["seconds"].as_f64().unwrap() < 3.0 * factor as f64, "{result}");
+    });
 }
 
 #[test]
 fn sessions_outlive_the_steps_of_a_ramp() {
-    let result = Server::start(true).json("/slow", "--ramp --duration 0.3 --clients 4 --per-session 100000");
-    assert!(result["resumed"] == result["connections"] && result["all_clients_busy"] == true, "{result}");
+    let result = ramp("--per-session 100000");
+    assert!(result["resumed"] == result["connections"], "{result}");
 }
 
 #[test]
@@ -75,32 +78,39 @@ fn failures_are_counted_by_reason() {
 #[test]
 fn the_offer_sources_and_held_connections_reach_the_server() {
     let server = Server::start(true);
-    let flags = "--duration 1 --clients 2 --threads 2 --keep-alive --size 300KiB --cipher chacha20 --group P-384 \
+    let flags = "--rate 100 --duration 0.1 --clients 2 --threads 2 --keep-alive --size 300KiB --cipher chacha20 --group P-384 \
                  --hold 5 --stall 3 --source 127.0.0.2,127.0.0.3";
     let result = server.json("/{size}", flags);
     assert_eq!(result["negotiated"], "TLSv1.3 TLS13_CHACHA20_POLY1305_SHA256 secp384r1");
     assert_eq!([&result["held"], &result["held_closed"], &result["connections"]], [8, 0, 2]);
-    assert_eq!(result["body_bytes"], result["completed"].as_u64().unwrap() * 300 * 1024);
+    assert_eq!([&result["completed"], &result["body_bytes"]], [10, 10 * 300 * 1024]);
     let counts = server.counts.lock().unwrap();
     assert_eq!((counts.connections, counts.sources.len()), (11, 2));
 }
 
 #[test]
 fn every_attempt_of_an_impossible_rate_is_accounted_for() {
-    let result = Server::start(true).json("/5", "--rate 1000000000 --duration 0.1 --timeout 2s --clients 1");
-    let attempts = result["completed"].as_u64().unwrap() + result["failed"].as_u64().unwrap();
-    assert_eq!(attempts, 100_000_000);
-    assert!(result["failures"]["timed out before a client was free"].is_u64(), "{result}");
+    with_enough_time(|factor| {
+        let flags = format!("--rate 1000000000 --duration 0.1 --timeout {}s --clients 1", 2 * factor);
+        let result = Server::start(true).json("/5", &flags);
+        let attempts = result["completed"].as_u64().unwrap() + result["failed"].as_u64().unwrap();
+        assert_eq!(attempts, 100_000_000);
+        assert!(result["failures"]["timed out before a client was free"].is_u64(), "{result}");
+    });
 }
 
 #[test]
 fn running_out_of_descriptors_is_reported_as_a_client_limit() {
-    let server = Server::start(true);
-    let script = "ulimit -n 24; exec \"$0\" bench -k --threads 1 --clients 64 --duration 0.2 --keep-alive \"$1\"";
-    let url = format!("https://127.0.0.1:{}/5", server.port);
-    let output = Command::new("sh").args(["-c", script, env!("CARGO_BIN_EXE_ringbolt"), &url]).output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(text.contains("ulimit -n") && text.contains("itself the bottleneck"), "{output:?}");
+    with_enough_time(|factor| {
+        let server = Server::start(true);
+        let script = "ulimit -n 24; exec \"$0\" bench -k --threads 1 --clients 64 --duration $2 --keep-alive \"$1\"";
+        let url = format!("https://127.0.0.1:{}/5", server.port);
+        let duration = format!("{}ms", 500 * factor);
+        let output =
+            Command::new("sh").args(["-c", script, env!("CARGO_BIN_EXE_ringbolt"), &url, &duration]).output().unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(text.contains("ulimit -n") && text.contains("itself the bottleneck"), "{output:?}");
+    });
 }
 
 #[test]
@@ -215,7 +225,7 @@ fn streams_share_a_connection() {
         _ if stream % 8 == 7 => [6, 4, 2, 0].map(|back| reply_frame(stream - back)).concat(),
         _ => Vec::new(),
     });
-    let result = json(&url, "--http 2 --keep-alive --streams 4 --clients 4 --rate 100 --duration 0.08 --timeout 20s");
+    let result = json(&url, "--http 2 --keep-alive --streams 4 --clients 4 --rate 100 --duration 0.08");
     assert_eq!([&result["completed"], &result["failed"], &result["connections"]], [8, 0, 1], "{result}");
 }
 
@@ -225,20 +235,23 @@ fn a_request_that_crosses_a_goaway_is_sent_again() {
         1 | 3 => reply_frame(stream),
         _ => frame(7, 0, 0, &[0, 0, 0, 3, 0, 0, 0, 0]),
     });
-    let result = json(&url, "--http 2 --keep-alive --streams 3 --clients 3 --rate 1000 --duration 0.01 --timeout 20s");
+    let result = json(&url, "--http 2 --keep-alive --streams 3 --clients 3 --rate 1000 --duration 0.01");
     assert_eq!([&result["completed"], &result["failed"]], [10, 0], "{result}");
     assert!(result["connections"].as_u64().unwrap() >= 5, "{result}");
 }
 
 #[test]
 fn a_stream_that_is_reset_or_unanswered_fails_alone() {
-    let url = http2_server(|connection, stream| match (connection, stream) {
-        (1, 3) => frame(3, 0, stream, &[0, 0, 0, 2]),
-        (2, 1) => Vec::new(),
-        _ => reply_frame(stream),
+    with_enough_time(|factor| {
+        let url = http2_server(|connection, stream| match (connection, stream) {
+            (1, 3) => frame(3, 0, stream, &[0, 0, 0, 2]),
+            (2, 1) => Vec::new(),
+            _ => reply_frame(stream),
+        });
+        let flags = "--http 2 --keep-alive --streams 4 --clients 4 --rate 1000 --duration 0.01";
+        let result = json(&url, &format!("{flags} --timeout {}s", 3 * factor));
+        assert_eq!([&result["completed"], &result["failed"], &result["failures"]["timed out"]], [8, 2, 1], "{result}");
     });
-    let result = json(&url, "--http 2 --keep-alive --streams 4 --clients 4 --rate 1000 --duration 0.01 --timeout 3s");
-    assert_eq!([&result["completed"], &result["failed"], &result["failures"]["timed out"]], [8, 2, 1], "{result}");
 }
 
 #[test]
@@ -246,6 +259,22 @@ fn an_upload_that_the_server_does_not_read_is_not_counted() {
     let url = http2_server(|_, stream| [reply_frame(stream), frame(3, 0, stream, &[0; 4])].concat());
     let message = error_output(bench(&url, "--http 2 --upload 1MiB"));
     assert!(message.contains("whole upload"), "{message}");
+}
+
+/// Returns the result of a ramp that has ended because the server was saturated, so that every client was busy.
+///
+/// A step needs a mean response under 100 ms, which a busy machine can deny any server. Such a ramp is repeated.
+fn ramp(flags: &str) -> Value {
+    let flags = format!("--insecure --json --ramp --duration 0.3 --clients 4 {flags}");
+    let deadline = Instant::now() + 6 * wait_limit();
+    loop {
+        let output = Server::start(true).bench("/slow", &flags);
+        let result: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+        if output.status.success() && result["all_clients_busy"] == true {
+            return result;
+        }
+        assert!(Instant::now() < deadline, "no ramp has saturated the server: {output:?}");
+    }
 }
 
 fn number(bytes: &[u8]) -> u16 {
@@ -326,8 +355,14 @@ fn reply_frame(stream: u32) -> Vec<u8> {
     frame(1, 5, stream, &[0x88])
 }
 
+/// No request times out on a busy machine, unless `flags` set a timeout.
 fn bench(url: &str, flags: &str) -> Output {
-    Command::new(env!("CARGO_BIN_EXE_ringbolt")).args(["bench", url]).args(flags.split_whitespace()).output().unwrap()
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ringbolt"));
+    command.args(["bench", url]).args(flags.split_whitespace());
+    if !flags.contains("--timeout") {
+        command.args(["--timeout", &wait_limit().as_secs().to_string()]);
+    }
+    command.output().unwrap()
 }
 
 fn json(url: &str, flags: &str) -> Value {

@@ -109,7 +109,7 @@ fn telling_backend() -> String {
 #[test]
 fn a_tls_backend_speaks_what_the_client_agreed_and_checks_speak_http_1() {
     let settings = "alpn = ['h2', 'http/1.1']\nbackend_tls = { verify = false, alpn = ['h2', 'http/1.1'] }
-        health_check = { path = '/', interval = '20ms' }";
+        health_check = { path = '/', interval = '20ms', timeout = '1m' }";
     let server = Ringbolt::start("", &format!("{}\n{settings}", telling_backend()));
     for _ in 0..20 {
         for (offered, expected) in [(BOTH, b"h2 is spoken"), (&BOTH[1..], b"HTTP/1.1 200"), (&[], b"HTTP/1.1 200")] {

@@ -86,25 +86,28 @@ fn running_out_of_descriptors_passes() {
 
 #[test]
 fn failed_handshakes_are_counted_by_reason_and_logged_sparingly() {
-    let server = Ringbolt::start("shards = 1\ntimeouts.handshake = '1s'", "root = '.'\nversions = ['1.3']");
-    let mut slow = TcpStream::connect(server.address()).unwrap();
-    slow.write_all(b"\x16\x03\x01").unwrap();
-    for _ in 0..40 {
-        let (mut plain, mut reply) = (TcpStream::connect(server.address()).unwrap(), String::new());
-        plain.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-        plain.read_to_string(&mut reply).unwrap();
-        assert!(reply.starts_with("HTTP/1.1 400") && reply.contains("https://"));
-    }
-    assert!(
-        Offer::of(TLS12).connect(server.address()).is_err()
-            && Offer::new().alpn(&["h2"]).connect(server.address()).is_err()
-    );
-    for (reason, count) in
-        [("not_tls", 40), ("no_common_version", 1), ("no_common_protocol", 1), ("handshake_timeout", 1)]
-    {
-        server.wait_for_metric(&format!("ringbolt_handshake_failures_total {reason}"), count);
-    }
-    assert!((1..=10).contains(&server.log().matches("does not speak TLS").count()), "{}", server.log());
+    with_enough_time(|factor| {
+        let server =
+            Ringbolt::start(&format!("shards = 1\ntimeouts.handshake = '{factor}s'"), "root = '.'\nversions = ['1.3']");
+        let mut slow = TcpStream::connect(server.address()).unwrap();
+        slow.write_all(b"\x16\x03\x01").unwrap();
+        for _ in 0..40 {
+            let (mut plain, mut reply) = (TcpStream::connect(server.address()).unwrap(), String::new());
+            plain.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+            plain.read_to_string(&mut reply).unwrap();
+            assert!(reply.starts_with("HTTP/1.1 400") && reply.contains("https://"));
+        }
+        assert!(
+            Offer::of(TLS12).connect(server.address()).is_err()
+                && Offer::new().alpn(&["h2"]).connect(server.address()).is_err()
+        );
+        for (reason, count) in
+            [("not_tls", 40), ("no_common_version", 1), ("no_common_protocol", 1), ("handshake_timeout", 1)]
+        {
+            server.wait_for_metric(&format!("ringbolt_handshake_failures_total {reason}"), count);
+        }
+        assert!((1..=10).contains(&server.log().matches("does not speak TLS").count()), "{}", server.log());
+    });
 }
 
 #[test]

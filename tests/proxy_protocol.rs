@@ -11,7 +11,9 @@ use std::sync::Arc;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use support::{Backend, Client, EchoBackend, Folder, Offer, Ringbolt, TLS12, TLS13, eventually, free_port};
+use support::{
+    Backend, Client, EchoBackend, Folder, Offer, Ringbolt, TLS12, TLS13, eventually, free_port, with_enough_time,
+};
 
 const V1: &[u8] = b"PROXY TCP4 192.0.2.7 198.51.100.1 4000 443\r\n";
 const V1_SIX: &[u8] = b"PROXY TCP6 2001:db8::7 2001:db8::1 4000 443\r\n";
@@ -118,7 +120,8 @@ impl Drop for Program {
 fn expect_both_versions_understood(folder: Folder, port: u16, extra: &str) {
     let route = "[[listener.route]]\nnames = ['two.test']\nsend_proxy = 'v2'";
     let fields = "proxy_fields = ['alpn', 'sni', 'tls', 'client_cn', 'client_cert']";
-    let backend = format!("backends = ['127.0.0.1:{port}']\nhealth_check = {{ path = '/', interval = '50ms' }}");
+    let backend =
+        format!("backends = ['127.0.0.1:{port}']\nhealth_check = {{ path = '/', interval = '50ms', timeout = '1m' }}");
     let server =
         folder.serve("", &format!("address = '[::]:0'\n{backend}\n{MUTUAL}\nsend_proxy = 'v1'\n{route}\n{fields}"));
     for (name, extra) in [("one.test", ""), ("two.test", extra)] {
@@ -264,18 +267,23 @@ fn a_large_header_is_forwarded_byte_for_byte() {
 
 #[test]
 fn a_missing_malformed_or_late_header_closes_the_connection() {
-    let backend = EchoBackend::new();
-    let server = Ringbolt::start("timeouts.handshake = '3s'", &(backend.setting() + "\naccept_proxy = true"));
-    let mut late = TcpStream::connect(server.address()).unwrap();
-    late.write_all(&V1[..20]).unwrap();
-    let short = v2(1, 0x11, &ENDS[..4]);
-    let no_command = v2(7, 0x11, &ENDS);
-    for header in [&b""[..], b"PROXY TCP4 192.0.2.7 nowhere 1 2\r\n", &V1[..V1.len() - 2], &short, &no_command] {
-        assert!(behind_balancer(&server, header).is_err(), "{}", header.escape_ascii());
-    }
-    server.wait_for_metric("ringbolt_connections_ended_total proxy_header", 5);
-    server.wait_for_metric("ringbolt_connections_ended_total preamble handshake_timeout", 1);
-    assert_eq!(backend.accepted(), 0);
+    with_enough_time(|factor| {
+        let backend = EchoBackend::new();
+        let server = Ringbolt::start(
+            &format!("timeouts.handshake = '{}s'", 3 * factor),
+            &(backend.setting() + "\naccept_proxy = true"),
+        );
+        let mut late = TcpStream::connect(server.address()).unwrap();
+        late.write_all(&V1[..20]).unwrap();
+        let short = v2(1, 0x11, &ENDS[..4]);
+        let no_command = v2(7, 0x11, &ENDS);
+        for header in [&b""[..], b"PROXY TCP4 192.0.2.7 nowhere 1 2\r\n", &V1[..V1.len() - 2], &short, &no_command] {
+            assert!(behind_balancer(&server, header).is_err(), "{}", header.escape_ascii());
+        }
+        server.wait_for_metric("ringbolt_connections_ended_total proxy_header", 5);
+        server.wait_for_metric("ringbolt_connections_ended_total preamble handshake_timeout", 1);
+        assert_eq!(backend.accepted(), 0);
+    });
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
+use std::time::Instant;
 
 use rustls::client::{Resumption, Tls12Resumption};
 use rustls::pki_types::pem::PemObject;
@@ -33,16 +34,33 @@ fn tickets_and_session_ids_work_on_every_shard() {
 }
 
 #[test]
-fn keys_rotate_by_themselves_and_sessions_expire() {
+fn keys_rotate_by_themselves_and_a_session_outlasts_that() {
     let backend = EchoBackend::new();
-    let server = Ringbolt::start("sessions = { rotate = '1s', lifetime = '3s' }", &backend.setting());
+    let server = Ringbolt::start("sessions = { rotate = '1s', lifetime = '10m' }", &backend.setting());
     let offer = Offer::new();
-    assert!(!resumes(&offer, &server) && resumes(&offer, &server));
-    server.wait_until("the session has expired", || !resumes(&offer, &server));
-    assert!(
-        server.metric("ringbolt_tickets_total expired") == 1.0
-            && server.metric("ringbolt_ticket_key_age_seconds") < 3.0
-    );
+    assert!(!resumes(&offer, &server));
+    let issued = Instant::now();
+    server.wait_until("the key is newer than the ticket", || {
+        let ticket_age = issued.elapsed().as_secs_f64();
+        // The key's age is rounded to whole seconds.
+        server.metric("ringbolt_ticket_key_age_seconds") + 1.0 < ticket_age
+    });
+    assert!(resumes(&offer, &server));
+}
+
+#[test]
+fn a_session_expires_however_often_it_is_resumed() {
+    with_enough_time(|factor| {
+        let backend = EchoBackend::new();
+        let server = Ringbolt::start(
+            &format!("sessions = {{ rotate = '1s', lifetime = '{}s' }}", 3 * factor),
+            &backend.setting(),
+        );
+        let offer = Offer::new();
+        assert!(!resumes(&offer, &server) && resumes(&offer, &server));
+        server.wait_until("the session has expired", || !resumes(&offer, &server));
+        assert_eq!(server.metric("ringbolt_tickets_total expired"), 1.0);
+    });
 }
 
 /// Another server's ticket, which allows early data.

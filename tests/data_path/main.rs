@@ -291,20 +291,23 @@ fn a_download_outlasts_any_number_of_key_updates(mode: Mode) {
 }
 
 fn a_stalled_client_holds_up_nobody_and_times_out(mode: Mode) {
-    let backend = Backend::new();
-    let server = mode.serve(&format!("timeouts.idle = '{}s'", wait_limit().as_secs() / 40 + 2), &backend.setting());
-    let (mut stalled, mut flood) = (server.connect(), backend.accept());
-    stalled.half_close();
-    let flood = thread::spawn(move || while flood.write_all(&[0; 1 << 16]).is_ok() {});
-    let (mut client, peer) = (server.connect(), backend.accept());
-    thread::spawn(move || std::io::copy(&mut &peer, &mut &peer));
-    server.wait_until("the stalled one times out", || {
+    with_enough_time(|factor| {
+        let backend = Backend::new();
+        let server =
+            mode.serve(&format!("timeouts.idle = '{}s'", wait_limit().as_secs() / 40 + 2 * factor), &backend.setting());
+        let (mut stalled, mut flood) = (server.connect(), backend.accept());
+        stalled.half_close();
+        let flood = thread::spawn(move || while flood.write_all(&[0; 1 << 16]).is_ok() {});
+        let (mut client, peer) = (server.connect(), backend.accept());
+        thread::spawn(move || std::io::copy(&mut &peer, &mut &peer));
+        server.wait_until("the stalled one times out", || {
+            client.echo(b"ping");
+            server.metric("ringbolt_connections_ended_total idle_timeout") == 1.0
+        });
+        flood.join().unwrap();
+        assert!(!stalled.read_rest().1);
         client.echo(b"ping");
-        server.metric("ringbolt_connections_ended_total idle_timeout") == 1.0
     });
-    flood.join().unwrap();
-    assert!(!stalled.read_rest().1);
-    client.echo(b"ping");
 }
 
 fn a_file_arrives_whole_or_without_close_notify(mode: Mode) {
@@ -376,9 +379,11 @@ fn a_chmod_or_chown_leaves_a_download_alone(mode: Mode) {
 fn a_client_that_never_reads_loses_no_tail(mode: Mode) {
     let backend = Backend::new();
     let server = mode.serve("", &backend.setting());
-    let mut client = server.connect();
-    let mut peer = backend.accept();
+    // The first byte leaves with the handshake's last record, so that the client never seems silent.
+    let mut client = Offer::new().over(TcpStream::connect(server.address()).unwrap());
     client.write_all(&[0]).unwrap();
+    let mut client = client.handshake().unwrap();
+    let mut peer = backend.accept();
     peer.read_exact(&mut [0]).unwrap();
     // A second client, which sends nothing, gets its ticket after the first one's would have been due.
     server.connect().socket.peek(&mut [0]).unwrap();

@@ -12,7 +12,7 @@ use std::os::unix::fs::symlink;
 use std::time::{Duration, Instant};
 
 use browser::{Browser, request};
-use support::{Folder, Offer, Ringbolt, TLS12, TLS13, eventually, payload};
+use support::{Folder, Offer, Ringbolt, TLS12, TLS13, eventually, payload, with_enough_time};
 
 /// More than the socket buffers of both ends hold.
 const HUGE: u64 = 256 << 20;
@@ -87,11 +87,13 @@ fn a_file_cut_short_ends_the_download_without_close_notify() {
 
 #[test]
 fn a_stalled_download_holds_up_nobody_and_times_out_without_close_notify() {
-    let server = site("shards = 1\ntimeouts.idle = '2s'", "");
-    let (stalled, _) = begin_huge_download(&server);
-    assert_eq!(Browser::of(&server).get("/a.txt", &["Connection: close"]).text(), (200, "alpha"));
-    server.wait_for_metric("ringbolt_connections_ended_total idle_timeout", 1);
-    assert!(!stalled.rest().1);
+    with_enough_time(|factor| {
+        let server = site(&format!("shards = 1\ntimeouts.idle = '{}s'", 2 * factor), "");
+        let (stalled, _) = begin_huge_download(&server);
+        assert_eq!(Browser::of(&server).get("/a.txt", &["Connection: close"]).text(), (200, "alpha"));
+        server.wait_for_metric("ringbolt_connections_ended_total idle_timeout", 1);
+        assert!(!stalled.rest().1);
+    });
 }
 
 #[test]

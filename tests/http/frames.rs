@@ -76,11 +76,25 @@ impl Frames {
 
     #[track_caller]
     pub fn read(&mut self) -> Frame {
+        self.read_or_end().expect("the connection was closed")
+    }
+
+    /// Returns `None` after close_notify. Any other ending fails the test.
+    #[track_caller]
+    pub fn read_or_end(&mut self) -> Option<Frame> {
         let mut head = [0; 9];
-        self.client.read_exact(&mut head).expect("no frame came");
+        if self.client.read(&mut head[..1]).expect("no frame came") == 0 {
+            return None;
+        }
+        self.client.read_exact(&mut head[1..]).unwrap();
         let mut payload = vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize];
         self.client.read_exact(&mut payload).unwrap();
-        Frame { kind: head[3], flags: head[4], stream: u32::from_be_bytes(head[5..].try_into().unwrap()), payload }
+        Some(Frame {
+            kind: head[3],
+            flags: head[4],
+            stream: u32::from_be_bytes(head[5..].try_into().unwrap()),
+            payload,
+        })
     }
 
     /// Skips other frames, but fails on a `GOAWAY` that is not waited for.

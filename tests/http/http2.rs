@@ -1,10 +1,12 @@
 //! HTTP/2 clients that break the rules or pass the limits.
 
-use std::io::{Read, Write};
+use std::time::{Duration, Instant};
 
 use crate::frames::*;
 use crate::origin::Origin;
+use crate::support::with_enough_time;
 
+const NO_ERROR: u32 = 0;
 const PROTOCOL_ERROR: u32 = 1;
 const REFUSED_STREAM: u32 = 7;
 const CANCEL: u32 = 8;
@@ -107,22 +109,40 @@ fn a_client_may_cancel_512_streams_and_no_more() {
 
 #[test]
 fn a_slow_backend_and_a_stalled_upload_end_only_their_streams() {
-    let origin = Origin::new("app");
-    let server = origin.behind("timeouts.response = '1s'", "");
-    let mut frames = Frames::connect(&server);
-    assert!(frames.fetch("/hang").contains("Gateway Timeout"));
-    let stalled = frames.open("POST", "/", &[("content-length", "9")], 0);
-    assert!(frames.body(stalled).unwrap().contains("Request Timeout"));
-    assert!(frames.fetch("/").starts_with("app "));
+    with_enough_time(|factor| {
+        let origin = Origin::new("app");
+        let server = origin.behind(&format!("timeouts.response = '{factor}s'"), "");
+        let mut frames = Frames::connect(&server);
+        assert!(frames.fetch("/hang").contains("Gateway Timeout"));
+        let stalled = frames.open("POST", "/", &[("content-length", "9")], 0);
+        assert!(frames.body(stalled).unwrap().contains("Request Timeout"));
+        assert!(frames.fetch("/").starts_with("app "));
+    });
 }
 
 #[test]
 fn pings_do_not_keep_an_idle_connection_open() {
-    let origin = Origin::new("app");
-    let server = origin.behind("[timeouts]\nidle = '500ms'\nrequest = '500ms'", "");
-    let mut client = Frames::connect(&server).client;
-    let ping = [&[0, 0, 8, PING, 0, 0, 0, 0, 0][..], &[0; 8]].concat();
-    server.wait_until("the connection is closed", || {
-        client.write_all(&ping).is_err() || !matches!(client.read(&mut [0; 1024]), Ok(1..))
+    with_enough_time(|factor| {
+        let idle = Duration::from_millis(500 * factor);
+        let origin = Origin::new("app");
+        let server = origin.behind(&format!("[timeouts]\nidle = '{0}ms'\nrequest = '{0}ms'", idle.as_millis()), "");
+        let began = Instant::now();
+        let mut frames = Frames::connect(&server);
+        frames.ping();
+        let mut goaway = None;
+        server.wait_until("the connection is closed", || {
+            frames.send(PING, 0, 0, &[0; 8]);
+            while let Some(frame) = frames.read_or_end() {
+                match frame.kind {
+                    GOAWAY => goaway = goaway.or(Some((frame.error_code(), began.elapsed() >= idle))),
+                    PING if frame.flags == ACK => return false,
+                    _ => {}
+                }
+            }
+            true
+        });
+        assert_eq!(goaway, Some((NO_ERROR, true)));
+        drop(frames);
+        server.wait_for_metric("ringbolt_connections_ended_total completed", 1);
     });
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
@@ -174,13 +175,15 @@ fn scans_skip_missing_files_until_their_folder_changes() {
     let config = fixture.config("certs = ['certs/0.pem']\nroot = '.'", own_certificate);
     fixture.load(&config, PlanReason::StartOrReload);
     let mut watch = fixture.watch.take().unwrap();
+    let deadline = Instant::now() + Duration::from_secs(60);
     let mut scan = || loop {
+        assert!(Instant::now() < deadline, "no scan has become due");
         let disk = CountingDisk::default();
         let changed = watch.scan(&disk);
         if disk.stat_calls.into_inner() > 0 {
             return (changed, disk.stat_paths.into_inner());
         }
-        std::thread::sleep(std::time::Duration::from_millis(5));
+        std::thread::sleep(Duration::from_millis(5));
     };
     assert!(scan().1 > 2 * COUNT);
     assert_eq!(scan(), (None, COUNT + 1));

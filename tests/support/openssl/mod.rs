@@ -1,10 +1,9 @@
 //! A temporary folder in which `openssl` makes certificates and acts as the client. It needs `bash` and `openssl`.
 
 use std::fs::{self, File};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -47,8 +46,7 @@ impl OpensslFolder {
 
     /// Each of `listeners` is the rest of a `[[listener]]` table that serves a page.
     pub fn serve(&self, top: &str, listeners: &[&str]) -> Server<'_> {
-        let reserved: Vec<_> = listeners.iter().map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
-        let ports: Vec<u16> = reserved.into_iter().map(|socket| socket.local_addr().unwrap().port()).collect();
+        let ports: Vec<u16> = listeners.iter().map(|_| free_port()).collect();
         self.configure(top, listeners, &ports);
         self.start("--config ringbolt.toml", ports)
     }
@@ -113,12 +111,8 @@ impl Server<'_> {
         self.wait_until(&format!("the log says {text:?}"), || self.log().contains(text));
     }
 
-    pub fn wait_until(&self, what: &str, mut condition: impl FnMut() -> bool) {
-        let started = Instant::now();
-        while !condition() {
-            assert!(started.elapsed() < Duration::from_secs(30), "timed out waiting until {what}:\n{}", self.log());
-            std::thread::sleep(Duration::from_millis(20));
-        }
+    pub fn wait_until(&self, what: &str, condition: impl FnMut() -> bool) {
+        assert!(super::eventually(condition), "timed out waiting until {what}:\n{}", self.log());
     }
 }
 
