@@ -39,6 +39,7 @@ mod telemetry;
 
 mod config;
 mod sys;
+mod util;
 
 /// Runs the command line of this process and returns its exit status.
 pub fn run() -> std::process::ExitCode {

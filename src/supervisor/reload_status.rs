@@ -6,9 +6,9 @@ use anyhow::Result;
 
 use crate::admin::snapshot::{LastReload, timestamp};
 use crate::config::pkcs11::without_pins;
-use crate::sys::backoff::Backoff;
 use crate::sys::clock::unix_seconds;
 use crate::telemetry::catalog::{CERTIFICATE_FILES_SKIPPED, LAST_RELOAD_SUCCESSFUL, LAST_RELOAD_TIME, RELOADS};
+use crate::util::backoff::Backoff;
 
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(60));
 /// The operator who asks for a reload is shown this many warnings. The log has them all.

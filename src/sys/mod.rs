@@ -1,8 +1,6 @@
 //! Safe wrappers over system calls and raw memory. With the ring, this is the only place for `unsafe`.
 #![allow(unsafe_code)]
 
-pub mod backoff;
-pub mod base64_bytes;
 pub mod channel;
 pub mod clock;
 pub mod daemon;

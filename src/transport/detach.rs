@@ -17,7 +17,7 @@ use crate::telemetry::shard::{Direction, ShardMetrics};
 pub struct StreamState {
     socket: SocketState,
     tls: Option<Box<Tls>>,
-    #[serde(with = "crate::sys::base64_bytes")]
+    #[serde(with = "crate::util::base64_bytes")]
     buffered: Vec<u8>,
     end: Option<End>,
     is_output_closed: bool,

@@ -21,7 +21,7 @@ pub struct Tls {
     /// Whether the peer has asked for a KeyUpdate. One serves any number of requests, and is sent with our next data.
     pub owes_key_update: bool,
     /// The start of a record. It is unallocated between records.
-    #[serde(with = "crate::sys::base64_bytes")]
+    #[serde(with = "crate::util::base64_bytes")]
     pub unfinished: Vec<u8>,
     /// Whether reads should end where a record does, so that the kernel can take over.
     pub seeks_boundary: bool,

@@ -17,7 +17,7 @@ use crate::pki::certs::Certificate;
 use crate::pki::certs::staple;
 use crate::pki::certs::staple::Staple;
 use crate::pki::x509::date;
-use crate::sys::backoff::Backoff;
+use crate::util::backoff::Backoff;
 
 /// A responder that hangs can block only this many threads.
 const MAX_FETCHES_PER_RESPONDER: usize = 2;

@@ -11,7 +11,7 @@ use super::slot::{Input, Op};
 use super::socket::Socket;
 use super::uring;
 use crate::runtime::deadline;
-use crate::sys::base64_bytes;
+use crate::util::base64_bytes;
 
 /// What the kernel does not know about a socket. It is part of a moved connection's state.
 #[derive(Serialize, Deserialize)]

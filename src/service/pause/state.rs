@@ -86,9 +86,9 @@ pub struct SessionState {
     pub is_files_stage: bool,
     pub policy: Option<[u8; 32]>,
     pub protocol: Option<Vec<u8>>,
-    #[serde(with = "crate::sys::base64_bytes")]
+    #[serde(with = "crate::util::base64_bytes")]
     pub certificate: Vec<u8>,
-    #[serde(with = "crate::sys::base64_bytes")]
+    #[serde(with = "crate::util::base64_bytes")]
     pub proxy_header: Vec<u8>,
     pub destination: SocketAddr,
     pub has_connection_login: bool,
