@@ -26,7 +26,7 @@ use crate::telemetry::registry::registry;
 use crate::telemetry::series::Samples;
 use crate::tls::resumption::SessionStore;
 use crate::upstream::pool::Pool;
-use crate::upstream::registry::{BackendRegistry, Group};
+use crate::upstream::registry::{BackendGroup, BackendRegistry};
 
 /// Only this many expiry times are reported, which is enough for alerts and bounds the number of series.
 const MAX_EXPIRY_SERIES: usize = 50;
@@ -64,7 +64,7 @@ pub struct RoutePool {
 
 impl RoutePool {
     /// Lists the pool of each listener, and of each route that does not simply inherit it. Labels are unique.
-    pub fn list(config: &Config, groups: &[Arc<Group>]) -> Vec<Self> {
+    pub fn list(config: &Config, groups: &[Arc<BackendGroup>]) -> Vec<Self> {
         let by_settings: HashMap<_, _> = groups.iter().map(|group| (&group.settings, &group.pool)).collect();
         let mut uses = HashMap::new();
         let mut pools = Vec::new();

@@ -33,7 +33,7 @@ pub async fn offer(
             (ServiceState::Http { session: Box::new(session.into_state(connection)), step }, file)
         }
     };
-    let state = ConnectionState { facts: connection.facts(), client, service };
+    let state = ConnectionState { summary: connection.summary(), client, service };
     match connection.shard.moves.offer(Box::new(Detached { state, client: descriptor, other }), since).await {
         OfferResult::Moved => {
             connection.end_pause(MoveStatus::Moved);
@@ -50,7 +50,7 @@ pub async fn offer(
 pub fn resume(connection: &Connection, Detached { state, client, other }: Detached) -> (Stream, ActiveService) {
     let metrics = &connection.shard.metrics;
     let other = || other.expect("a `Detached` has the descriptors that its state calls for");
-    connection.deadline.set(state.facts.time_left.min(connection.settings.timeouts.idle));
+    connection.deadline.set(state.summary.time_left.min(connection.settings.timeouts.idle));
     let client = Stream::attach(state.client, client, metrics);
     let active = match state.service {
         ServiceState::Relay { backend, upload, download } => {

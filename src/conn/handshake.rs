@@ -9,7 +9,7 @@ use rustls::ServerConfig;
 use super::hello;
 use super::limiter::HandshakeLimiter;
 use super::receive::{interrupted, receive};
-use crate::config::{Group, Version};
+use crate::config::Version;
 use crate::pki::acme::TLS_ALPN_PROTOCOL;
 use crate::routing::frontend::{Frontend, Service, Target};
 use crate::routing::handshake::HandshakeRoute;
@@ -22,7 +22,7 @@ use crate::service::peer::PeerInfo;
 use crate::service::{challenges, close};
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::{Negotiated, TicketResult};
-use crate::tls::context::HandshakeContext;
+use crate::tls::context::{ChosenGroups, HandshakeContext};
 use crate::tls::handshake::{Established, Handshake};
 use crate::tls::hello::ClientHello;
 use crate::tls::{TlsError, client_auth, groups, server};
@@ -58,8 +58,14 @@ pub async fn run<'a>(
                 socket.write(&UNRECOGNIZED_NAME_ALERT);
                 return Err(Outcome::because(Reason::UnknownName, "no ACME challenge is pending for it"));
             };
-            let runner =
-                StepRunner { connection, limiter, config, groups: [None; 2], signing_lane: None, destination_ip: None };
+            let runner = StepRunner {
+                connection,
+                limiter,
+                config,
+                groups: ChosenGroups::default(),
+                signing_class: None,
+                destination_ip: None,
+            };
             negotiate(&runner, &socket, &mut received, &hello, peer).await?;
             // The handshake is the whole answer, so this connection never reaches a service.
             return Err(Reason::Completed.into());
@@ -83,7 +89,7 @@ pub async fn run<'a>(
             limiter,
             config,
             groups: groups::choose(&tls.groups, &hello),
-            signing_lane: tls.signing_lane,
+            signing_class: tls.signing_class,
             destination_ip: (name.is_none() && tls.certificates.has_addresses())
                 .then(|| peer.destination(connection, &socket).ip().to_canonical()),
         };
@@ -207,9 +213,9 @@ struct StepRunner<'a> {
     connection: &'a Connection,
     limiter: &'a HandshakeLimiter,
     config: Arc<ServerConfig>,
-    groups: [Option<Group>; 2],
+    groups: ChosenGroups,
     /// This is set if any of the service's keys is slow.
-    signing_lane: Option<u64>,
+    signing_class: Option<u64>,
     destination_ip: Option<IpAddr>,
 }
 
@@ -218,8 +224,8 @@ impl StepRunner<'_> {
     async fn first_step(&self, hello: &[u8]) -> Result<StepResult, Outcome> {
         self.connection.deadline.race(self.limiter.wait_for_budget()).await.map_err(interrupted)?;
         let step = self.on_shard(self.begin()?, hello);
-        match step.handshake.context.signing_lane {
-            Some(lane) => self.on_worker(lane, self.begin()?, hello).await,
+        match step.handshake.context.signing_class {
+            Some(class) => self.on_worker(class, self.begin()?, hello).await,
             None => Ok(step),
         }
     }
@@ -227,8 +233,8 @@ impl StepRunner<'_> {
     async fn next_step(&self, handshake: Box<Handshake>, received: &[u8]) -> Result<StepResult, Outcome> {
         if handshake.awaits_second_hello() {
             // After a HelloRetryRequest there is no starting again, so this step cannot be tried on the shard first.
-            if let Some(lane) = self.signing_lane {
-                return self.on_worker(lane, handshake, received).await;
+            if let Some(class) = self.signing_class {
+                return self.on_worker(class, handshake, received).await;
             }
             self.connection.deadline.race(self.limiter.wait_for_budget()).await.map_err(interrupted)?;
         }
@@ -249,9 +255,10 @@ impl StepRunner<'_> {
         step
     }
 
-    async fn on_worker(&self, lane: u64, handshake: Box<Handshake>, received: &[u8]) -> Result<StepResult, Outcome> {
+    async fn on_worker(&self, class: u64, handshake: Box<Handshake>, received: &[u8]) -> Result<StepResult, Outcome> {
         let received = received.to_vec();
-        let job = self.connection.shard.process.signing.run(lane, move || StepResult::run(handshake, &received, false));
+        let job =
+            self.connection.shard.process.signing.run(class, move || StepResult::run(handshake, &received, false));
         match self.connection.deadline.race(job).await.map_err(interrupted) {
             Ok(Ok(step)) => Ok(step),
             Ok(Err(Failed::Full)) => Err(Reason::SigningQueue.into()),

@@ -40,7 +40,7 @@ struct State {
     /// Lookups wait here by root, because each one that is under way holds descriptors.
     queue: FairQueue<Weak<Entry>>,
     max_lookups: usize,
-    /// The lanes of the lookups that have ended in this turn.
+    /// The classes of the lookups that have ended in this turn.
     finished: Vec<u64>,
     throttle: Throttle,
 }
@@ -81,7 +81,7 @@ impl LookupCache {
         state.trim(limits.cached_files_per_shard);
         state.max_lookups = limits.lookups_per_shard;
 
-        let waiting = state.queue.lane(site.lanes.lookups);
+        let waiting = state.queue.class(site.classes.lookups);
         // Lookups that nobody wants any longer must not pile up behind a root that hangs.
         if waiting.len() == waiting.capacity() {
             waiting.retain(|entry| entry.strong_count() > 0);
@@ -97,8 +97,8 @@ impl LookupCache {
     pub fn evict_expired(self: &Rc<Self>) -> Option<Instant> {
         let state = &mut *self.state.borrow_mut();
         state.trim(usize::MAX);
-        for lane in state.finished.drain(..) {
-            state.queue.finish(lane);
+        for class in state.finished.drain(..) {
+            state.queue.finish(class);
         }
         self.start_lookups(state);
         state.order.front().map(|(expiry, _)| *expiry)
@@ -107,10 +107,10 @@ impl LookupCache {
     fn start_lookups(self: &Rc<Self>, state: &mut State) {
         // A root that hangs holds only half of the places.
         while state.queue.running() < state.max_lookups
-            && let Some((lane, entry)) = state.queue.start(state.max_lookups.div_ceil(2))
+            && let Some((class, entry)) = state.queue.start(state.max_lookups.div_ceil(2))
         {
             let Some(entry) = entry.upgrade() else {
-                state.queue.finish(lane);
+                state.queue.finish(class);
                 continue;
             };
             let site = entry.site.clone();
@@ -120,7 +120,7 @@ impl LookupCache {
                 None => Found::welcome(),
             };
             let cache = self.clone();
-            self.disk.submit(lane, look_up, move |found| {
+            self.disk.submit(class, look_up, move |found| {
                 let overloaded =
                     |_| Found::Trouble(StatusCode::SERVICE_UNAVAILABLE, "the disk is not keeping up".into());
                 cache.complete(&entry, found.unwrap_or_else(overloaded));
@@ -130,13 +130,13 @@ impl LookupCache {
 
     fn complete(&self, entry: &Entry, found: Found) {
         let state = &mut *self.state.borrow_mut();
-        state.finished.push(entry.site.lanes.lookups);
+        state.finished.push(entry.site.classes.lookups);
         if let Found::Trouble(_, cause) = &found
             && let Some(more) = state.throttle.admit(deadline::now())
         {
             log::warn!("{cause}{more}");
         }
-        let closers = found.open_files().map(|file| Closer::new(&self.disk, entry.site.lanes, file)).collect();
+        let closers = found.open_files().map(|file| Closer::new(&self.disk, entry.site.classes, file)).collect();
         entry.found.get_or_init(|| (found, closers));
         for waiter in entry.waiters.take() {
             waiter.wake();

@@ -15,5 +15,5 @@ pub use lookup::lookup;
 pub use lookup::{Content, Found, Variant};
 pub use open_files::{OpenFile, OpenFiles};
 pub use secrets::Secrets;
-pub use site::{Lanes, Site};
+pub use site::{JobClasses, Site};
 pub use version::{Change, FileVersion};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 
-use super::site::Lanes;
+use super::site::JobClasses;
 use super::watch::WatchedFile;
 use crate::admission::Limits;
 use crate::admission::{Admission, DescriptorPermit};
@@ -23,7 +23,7 @@ pub struct OpenFiles {
 
 pub struct OpenFile {
     pub file: Arc<WatchedFile>,
-    pub lanes: Lanes,
+    pub classes: JobClasses,
     /// Fields drop in order. `Closer` must hold the last `Arc<WatchedFile>`, so that close(2) runs on a worker.
     _closer: Closer,
     _permit: DescriptorPermit,
@@ -32,7 +32,7 @@ pub struct OpenFile {
 /// The last close of a replaced file frees all its blocks, which can take most of a second. So a worker does it.
 pub struct Closer {
     workers: Arc<Workers>,
-    lane: u64,
+    class: u64,
     file: Option<Arc<WatchedFile>>,
 }
 
@@ -44,20 +44,21 @@ impl OpenFiles {
     /// Returns `None` if the descriptor cannot be spared.
     pub fn hold(
         &self,
-        lanes: Lanes,
+        classes: JobClasses,
         file: &Arc<WatchedFile>,
         inode: (u64, u64),
         limits: &Limits,
     ) -> Option<Rc<OpenFile>> {
-        self.find(inode).or_else(|| Some(self.insert(lanes, file, inode, self.admission.descriptor_permit(limits)?)))
+        self.find(inode).or_else(|| Some(self.insert(classes, file, inode, self.admission.descriptor_permit(limits)?)))
     }
 
     /// Takes the file of a download that is under way already, and so cannot be refused.
-    pub fn adopt(&self, lanes: Lanes, file: File, inode: (u64, u64), path: &Path) -> Rc<OpenFile> {
+    pub fn adopt(&self, classes: JobClasses, file: File, inode: (u64, u64), path: &Path) -> Rc<OpenFile> {
         self.find(inode).unwrap_or_else(|| {
-            let open = self.insert(lanes, &Arc::new(WatchedFile::new(file)), inode, self.admission.count_descriptor());
+            let open =
+                self.insert(classes, &Arc::new(WatchedFile::new(file)), inode, self.admission.count_descriptor());
             let (file, path) = (open.file.clone(), path.to_owned());
-            self.disk.submit(lanes.lookups, move || file.watch(&path), |_| {});
+            self.disk.submit(classes.lookups, move || file.watch(&path), |_| {});
             open
         })
     }
@@ -68,7 +69,7 @@ impl OpenFiles {
 
     fn insert(
         &self,
-        lanes: Lanes,
+        classes: JobClasses,
         file: &Arc<WatchedFile>,
         inode: (u64, u64),
         permit: DescriptorPermit,
@@ -79,23 +80,23 @@ impl OpenFiles {
             let live = files.len();
             files.reserve(live);
         }
-        let closer = Closer::new(&self.disk, lanes, file);
-        let open = Rc::new(OpenFile { file: file.clone(), lanes, _closer: closer, _permit: permit });
+        let closer = Closer::new(&self.disk, classes, file);
+        let open = Rc::new(OpenFile { file: file.clone(), classes, _closer: closer, _permit: permit });
         files.insert(inode, Rc::downgrade(&open));
         open
     }
 }
 
 impl Closer {
-    pub fn new(workers: &Arc<Workers>, lanes: Lanes, file: &Arc<WatchedFile>) -> Self {
-        Self { workers: workers.clone(), lane: lanes.lookups, file: Some(file.clone()) }
+    pub fn new(workers: &Arc<Workers>, classes: JobClasses, file: &Arc<WatchedFile>) -> Self {
+        Self { workers: workers.clone(), class: classes.lookups, file: Some(file.clone()) }
     }
 }
 
 impl Drop for Closer {
     fn drop(&mut self) {
         if let Some(file) = self.file.take().and_then(Arc::into_inner) {
-            self.workers.put_first(self.lane, move || drop(file));
+            self.workers.put_first(self.class, move || drop(file));
         }
     }
 }

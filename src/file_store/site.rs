@@ -15,12 +15,12 @@ pub struct Site {
     pub files: Option<Files>,
     /// Set once the whole configuration has been loaded, which is before any request.
     pub secrets: Arc<OnceLock<Secrets>>,
-    pub lanes: Lanes,
+    pub classes: JobClasses,
 }
 
-/// A root's own lanes among the disk workers: one that hangs holds up no other, nor do cold downloads hold up lookups.
+/// A root's job classes among the disk workers. One that hangs holds up no other, and cold downloads hold up no lookups.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Lanes {
+pub struct JobClasses {
     pub lookups: u64,
     pub reads: u64,
 }
@@ -29,6 +29,6 @@ impl Site {
     pub fn new(id: u64, files: Option<Files>, secrets: Arc<OnceLock<Secrets>>) -> Self {
         // Not by the id, or each reload would let a hung root take more threads.
         let root = BuildHasherDefault::<DefaultHasher>::default().hash_one(files.as_ref().map(|files| &files.root));
-        Self { id, files, secrets, lanes: Lanes { lookups: root & !1, reads: root | 1 } }
+        Self { id, files, secrets, classes: JobClasses { lookups: root & !1, reads: root | 1 } }
     }
 }

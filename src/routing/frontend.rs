@@ -80,8 +80,8 @@ pub struct ServiceTls {
     pub certificates: Arc<Chooser>,
     pub groups: Vec<Group>,
     pub clients: Option<Arc<ClientPolicy>>,
-    /// A lane of the signing pool, if any of its keys needs one.
-    pub signing_lane: Option<u64>,
+    /// The job class in the signing pool, if any of its keys needs one.
+    pub signing_class: Option<u64>,
 }
 
 /// What answers a connection.

@@ -27,12 +27,12 @@ pub struct Workers {
     has_work: Condvar,
 }
 
-/// Lanes take turns, and one that hangs holds only its own share of the threads.
+/// Each job has a class. Classes take turns, and one that hangs holds only its own share of the threads.
 #[derive(Clone, Copy)]
 pub struct Size {
     pub threads: usize,
-    pub threads_per_lane: usize,
-    pub waiting_per_lane: usize,
+    pub threads_per_class: usize,
+    pub waiting_per_class: usize,
 }
 
 #[derive(Default)]
@@ -45,7 +45,7 @@ struct State {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Failed {
-    /// The lane's queue is full, or no thread could be started.
+    /// The class's queue is full, or no thread could be started.
     Full,
     Panicked,
 }
@@ -60,53 +60,53 @@ impl Workers {
     /// If the caller has given up before a thread is free, the job is not run.
     pub async fn run<T: Send + 'static>(
         self: &Arc<Self>,
-        lane: u64,
+        class: u64,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Failed> {
         let wanted = Arc::new(());
         let still_wanted = Arc::downgrade(&wanted);
         let (reply, result) = inbox::one_reply();
-        self.enqueue(lane, move || still_wanted.upgrade().map(|_| job()), reply);
+        self.enqueue(class, move || still_wanted.upgrade().map(|_| job()), reply);
         result.await.map(|value| value.expect("the job is wanted for as long as this runs"))
     }
 
     /// `on_done` runs on the calling shard, in a later turn.
     pub fn submit<T: Send + 'static>(
         self: &Arc<Self>,
-        lane: u64,
+        class: u64,
         job: impl FnOnce() -> T + Send + 'static,
         on_done: impl FnOnce(Result<T, Failed>) + 'static,
     ) {
-        self.enqueue(lane, job, inbox::reply_to(on_done));
+        self.enqueue(class, job, inbox::reply_to(on_done));
     }
 
     fn enqueue<T: Send + 'static>(
         self: &Arc<Self>,
-        lane: u64,
+        class: u64,
         job: impl FnOnce() -> T + Send + 'static,
         reply: impl FnOnce(Result<T, Failed>) + Send + 'static,
     ) {
         let mut state = self.lock();
         if (state.threads == 0 && !self.add_thread(&mut state))
-            || state.queue.lane(lane).len() >= self.size.waiting_per_lane
+            || state.queue.class(class).len() >= self.size.waiting_per_class
         {
             return reply(Err(Failed::Full));
         }
         let job = move || reply(catch_unwind(AssertUnwindSafe(job)).map_err(|_| Failed::Panicked));
-        state.queue.lane(lane).push_back(Box::new(job));
+        state.queue.class(class).push_back(Box::new(job));
         self.assign(&mut state);
     }
 
     /// Runs a job that frees something, and so must neither wait behind others nor be refused. It must not panic.
-    pub fn put_first(self: &Arc<Self>, lane: u64, job: impl FnOnce() + Send + 'static) {
+    pub fn put_first(self: &Arc<Self>, class: u64, job: impl FnOnce() + Send + 'static) {
         let mut state = self.lock();
-        state.queue.lane(lane).push_front(Box::new(job));
+        state.queue.class(class).push_front(Box::new(job));
         self.assign(&mut state);
     }
 
     fn assign(self: &Arc<Self>, state: &mut State) {
         while state.queue.running() < self.size.threads
-            && let Some(job) = state.queue.start(self.size.threads_per_lane)
+            && let Some(job) = state.queue.start(self.size.threads_per_class)
         {
             state.assigned.push(job);
             // If no thread can be started, one that is busy now takes the job later.
@@ -133,11 +133,11 @@ impl Workers {
                 state.threads -= 1;
                 return;
             }
-            let (lane, job) = state.assigned.remove(0);
+            let (class, job) = state.assigned.remove(0);
             drop(state);
             job();
             state = self.lock();
-            state.queue.finish(lane);
+            state.queue.finish(class);
             self.assign(&mut state);
         }
     }
@@ -159,15 +159,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_hung_lane_fills_up_alone() {
+    fn a_hung_class_fills_up_alone() {
         ring::install().unwrap();
         let inbox = Inbox::install(Notifier::new().unwrap());
-        let workers = Workers::start("test", Size { threads: 2, threads_per_lane: 1, waiting_per_lane: 2 }).unwrap();
+        let workers = Workers::start("test", Size { threads: 2, threads_per_class: 1, waiting_per_class: 2 }).unwrap();
         assert_eq!(workers.lock().threads, 0);
         let results = Rc::new(RefCell::new(Vec::new()));
-        let submit = |lane: u64, job: Box<dyn FnOnce() + Send>| {
+        let submit = |class: u64, job: Box<dyn FnOnce() + Send>| {
             let results = results.clone();
-            workers.submit(lane, job, move |result| results.borrow_mut().push((lane, result)));
+            workers.submit(class, job, move |result| results.borrow_mut().push((class, result)));
         };
         let (started, has_started) = mpsc::channel();
         let (_release, hold) = mpsc::channel::<()>();

@@ -7,8 +7,8 @@ use crate::pki::acme::Challenges;
 use crate::runtime::deadline::Deadline;
 
 const HTTP_PATH: &str = "/.well-known/acme-challenge/";
-/// The storage has a lane of its own, so that it and the served folders cannot hold each other up.
-const LANE: u64 = u64::MAX;
+/// The storage has a job class of its own, so that it and the served folders cannot hold each other up.
+const JOB_CLASS: u64 = u64::MAX;
 
 pub async fn tls_answer(connection: &Connection, challenges: &Challenges, name: &str) -> Option<CertifiedKey> {
     let challenges = challenges.clone();
@@ -34,5 +34,5 @@ async fn on_worker<T: Send + 'static>(
     deadline: &Deadline,
     look_up: impl FnOnce() -> Option<T> + Send + 'static,
 ) -> Option<T> {
-    deadline.race(connection.shard.process.disk.run(LANE, look_up)).await.ok()?.ok()?
+    deadline.race(connection.shard.process.disk.run(JOB_CLASS, look_up)).await.ok()?.ok()?
 }

@@ -159,10 +159,10 @@ impl Acceptor {
 
     /// The connection has already been added to this shard's load.
     pub fn resume(&self, MovedConnection { detached, permit, backend }: MovedConnection) {
-        let facts = &detached.state.facts;
+        let summary = &detached.state.summary;
         let settings =
-            self.shard.settings(facts.listener).expect("a shard has a listener before it is sent connections");
-        let connection = Connection::moved_here(self.shard.clone(), settings, facts, permit, backend);
+            self.shard.settings(summary.listener).expect("a shard has a listener before it is sent connections");
+        let connection = Connection::moved_here(self.shard.clone(), settings, summary, permit, backend);
         self.start_task(connection, Origin::Moved(detached));
     }
 

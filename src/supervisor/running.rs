@@ -71,7 +71,7 @@ impl RunningServer {
         let now = unix_seconds(SystemTime::now());
         self.rotator.use_file(plan.ticket_keys);
         self.planner.store.keys.store(self.rotator.keys(&config.sessions, now).into());
-        self.planner.store.caches.tend(config.sessions.cache_size, now);
+        self.planner.store.caches.resize_and_expire(config.sessions.cache_size, now);
         self.planner.commit(plan.targets, &plan.groups);
         self.stapler.watch(config.ocsp, plan.certificates.clone());
         if plan.has_new_groups {
@@ -158,7 +158,7 @@ impl RunningServer {
         if self.rotator.is_due(&store.keys.load(), &self.config.sessions, now) {
             store.keys.store(self.rotator.keys(&self.config.sessions, now).into());
         }
-        store.caches.tend(self.config.sessions.cache_size, now);
+        store.caches.resize_and_expire(self.config.sessions.cache_size, now);
         self.logs.follow_rotation(&self.privileged);
     }
 }

@@ -165,14 +165,14 @@ fn shared(config: &Config, shards: usize) -> Result<Arc<ProcessContext>> {
     };
     log::info!("{}", ktls_policy::describe(&config.ktls, &kernel)?);
     KTLS_AVAILABLE.gauge(&[]).set(u8::from(kernel.lack.is_none()));
-    let threads_per_lane = (2 * shards).clamp(2, 32);
-    // Two threads are left when a root hangs in both of its lanes.
+    let threads_per_class = (2 * shards).clamp(2, 32);
+    // Two threads are left when a root hangs in both of its classes.
     let disk = Workers::start(
         "disk",
-        Size { threads: 2 * threads_per_lane + 2, threads_per_lane, waiting_per_lane: 1 << 20 },
+        Size { threads: 2 * threads_per_class + 2, threads_per_class, waiting_per_class: 1 << 20 },
     )?;
     let signing =
-        Workers::start("signing", Size { threads: 2 * threads_per_lane, threads_per_lane, waiting_per_lane: 1024 })?;
+        Workers::start("signing", Size { threads: 2 * threads_per_class, threads_per_class, waiting_per_class: 1024 })?;
     Ok(Arc::new(ProcessContext { admission: Arc::default(), kernel, disk, signing }))
 }
 

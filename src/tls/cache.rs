@@ -56,7 +56,7 @@ impl Caches {
     }
 
     /// Wipes what has expired, and applies the configured size.
-    pub fn tend(&self, capacity: usize, now: u64) {
+    pub fn resize_and_expire(&self, capacity: usize, now: u64) {
         for mut cache in self.0.iter().map(lock) {
             cache.capacity = capacity;
             cache.trim(now);
@@ -97,7 +97,7 @@ mod tests {
 
     fn filled(capacity: usize, count: u8) -> Caches {
         let caches = Caches::new(1);
-        caches.tend(capacity, 0);
+        caches.resize_and_expire(capacity, 0);
         for number in 0..count {
             assert!(caches.put(&[number; 32], POLICY, vec![number].into(), 100 + u64::from(number)));
         }
@@ -112,7 +112,7 @@ mod tests {
     fn the_oldest_make_room_and_the_expired_go() {
         let caches = filled(3, 5);
         assert_eq!(held(&caches), [2, 3, 4]);
-        caches.tend(3, 104);
+        caches.resize_and_expire(3, 104);
         assert_eq!(held(&caches), [4]);
         assert_eq!(caches.usage().map(|usage| (usage.entries, usage.evictions)).next(), Some((1, 2)));
     }

@@ -15,17 +15,17 @@ use crate::telemetry::shard::TicketResult;
 
 #[derive(Default)]
 pub struct HandshakeContext {
-    /// The caller sets this on a shard. A slow key then refuses to sign, and sets `signing_lane`.
+    /// The caller sets this on a shard. A slow key then refuses to sign, and sets `signing_class`.
     pub must_not_block: bool,
-    /// The lane of the signing pool that this step has to be repeated on.
-    pub signing_lane: Option<u64>,
+    /// The job class in which the signing pool has to repeat this step.
+    pub signing_class: Option<u64>,
     /// The address that a client without a server name has dialled.
     pub destination_ip: Option<IpAddr>,
     /// The certificate that has been chosen for the client.
     pub certificate: Option<Arc<Certificate>>,
     pub signing_error: Option<String>,
     /// The key exchange groups that were chosen for TLS 1.2 and for TLS 1.3.
-    pub groups: [Option<Group>; 2],
+    pub groups: ChosenGroups,
     /// When the client's certificate expires, in Unix seconds.
     pub client_certificate_expiry: Option<u64>,
     /// The validity of the session that is being resumed, which its next ticket inherits.
@@ -45,6 +45,13 @@ pub struct Validity {
     pub authenticated: u64,
     /// When the client's certificate, or the policy that accepted it, expires.
     pub not_after: u64,
+}
+
+/// There is a group for each version, since rustls has yet to choose that.
+#[derive(Clone, Copy, Default)]
+pub struct ChosenGroups {
+    pub tls12: Option<Group>,
+    pub tls13: Option<Group>,
 }
 
 thread_local! {

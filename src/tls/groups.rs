@@ -8,18 +8,17 @@ use rustls::crypto::{ActiveKeyExchange, CompletedKeyExchange, SupportedKxGroup};
 use rustls::ffdhe_groups::FfdheGroup;
 use rustls::{Error, NamedGroup, ProtocolVersion};
 
-use super::context;
+use super::context::{self, ChosenGroups};
 use super::hello::ClientHello;
 use crate::config::Group;
 
-/// Returns the group for TLS 1.2 and the one for TLS 1.3, since rustls has yet to choose the version.
-pub fn choose(ours: &[Group], hello: &ClientHello<'_>) -> [Option<Group>; 2] {
+pub fn choose(ours: &[Group], hello: &ClientHello<'_>) -> ChosenGroups {
     let name = |group: Group| implementation(group).name();
     let common = || ours.iter().copied().filter(|&group| hello.supports_group(name(group)));
     let post_quantum = common().find(|&group| group == Group::X25519MlKem768);
     let classic = common().find(|&group| group != Group::X25519MlKem768);
     let with_share = common().find(|&group| hello.has_key_share(name(group)));
-    [classic, post_quantum.or(with_share).or(classic)]
+    ChosenGroups { tls12: classic, tls13: post_quantum.or(with_share).or(classic) }
 }
 
 pub fn implementation(group: Group) -> &'static dyn SupportedKxGroup {
@@ -46,7 +45,9 @@ struct IfChosen(Group);
 
 impl SupportedKxGroup for IfChosen {
     fn usable_for_version(&self, version: ProtocolVersion) -> bool {
-        let chosen = context::with(|context| context.groups[usize::from(version == ProtocolVersion::TLSv1_3)]);
+        let chosen = context::with(|context| {
+            if version == ProtocolVersion::TLSv1_3 { context.groups.tls13 } else { context.groups.tls12 }
+        });
         chosen.is_none_or(|chosen| chosen == self.0) && implementation(self.0).usable_for_version(version)
     }
 

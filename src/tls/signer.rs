@@ -15,11 +15,11 @@ use crate::telemetry::catalog::SIGNING_DURATION;
 pub fn wrap(key: Arc<dyn SigningKey>, kind: KeyKind, signing: Signing) -> Arc<dyn SigningKey> {
     let held_in = if matches!(signing, Signing::Token(_)) { "token" } else { "software" };
     let duration = SIGNING_DURATION.histogram(&[("key", &kind.to_string()), ("held_in", held_in)]);
-    Arc::new(Watched { inner: key, lane: lane(signing), duration })
+    Arc::new(Watched { inner: key, class: class(signing), duration })
 }
 
-/// Each token has a lane of its own in the signing pool, so that it can hold up only itself.
-pub fn lane(signing: Signing) -> Option<u64> {
+/// Each token has a job class of its own in the signing pool, so that it can hold up only itself.
+pub fn class(signing: Signing) -> Option<u64> {
     match signing {
         Signing::Fast => None,
         Signing::Slow => Some(0),
@@ -30,14 +30,14 @@ pub fn lane(signing: Signing) -> Option<u64> {
 #[derive(Debug)]
 struct Watched<T> {
     inner: T,
-    lane: Option<u64>,
+    class: Option<u64>,
     duration: Histogram,
 }
 
 impl SigningKey for Watched<Arc<dyn SigningKey>> {
     fn choose_scheme(&self, offered: &[SignatureScheme]) -> Option<Box<dyn Signer>> {
         let inner = self.inner.choose_scheme(offered)?;
-        Some(Box::new(Watched { inner, lane: self.lane, duration: self.duration.clone() }))
+        Some(Box::new(Watched { inner, class: self.class, duration: self.duration.clone() }))
     }
 
     fn public_key(&self) -> Option<SubjectPublicKeyInfoDer<'_>> {
@@ -54,8 +54,8 @@ impl Signer for Watched<Box<dyn Signer>> {
         let put_off = context::with(|context| {
             // A signature means a full handshake, whatever session was offered.
             context.resumed = None;
-            context.signing_lane = self.lane.filter(|_| context.must_not_block);
-            context.signing_lane.is_some()
+            context.signing_class = self.class.filter(|_| context.must_not_block);
+            context.signing_class.is_some()
         });
         if put_off {
             return Err(Error::General("this key is too slow for a shard".into()));

@@ -14,8 +14,8 @@ use mio::{Registry, Token};
 use super::health::{CheckStatus, Ejection};
 use super::pool::Member;
 use super::probe::{Probe, ProbeSpec};
-use super::registry::Group;
-use super::schedule::{JobId, Lane, Schedule};
+use super::registry::BackendGroup;
+use super::schedule::{JobId, Schedule, Speed};
 
 /// New checks start this far apart, or closer if their interval is too short for that.
 const START_SPACING: Duration = Duration::from_millis(2);
@@ -64,7 +64,7 @@ impl Checker {
     }
 
     /// Replaces the set of checks with those of `groups`.
-    pub fn set_groups(&mut self, groups: &[Arc<Group>], now: Instant) {
+    pub fn set_groups(&mut self, groups: &[Arc<BackendGroup>], now: Instant) {
         let mut earlier = std::mem::replace(&mut self.checks, collect_checks(groups));
         let count = self.checks.keys().filter(|job| !earlier.contains_key(job)).count() as u32;
         let mut started = 0;
@@ -73,7 +73,7 @@ impl Checker {
                 check.round = same.round;
                 self.schedule.bring_forward(job, now + check.interval);
             } else {
-                self.schedule.set(job, now + START_SPACING.min(check.interval / count) * started, Lane::Fast);
+                self.schedule.set(job, now + START_SPACING.min(check.interval / count) * started, Speed::Fast);
                 started += 1;
             }
         }
@@ -93,7 +93,7 @@ impl Checker {
     pub fn handle_event(&mut self, Token(job): Token, now: Instant) {
         if let Some(result) = self.probes.get_mut(&job).and_then(|(probe, _)| probe.advance()) {
             self.take_probe(job);
-            self.record(job, result, Lane::Fast, now);
+            self.record(job, result, Speed::Fast, now);
         }
     }
 
@@ -104,7 +104,7 @@ impl Checker {
             && let Some(mut probe) = self.take_probe(job)
         {
             let result = probe.advance().unwrap_or_else(|| probe.finish(Err(ErrorKind::TimedOut.into())));
-            self.record(job, result, Lane::Slow, now);
+            self.record(job, result, Speed::Slow, now);
         }
         for _ in 0..MAX_STARTS_PER_TICK {
             let Some(job) = self.schedule.start_next(now) else { break };
@@ -125,12 +125,12 @@ impl Checker {
             // A Unix socket has no event for room in its queue.
             Err(error) if error.kind() == ErrorKind::WouldBlock && endpoint.address.is_unix() => {
                 if now < round.started + check.timeout {
-                    self.schedule.set(job, now + FULL_QUEUE_RETRY, Lane::Fast);
+                    self.schedule.set(job, now + FULL_QUEUE_RETRY, Speed::Fast);
                 } else {
-                    self.record(job, Err(io::Error::other("its listen queue is full")), Lane::Fast, now);
+                    self.record(job, Err(io::Error::other("its listen queue is full")), Speed::Fast, now);
                 }
             }
-            Err(error) => self.record(job, Err(error), Lane::Fast, now),
+            Err(error) => self.record(job, Err(error), Speed::Fast, now),
         }
     }
 
@@ -140,8 +140,8 @@ impl Checker {
         Some(probe)
     }
 
-    /// Applies the result of a probe, and schedules the next in `lane`.
-    fn record(&mut self, job: JobId, result: io::Result<()>, lane: Lane, now: Instant) {
+    /// Applies the result of a probe, and schedules the next as a job of that `speed`.
+    fn record(&mut self, job: JobId, result: io::Result<()>, speed: Speed, now: Instant) {
         let Some(check) = self.checks.get_mut(&job) else { return };
         let round = check.round.take().unwrap_or(Round { started: now, is_retry: false });
         let label = &check.member.endpoint.label;
@@ -169,7 +169,7 @@ impl Checker {
             // One failure can be a lost packet, so it takes two to mark a backend down.
             Err(_) if !round.is_retry && !check.status.is_failing() => {
                 check.round = Some(Round { is_retry: true, ..round });
-                return self.schedule.set(job, now, lane);
+                return self.schedule.set(job, now, speed);
             }
             Err(error) => {
                 let cause = format!("its health check failed: {error}");
@@ -179,12 +179,12 @@ impl Checker {
                 }
             }
         }
-        self.schedule.set(job, now.max(round.started + check.interval), lane);
+        self.schedule.set(job, now.max(round.started + check.interval), speed);
     }
 }
 
 /// Equal checks of one address become one, at the shortest of their intervals.
-fn collect_checks(groups: &[Arc<Group>]) -> HashMap<JobId, Check> {
+fn collect_checks(groups: &[Arc<BackendGroup>]) -> HashMap<JobId, Check> {
     let mut checks = HashMap::<JobId, Check>::new();
     for group in groups {
         let Some(settings) = &group.settings.health_check else { continue };
@@ -225,11 +225,11 @@ mod tests {
     use crate::config::{BackendAddress, Backends, HealthCheck};
     use crate::upstream::registry::BackendRegistry;
 
-    fn group(registry: &BackendRegistry, path: String, seconds: u64) -> Arc<Group> {
+    fn group(registry: &BackendRegistry, path: String, seconds: u64) -> Arc<BackendGroup> {
         let mut settings = Backends::new([BackendAddress::Unix("/no/such/socket".into())]);
         let interval = Duration::from_secs(seconds);
         settings.health_check = Some(HealthCheck { path: Some(path), host: None, interval, timeout: START_SPACING });
-        let group = Group::new(settings, None, None);
+        let group = BackendGroup::new(settings, None, None);
         registry.fill(&group).unwrap();
         Arc::new(group)
     }
@@ -254,7 +254,7 @@ mod tests {
         let job = *checker.checks.keys().next().unwrap();
         let errors = [libc::EMFILE, libc::EADDRNOTAVAIL, libc::EADDRNOTAVAIL, libc::ECONNREFUSED, libc::ECONNREFUSED];
         let is_up = errors.map(|error| {
-            checker.record(job, Err(io::Error::from_raw_os_error(error)), Lane::Fast, now);
+            checker.record(job, Err(io::Error::from_raw_os_error(error)), Speed::Fast, now);
             groups[0].pool.members()[0].is_up()
         });
         assert_eq!(is_up, [true, true, true, true, false]);

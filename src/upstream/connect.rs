@@ -46,8 +46,8 @@ pub struct Upstream {
     pub send_proxy: Option<SendProxy>,
     pub proxy_fields: Vec<ProxyField>,
     pub tls: Option<Arc<ClientConfig>>,
-    /// A lane of the signing pool, if our key towards these backends is too slow for a shard.
-    pub signing_lane: Option<u64>,
+    /// The job class in the signing pool, if our key towards these backends is too slow for a shard.
+    pub signing_class: Option<u64>,
 }
 
 /// What a connection is made for.
@@ -222,7 +222,7 @@ impl Connector {
             None => {}
         }
         let handshake = Handshake::client(config, peer.name.clone())?;
-        let handshake = Box::pin(self.shake_hands(&socket, handshake, dial.upstream.signing_lane)).await?;
+        let handshake = Box::pin(self.shake_hands(&socket, handshake, dial.upstream.signing_class)).await?;
         // RFC 9113, section 3.2: over TLS, HTTP/2 is spoken only where ALPN has agreed on it.
         if dial.protocol == Some(b"h2") && handshake.protocol().is_none() {
             return Err(TryError::Protocol);
@@ -234,7 +234,7 @@ impl Connector {
         &self,
         socket: &Socket,
         mut handshake: Box<Handshake>,
-        lane: Option<u64>,
+        class: Option<u64>,
     ) -> Result<Box<Handshake>, TryError> {
         let mut received = Vec::new();
         loop {
@@ -243,8 +243,8 @@ impl Connector {
                 let result = handshake.advance(&received, &mut reply);
                 (handshake, reply, result)
             };
-            let (stepped, reply, result) = match lane {
-                Some(lane) => self.signing.run(lane, step).await.map_err(|_| TryError::Signing)?,
+            let (stepped, reply, result) = match class {
+                Some(class) => self.signing.run(class, step).await.map_err(|_| TryError::Signing)?,
                 None => step(),
             };
             handshake = stepped;

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::schedule::{JobId, Lane, Schedule};
+use super::schedule::{JobId, Schedule, Speed};
 
 const MAX_THREADS: usize = 8;
 /// A name that has never had an address is looked up this often.
@@ -136,7 +136,7 @@ impl Refresher {
             if self.schedule.contains(job) {
                 self.schedule.bring_forward(job, now + period);
             } else {
-                self.schedule.set(job, now + period, Lane::Fast);
+                self.schedule.set(job, now + period, Speed::Fast);
             }
             self.timers.insert(job, Timer { name, refresh, last_warning });
         }
@@ -168,7 +168,7 @@ impl Refresher {
                 Err(warning) => log::warn!("{}", timer.last_warning.insert(warning)),
             }
             if let Some(period) = timer.refresh.period() {
-                self.schedule.set(job, now + period, if took < SLOW_LOOKUP { Lane::Fast } else { Lane::Slow });
+                self.schedule.set(job, now + period, if took < SLOW_LOOKUP { Speed::Fast } else { Speed::Slow });
             }
         }
         while let Some(job) = self.schedule.start_next(now) {
@@ -177,7 +177,7 @@ impl Refresher {
                 && self.threads == 0
             {
                 log::error!("cannot start a thread to look up backends: {error}");
-                self.schedule.set(job, now + RETRY, Lane::Fast);
+                self.schedule.set(job, now + RETRY, Speed::Fast);
                 continue;
             }
             let _ = self.requests.send((job, self.timers[&job].name.clone()));

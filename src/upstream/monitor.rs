@@ -15,7 +15,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::checker::Checker;
 use super::dns::{self, HostPort, Refresh, Refresher, Resolver};
-use super::registry::{BackendRegistry, Group};
+use super::registry::{BackendGroup, BackendRegistry};
 
 const WAKER: Token = Token(0);
 /// Listing the checks anew takes time in proportion to the configuration, so changed DNS answers are batched.
@@ -33,16 +33,16 @@ pub struct Monitor {
 }
 
 struct MonitorThread {
-    updates: Sender<Vec<Arc<Group>>>,
+    updates: Sender<Vec<Arc<BackendGroup>>>,
     waker: Arc<Waker>,
     handle: JoinHandle<()>,
 }
 
 impl Monitor {
     /// Monitors `groups` from now on, and no others. `registry` must be the same on every call.
-    pub fn update(&mut self, groups: &[Arc<Group>], registry: &Arc<BackendRegistry>) {
+    pub fn update(&mut self, groups: &[Arc<BackendGroup>], registry: &Arc<BackendRegistry>) {
         let needs_monitor =
-            |group: &&Arc<Group>| group.settings.health_check.is_some() || group.names().next().is_some();
+            |group: &&Arc<BackendGroup>| group.settings.health_check.is_some() || group.names().next().is_some();
         let groups: Vec<_> = groups.iter().filter(needs_monitor).cloned().collect();
         if self.thread.is_none() && !groups.is_empty() {
             match MonitorThread::start(registry.clone(), dns::system_resolver()) {
@@ -98,14 +98,14 @@ struct EventLoop {
     checker: Checker,
     refresher: Refresher,
     registry: Arc<BackendRegistry>,
-    groups: Vec<Arc<Group>>,
+    groups: Vec<Arc<BackendGroup>>,
     /// For each host name, the indices of the groups that use it.
     users: HashMap<HostPort, Vec<usize>>,
     relist_at: Option<Instant>,
 }
 
 impl EventLoop {
-    fn run(mut self, updates: &Receiver<Vec<Arc<Group>>>) {
+    fn run(mut self, updates: &Receiver<Vec<Arc<BackendGroup>>>) {
         let mut events = Events::with_capacity(1024);
         loop {
             let due = [self.checker.next_due(), self.refresher.next_due(), self.relist_at].into_iter().flatten().min();
@@ -126,7 +126,7 @@ impl EventLoop {
         }
     }
 
-    fn set_groups(&mut self, groups: Vec<Arc<Group>>) {
+    fn set_groups(&mut self, groups: Vec<Arc<BackendGroup>>) {
         self.groups = groups;
         self.users.clear();
         let mut names = HashMap::new();
@@ -179,11 +179,11 @@ mod tests {
 
     const TIMEOUT: Duration = Duration::from_secs(60);
 
-    fn group(host: &str, health_check: Option<HealthCheck>) -> Arc<Group> {
+    fn group(host: &str, health_check: Option<HealthCheck>) -> Arc<BackendGroup> {
         let mut settings = Backends::new([BackendAddress::Name { host: host.into(), port: 1 }]);
         settings.resolve_every = Some(Duration::from_millis(100));
         settings.health_check = health_check;
-        Arc::new(Group::new(settings, None, None))
+        Arc::new(BackendGroup::new(settings, None, None))
     }
 
     #[test]

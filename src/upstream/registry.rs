@@ -26,14 +26,14 @@ use crate::config::{Backend, BackendAddress, BackendTls, Backends, SendProxy};
 const SESSIONS: usize = 32;
 
 /// A pool, with the settings that it was made from.
-pub struct Group {
+pub struct BackendGroup {
     pub settings: Backends,
     pub pool: Arc<Pool>,
     pub tls: Option<Arc<ClientConfig>>,
     chroot: Option<PathBuf>,
 }
 
-impl Group {
+impl BackendGroup {
     pub fn new(settings: Backends, tls: Option<Arc<ClientConfig>>, chroot: Option<PathBuf>) -> Self {
         Self { pool: Arc::new(Pool::new(settings.balance)), settings, tls, chroot }
     }
@@ -94,7 +94,7 @@ struct CheckKey {
 
 impl BackendRegistry {
     /// Looks up each host name once, and returns a warning for each lookup that failed. Its last answer stays.
-    pub fn resolve(&self, groups: &[Arc<Group>]) -> Vec<String> {
+    pub fn resolve(&self, groups: &[Arc<BackendGroup>]) -> Vec<String> {
         let names: BTreeSet<_> = groups.iter().flat_map(|group| group.names()).collect();
         let mut warnings = Vec::new();
         for (name, answer) in dns::look_up_all(names.into_iter().collect()) {
@@ -175,7 +175,7 @@ impl BackendRegistry {
     }
 
     /// Sets the members of the group's pool from the answers known now.
-    pub fn fill(&self, group: &Group) -> Result<()> {
+    pub fn fill(&self, group: &BackendGroup) -> Result<()> {
         let mut state = self.lock();
         let tls_settings = group.settings.tls.clone().map(Arc::new);
         // An address that stays in the pool keeps its sessions.
@@ -222,7 +222,7 @@ impl BackendRegistry {
     }
 
     /// Forgets the names that `groups` do not use, and the state that nothing refers to.
-    pub fn sweep(&self, groups: &[Arc<Group>]) {
+    pub fn sweep(&self, groups: &[Arc<BackendGroup>]) {
         let names: HashSet<_> = groups.iter().flat_map(|group| group.names()).collect();
         self.lock().answers.retain(|name, _| names.contains(name));
         self.forget_unused();

@@ -9,17 +9,17 @@ use std::time::Instant;
 pub type JobId = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
+pub enum Speed {
     Fast,
     Slow,
 }
 
 pub struct Schedule {
     limit: usize,
-    /// The waiting jobs of each lane, soonest first.
+    /// The waiting jobs of each speed, soonest first.
     queues: [BTreeSet<(Instant, JobId)>; 2],
-    waiting: HashMap<JobId, (Instant, Lane)>,
-    running: HashMap<JobId, Lane>,
+    waiting: HashMap<JobId, (Instant, Speed)>,
+    running: HashMap<JobId, Speed>,
     running_slow: usize,
 }
 
@@ -29,26 +29,26 @@ impl Schedule {
     }
 
     /// Makes the job wait until `due`, whether it was new, waiting or running.
-    pub fn set(&mut self, job: JobId, due: Instant, lane: Lane) {
+    pub fn set(&mut self, job: JobId, due: Instant, speed: Speed) {
         self.remove(job);
-        self.waiting.insert(job, (due, lane));
-        self.queues[lane as usize].insert((due, job));
+        self.waiting.insert(job, (due, speed));
+        self.queues[speed as usize].insert((due, job));
     }
 
     /// Makes a waiting job due no later than `latest`.
     pub fn bring_forward(&mut self, job: JobId, latest: Instant) {
-        if let Some(&(due, lane)) = self.waiting.get(&job)
+        if let Some(&(due, speed)) = self.waiting.get(&job)
             && due > latest
         {
-            self.set(job, latest, lane);
+            self.set(job, latest, speed);
         }
     }
 
     pub fn remove(&mut self, job: JobId) {
-        if let Some((due, lane)) = self.waiting.remove(&job) {
-            self.queues[lane as usize].remove(&(due, job));
+        if let Some((due, speed)) = self.waiting.remove(&job) {
+            self.queues[speed as usize].remove(&(due, job));
         }
-        if self.running.remove(&job) == Some(Lane::Slow) {
+        if self.running.remove(&job) == Some(Speed::Slow) {
             self.running_slow -= 1;
         }
     }
@@ -73,10 +73,10 @@ impl Schedule {
     /// Returns a job that is due and has room. It counts as running until it is set again or removed.
     pub fn start_next(&mut self, now: Instant) -> Option<JobId> {
         let (due, job) = self.next().filter(|(due, _)| *due <= now)?;
-        let (_, lane) = self.waiting.remove(&job)?;
-        self.queues[lane as usize].remove(&(due, job));
-        self.running.insert(job, lane);
-        self.running_slow += usize::from(lane == Lane::Slow);
+        let (_, speed) = self.waiting.remove(&job)?;
+        self.queues[speed as usize].remove(&(due, job));
+        self.running.insert(job, speed);
+        self.running_slow += usize::from(speed == Speed::Slow);
         Some(job)
     }
 
@@ -84,8 +84,8 @@ impl Schedule {
         if self.running.len() >= self.limit {
             return None;
         }
-        let fast = self.queues[Lane::Fast as usize].first();
-        let slow = self.queues[Lane::Slow as usize].first().filter(|_| self.running_slow < self.limit / 2);
+        let fast = self.queues[Speed::Fast as usize].first();
+        let slow = self.queues[Speed::Slow as usize].first().filter(|_| self.running_slow < self.limit / 2);
         fast.into_iter().chain(slow).min().copied()
     }
 }
@@ -102,8 +102,8 @@ mod tests {
         let start = Instant::now();
         let later = start + Duration::from_secs(1);
         for job in 0..10 {
-            schedule.set(job, start, Lane::Slow);
-            schedule.set(100 + job, later, Lane::Fast);
+            schedule.set(job, start, Speed::Slow);
+            schedule.set(100 + job, later, Speed::Fast);
         }
         assert_eq!(Vec::from_iter(std::iter::from_fn(|| schedule.start_next(start))), [0, 1]);
         assert_eq!(schedule.next_due(), Some(later));

@@ -16,13 +16,13 @@ pub fn page(results: &Results, plots: &[Vec<Plot>]) -> String {
     let tables: String = table::tables(results).iter().map(overview).collect();
     let legend = paragraph("legend", &table::legend(results));
     let sections: String = results.comparisons.iter().zip(plots).map(section).collect();
-    let fact = |(name, value): (&str, String)| format!("<dt>{name}</dt><dd>{}</dd>", escape(&value));
-    let facts: String = table::conditions(results).into_iter().map(fact).collect();
+    let row = |(name, value): (&str, String)| format!("<dt>{name}</dt><dd>{}</dd>", escape(&value));
+    let rows: String = table::conditions(results).into_iter().map(row).collect();
     format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
          <title>{title}</title>\n<style>\n{style}</style>\n<main>\n<h1>{title}</h1>\n{description}{warnings}\
-         <dl>{facts}</dl>\n<h2>Results</h2>\n{legend}{tables}{sections}</main>\n</html>\n"
+         <dl>{rows}</dl>\n<h2>Results</h2>\n{legend}{tables}{sections}</main>\n</html>\n"
     )
 }
 

@@ -135,12 +135,12 @@ pub fn conditions(results: &Results) -> Vec<(&'static str, String)> {
     let host = &results.host;
     let known = |value: Option<f64>| value.map_or("unknown".into(), figure);
     let [average, others] = [results.load.average_at_start, results.load.other_load_percent].map(known);
-    let mut facts = vec![
+    let mut rows = vec![
         ("CPU", format!("{}, {} in use", host.cpu, host.cpus.len())),
         ("kernel", format!("Linux {}, {} descriptors a process", host.kernel, host.descriptor_limit)),
         ("load", format!("other programs took {others}% of the CPU time; the load average was {average} at the start")),
         ("memory", host.memory_measure.describe().to_owned()),
     ];
-    facts.extend(results.programs.iter().map(|(kind, program)| (kind.name(), program.version.clone())));
-    facts
+    rows.extend(results.programs.iter().map(|(kind, program)| (kind.name(), program.version.clone())));
+    rows
 }

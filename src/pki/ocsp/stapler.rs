@@ -74,7 +74,7 @@ impl Default for ResponderState {
 }
 
 /// How one fetch ended.
-enum Outcome {
+enum FetchResult {
     Stapled { lifetime: Duration },
     InvalidResponse,
     NoResponse,
@@ -179,12 +179,12 @@ impl Schedule {
         job.clone()
     }
 
-    fn finish(&mut self, id: usize, authority: &Authority, outcome: &Outcome) {
+    fn finish(&mut self, id: usize, authority: &Authority, outcome: &FetchResult) {
         let now = Instant::now();
         let refresh = self.settings.refresh;
         let responder = self.responders.entry(authority.clone()).or_default();
         responder.fetches -= 1;
-        if matches!(outcome, Outcome::NoResponse) {
+        if matches!(outcome, FetchResult::NoResponse) {
             responder.retry_at = Some(now + responder.backoff.next_delay().min(refresh));
         } else {
             responder.retry_at = None;
@@ -192,11 +192,11 @@ impl Schedule {
         }
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let delay = match outcome {
-            Outcome::Stapled { lifetime } => {
+            FetchResult::Stapled { lifetime } => {
                 job.backoff.reset();
                 *lifetime / 2
             }
-            Outcome::InvalidResponse | Outcome::NoResponse => job.backoff.next_delay(),
+            FetchResult::InvalidResponse | FetchResult::NoResponse => job.backoff.next_delay(),
         };
         job.due = Some(now + delay.min(refresh).max(MIN_DELAY));
     }
@@ -218,15 +218,15 @@ impl Job {
     }
 }
 
-fn fetch(job: &Job, timeout: Duration) -> Outcome {
+fn fetch(job: &Job, timeout: Duration) -> FetchResult {
     let certificate = &*job.certificate;
     let response = staple::request(certificate).and_then(|request| responder::post(&job.uri, request, timeout));
     let (error, outcome) = match response {
         Ok(response) => match install_staple(certificate, &response) {
-            Ok(lifetime) => return Outcome::Stapled { lifetime },
-            Err(error) => (error, Outcome::InvalidResponse),
+            Ok(lifetime) => return FetchResult::Stapled { lifetime },
+            Err(error) => (error, FetchResult::InvalidResponse),
         },
-        Err(error) => (error, Outcome::NoResponse),
+        Err(error) => (error, FetchResult::NoResponse),
     };
     let meanwhile = match certificate.staple_expiry().filter(|&expiry| SystemTime::now() < expiry) {
         Some(expiry) => format!("the current staple lasts until {}", date(expiry)),

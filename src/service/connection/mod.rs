@@ -17,7 +17,7 @@ pub use self::per_direction::PerDirection;
 use self::requests::ActiveRequests;
 use super::context::ShardContext;
 use super::pause::MoveStatus;
-use super::pause::state::{ConnectionRecord, KtlsStatus};
+use super::pause::state::{ConnectionSummary, KtlsStatus};
 use crate::admission::ConnectionPermit;
 use crate::config::KtlsMode;
 use crate::routing::settings::Settings;
@@ -74,26 +74,26 @@ impl Connection {
     pub fn moved_here(
         shard: Rc<ShardContext>,
         settings: Arc<Settings>,
-        facts: &ConnectionRecord,
+        summary: &ConnectionSummary,
         mut permit: ConnectionPermit,
         backend: Option<Lease>,
     ) -> Self {
         shard.metrics.moved_in.increment(1);
         // An established connection counts against its client's limit, but is not ended for it.
-        permit.assign(facts.client.ip(), &settings.limits);
+        permit.assign(summary.client.ip(), &settings.limits);
         if backend.is_some() {
             permit.count_backend();
         }
         Self {
-            started: deadline::before_now(facts.age),
-            name: facts.name.clone().map(OnceCell::from).unwrap_or_default(),
-            route: facts.route.as_deref().map(Arc::from).map(OnceCell::from).unwrap_or_default(),
-            client_name: facts.client_name.clone().map(OnceCell::from).unwrap_or_default(),
-            negotiated: facts.negotiated.into(),
+            started: deadline::before_now(summary.age),
+            name: summary.name.clone().map(OnceCell::from).unwrap_or_default(),
+            route: summary.route.as_deref().map(Arc::from).map(OnceCell::from).unwrap_or_default(),
+            client_name: summary.client_name.clone().map(OnceCell::from).unwrap_or_default(),
+            negotiated: summary.negotiated.into(),
             backend: backend.into(),
-            bytes: PerDirection::from_fn(|direction| facts.bytes[direction].into()),
-            offload: PerDirection::from_fn(|direction| facts.offload[direction].into()),
-            ..Self::open(shard, settings, facts.client, Some(permit))
+            bytes: PerDirection::from_fn(|direction| summary.bytes[direction].into()),
+            offload: PerDirection::from_fn(|direction| summary.offload[direction].into()),
+            ..Self::open(shard, settings, summary.client, Some(permit))
         }
     }
 
@@ -127,8 +127,8 @@ impl Connection {
         }
     }
 
-    pub fn facts(&self) -> ConnectionRecord {
-        ConnectionRecord {
+    pub fn summary(&self) -> ConnectionSummary {
+        ConnectionSummary {
             listener: self.settings.listener,
             client: self.client.get(),
             name: self.name.get().cloned(),

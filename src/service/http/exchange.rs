@@ -17,7 +17,7 @@ use crate::http::{Request, Response, StatusCode, Version};
 use crate::routing::frontend::{Handler, HttpRoute};
 use crate::runtime::deadline::{self, Deadline, Interrupt};
 use crate::service::connection::Connection;
-use crate::service::pause::state::RequestRecord;
+use crate::service::pause::state::RequestSummary;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::upstream::endpoint::Endpoint;
 
@@ -68,22 +68,22 @@ impl<'a, C> Exchange<'a, C> {
     pub fn resume(
         connection: &'a Connection,
         session: &'a Session,
-        record: &RequestRecord,
+        summary: &RequestSummary,
         route: &'a Arc<str>,
         client: &'a mut C,
     ) -> Self {
         let request = Request {
-            method: record.method.parse().unwrap_or_default(),
-            target: record.target.clone(),
-            authority: record.authority.clone(),
-            version: record.version,
+            method: summary.method.parse().unwrap_or_default(),
+            target: summary.target.clone(),
+            authority: summary.authority.clone(),
+            version: summary.version,
             ..Request::default()
         };
         let mut exchange = Self::new(connection, session, &connection.deadline, request, client);
-        exchange.client.status = record.status.and_then(|status| status.try_into().ok());
-        exchange.client_address = record.client.unwrap_or(exchange.client_address);
+        exchange.client.status = summary.status.and_then(|status| status.try_into().ok());
+        exchange.client_address = summary.client.unwrap_or(exchange.client_address);
         exchange.route_label = Some(route);
-        exchange.started = deadline::before_now(record.age);
+        exchange.started = deadline::before_now(summary.age);
         exchange
     }
 
@@ -174,8 +174,8 @@ impl<C: Client> Exchange<'_, C> {
     }
 
     /// Returns what [`Self::resume`] needs.
-    pub fn record(&self) -> RequestRecord {
-        RequestRecord {
+    pub fn summary(&self) -> RequestSummary {
+        RequestSummary {
             method: self.request.method.to_string(),
             target: self.sent_target().to_owned(),
             authority: self.request.authority.clone(),

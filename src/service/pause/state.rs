@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::file_store::{FileVersion, Lanes};
+use crate::file_store::{FileVersion, JobClasses};
 use crate::http::Version;
 use crate::service::connection::PerDirection;
 use crate::telemetry::shard::Negotiated;
@@ -29,14 +29,15 @@ pub struct Detached {
 
 #[derive(Serialize, Deserialize)]
 pub struct ConnectionState {
-    pub facts: ConnectionRecord,
+    #[serde(rename = "facts")]
+    pub summary: ConnectionSummary,
     pub client: StreamState,
     pub service: ServiceState,
 }
 
 /// What the logs, the metrics and the timeouts need.
 #[derive(Serialize, Deserialize)]
-pub struct ConnectionRecord {
+pub struct ConnectionSummary {
     pub listener: SocketAddr,
     pub client: SocketAddr,
     /// This is the server name from the ClientHello.
@@ -109,15 +110,16 @@ pub enum HttpStep {
 pub struct DownloadState {
     pub path: OsString,
     pub version: FileVersion,
-    pub lanes: Lanes,
+    #[serde(rename = "lanes")]
+    pub classes: JobClasses,
     pub left: Range<u64>,
     pub keep_alive: bool,
-    pub request: RequestRecord,
+    pub request: RequestSummary,
 }
 
 /// What a request's line in the access log and its metrics need.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct RequestRecord {
+pub struct RequestSummary {
     pub method: String,
     pub target: String,
     pub authority: String,

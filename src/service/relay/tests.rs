@@ -32,7 +32,7 @@ struct Relay {
 impl Relay {
     fn new(idle: Duration) -> Self {
         ring::install().unwrap();
-        let workers = Workers::start("test", Size { threads: 1, threads_per_lane: 1, waiting_per_lane: 1 }).unwrap();
+        let workers = Workers::start("test", Size { threads: 1, threads_per_class: 1, waiting_per_class: 1 }).unwrap();
         let process = ProcessContext {
             admission: Arc::default(),
             kernel: Default::default(),

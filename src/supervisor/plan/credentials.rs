@@ -367,7 +367,7 @@ impl<'a> Loader<'a> {
 }
 
 impl BackendCredentials {
-    pub fn signing_lane(&self) -> Option<u64> {
-        signer::lane(self.identity.as_ref()?.signing)
+    pub fn signing_class(&self) -> Option<u64> {
+        signer::class(self.identity.as_ref()?.signing)
     }
 }

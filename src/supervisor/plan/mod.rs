@@ -44,7 +44,7 @@ use crate::tls::signer;
 use crate::tls::tickets::Rotator;
 use crate::tls::tickets::file::FileKeys;
 use crate::upstream::connect::Upstream;
-use crate::upstream::registry::{BackendRegistry, Group};
+use crate::upstream::registry::{BackendGroup, BackendRegistry};
 
 /// Builds plans, and keeps what outlives a reload: sessions, backend health and loaded credentials.
 pub struct Planner {
@@ -60,7 +60,7 @@ pub struct Planner {
 /// A plan's backend groups and base site id, which are reused when only credentials change.
 #[derive(Default)]
 pub struct PlannedTargets {
-    groups: HashMap<Backends, (Arc<Group>, Option<BackendCredentials>)>,
+    groups: HashMap<Backends, (Arc<BackendGroup>, Option<BackendCredentials>)>,
     /// Sites are numbered on from this id, in the order of the configuration. File caches are keyed by the number.
     site_base: u64,
 }
@@ -72,7 +72,7 @@ pub struct Plan {
     pub limits: Limits,
     /// This is set if there are too few descriptors for the configured limits.
     pub limits_warning: Option<String>,
-    pub groups: Vec<Arc<Group>>,
+    pub groups: Vec<Arc<BackendGroup>>,
     /// Whether `groups` differs from the plan in force.
     pub has_new_groups: bool,
     pub targets: PlannedTargets,
@@ -184,7 +184,7 @@ impl Planner {
     }
 
     /// Records the plan that is now in force, and forgets what it does not use.
-    pub fn commit(&mut self, targets: PlannedTargets, groups: &[Arc<Group>]) {
+    pub fn commit(&mut self, targets: PlannedTargets, groups: &[Arc<BackendGroup>]) {
         self.in_force = targets;
         self.credentials.sweep();
         self.registry.sweep(groups);
@@ -204,7 +204,7 @@ struct SharedTlsSettings {
 struct ServerTls {
     config: Arc<ServerConfig>,
     certificates: Arc<Chooser>,
-    signing_lane: Option<u64>,
+    signing_class: Option<u64>,
     clients: Option<Arc<ClientPolicy>>,
 }
 
@@ -214,9 +214,9 @@ struct PlanBuilder<'a> {
     limits: Limits,
     store: &'a Arc<SessionStore>,
     loader: Loader<'a>,
-    groups: Vec<Arc<Group>>,
+    groups: Vec<Arc<BackendGroup>>,
     /// The groups that were not taken over from the plan in force.
-    new_groups: Vec<Arc<Group>>,
+    new_groups: Vec<Arc<BackendGroup>>,
     /// The targets of the plan in force, if only credentials have changed since.
     reusable: Option<&'a PlannedTargets>,
     targets: PlannedTargets,
@@ -324,8 +324,8 @@ impl PlanBuilder<'_> {
             _ => service.alpn.clone(),
         };
         let key = SharedTlsSettings { certs: service.certs.clone(), alpn, client_auth: service.client_auth.clone() };
-        let ServerTls { config, certificates, signing_lane, clients } = self.server_tls(listener, tls, key)?;
-        let tls = ServiceTls { config, certificates, groups: tls.groups.clone(), clients, signing_lane };
+        let ServerTls { config, certificates, signing_class, clients } = self.server_tls(listener, tls, key)?;
+        let tls = ServiceTls { config, certificates, groups: tls.groups.clone(), clients, signing_class };
         Ok(Service { label, selecting_protocol, tls: Some(tls), target })
     }
 
@@ -344,8 +344,8 @@ impl PlanBuilder<'_> {
         };
         let clients = parts.clients.clone();
         let config = server::config(parts).with_context(|| format!("listener {}", listener.address))?;
-        let signing_lane = certificates.slow_signing().and_then(signer::lane);
-        Ok(self.server_tls.entry(key).or_insert(ServerTls { config, certificates, signing_lane, clients }).clone())
+        let signing_class = certificates.slow_signing().and_then(signer::class);
+        Ok(self.server_tls.entry(key).or_insert(ServerTls { config, certificates, signing_class, clients }).clone())
     }
 
     fn site(&mut self, files: Option<config::Files>) -> Handler {
@@ -368,14 +368,14 @@ impl PlanBuilder<'_> {
     }
 
     /// Takes the group over from the plan in force if its own credentials are unchanged.
-    fn add_group(&mut self, backends: &Backends) -> Result<Arc<Group>> {
+    fn add_group(&mut self, backends: &Backends) -> Result<Arc<BackendGroup>> {
         let credentials = backends.tls.as_ref().map(|tls| self.loader.backend_credentials(tls)).transpose()?;
         let group = match self.reusable.and_then(|targets| targets.groups.get(backends)) {
             Some((group, earlier)) if *earlier == credentials => group.clone(),
             _ => {
                 let tls = credentials.as_ref().zip(backends.tls.as_ref());
                 let tls = tls.map(|(credentials, settings)| credentials.client_config(settings)).transpose()?;
-                let group = Arc::new(Group::new(backends.clone(), tls, self.config.chroot.clone()));
+                let group = Arc::new(BackendGroup::new(backends.clone(), tls, self.config.chroot.clone()));
                 self.new_groups.push(group.clone());
                 group
             }
@@ -396,11 +396,11 @@ impl PlanBuilder<'_> {
             send_proxy: backends.send_proxy,
             proxy_fields: backends.proxy_fields.clone(),
             tls: group.tls.clone(),
-            signing_lane: self
+            signing_class: self
                 .targets
                 .groups
                 .get(backends)
-                .and_then(|(_, credentials)| credentials.as_ref()?.signing_lane()),
+                .and_then(|(_, credentials)| credentials.as_ref()?.signing_class()),
         })
     }
 }

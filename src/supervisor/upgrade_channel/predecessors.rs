@@ -163,7 +163,7 @@ impl MoveReceiver {
             Err(error) => return Err(error),
         };
         let MoveReceivers { status, admission, limits, .. } = &*self.shared;
-        let endpoint = state.facts.backend.as_deref().and_then(|label| status.registry.endpoint(label));
+        let endpoint = state.summary.backend.as_deref().and_then(|label| status.registry.endpoint(label));
         let backend = endpoint.as_ref().map(Lease::take);
         let parts = Detached::new(state, descriptors).zip(admission.permit(&limits.load()));
         Ok(parts.map(|(detached, permit)| MovedConnection { detached: Box::new(detached), permit, backend }))

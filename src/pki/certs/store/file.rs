@@ -63,15 +63,15 @@ pub struct LoadedFile {
 
 /// The result of a [`Job`]. After a problem, `good` is what the file last gave.
 #[derive(Default)]
-pub struct Outcome {
+pub struct LoadResult {
     pub good: Option<Arc<LoadedFile>>,
     pub problem: Option<String>,
     pub warnings: Vec<String>,
 }
 
 impl Job<'_> {
-    pub fn run(&self) -> Outcome {
-        let mut outcome = Outcome::default();
+    pub fn run(&self) -> LoadResult {
+        let mut outcome = LoadResult::default();
         outcome.good = self.load(&mut outcome.warnings).unwrap_or_else(|error| {
             outcome.problem = Some(format!("{error:#}"));
             self.last_good.cloned()

@@ -18,7 +18,7 @@ use std::time::SystemTime;
 use ahash::{HashMap, HashSet};
 
 pub use self::file::Reread;
-use self::file::{Job, LoadedFile, Outcome};
+use self::file::{Job, LoadResult, LoadedFile};
 use super::assemble::Wrap;
 use super::key::unreadable;
 use super::layout::{self, SourceScan};
@@ -126,7 +126,7 @@ impl SourceEntry {
         source: &CertSource,
         scan: &SourceScan,
         disk: &dyn Disk,
-        outcomes: impl Iterator<Item = Outcome>,
+        outcomes: impl Iterator<Item = LoadResult>,
     ) {
         self.is_in_use = true;
         let before = std::mem::take(&mut self.files);

@@ -22,7 +22,7 @@ use crate::runtime::ring;
 use crate::service::connection::{Connection, Served};
 use crate::service::http::client::Client;
 use crate::service::http::exchange::Exchange;
-use crate::service::pause::state::{DownloadState, RequestRecord};
+use crate::service::pause::state::{DownloadState, RequestSummary};
 use crate::telemetry::outcome::{Outcome, Reason};
 
 const READ_AHEAD: u64 = 8 * MAX_BATCH as u64;
@@ -45,18 +45,18 @@ impl Download {
 
     pub fn resume(connection: &Connection, state: &DownloadState, file: OwnedFd) -> Self {
         let path = Path::new(&state.path);
-        let open = connection.shard.open_files.adopt(state.lanes, file.into(), state.version.inode, path);
+        let open = connection.shard.open_files.adopt(state.classes, file.into(), state.version.inode, path);
         Self::new(open, state.version, path.into(), state.left.clone())
     }
 
     /// The file is a duplicate, since other downloads may share the descriptor.
-    pub fn save(&self, keep_alive: bool, request: &RequestRecord) -> std::io::Result<(DownloadState, OwnedFd)> {
+    pub fn save(&self, keep_alive: bool, request: &RequestSummary) -> std::io::Result<(DownloadState, OwnedFd)> {
         let path = self.path.as_os_str().to_owned();
         let Self { version, .. } = *self;
         let state = DownloadState {
             path,
             version,
-            lanes: self.open.lanes,
+            classes: self.open.classes,
             left: self.left.clone(),
             keep_alive,
             request: request.clone(),
@@ -201,7 +201,7 @@ impl Download {
     ) -> Result<T, Outcome> {
         let file = self.open.file.clone();
         exchange.deadline.set(exchange.connection.settings.timeouts.idle);
-        let job = exchange.connection.shard.process.disk.run(self.open.lanes.reads, move || job(&file));
+        let job = exchange.connection.shard.process.disk.run(self.open.classes.reads, move || job(&file));
         exchange
             .deadline
             .race(job)

@@ -46,7 +46,7 @@ pub(super) async fn serve<C: Client>(
         }
         Content::Disk { file, version, path } => {
             let charge = exchange.charge_descriptor()?;
-            let Some(open) = connection.shard.open_files.hold(site.lanes, file, version.inode, limits) else {
+            let Some(open) = connection.shard.open_files.hold(site.classes, file, version.inode, limits) else {
                 if let Some(more) = connection.shard.throttle(Reason::Descriptors) {
                     log::warn!("no descriptor is left for another download: raise `ulimit -Hn` or LimitNOFILE{more}");
                 }

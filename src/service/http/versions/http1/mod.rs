@@ -21,7 +21,7 @@ use crate::service::http::handlers::{Answered, Upgraded};
 use crate::service::http::session::Session;
 use crate::service::http::steps;
 use crate::service::pause::MoveStatus;
-use crate::service::pause::state::{DownloadState, RequestRecord};
+use crate::service::pause::state::{DownloadState, RequestSummary};
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::transport::{Failure, Stream};
 
@@ -127,8 +127,8 @@ async fn answer(
     Ok(match steps::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await? {
         Answered::Upgraded(upgraded) => Break(Http1End::Upgraded(upgraded)),
         Answered::Paused(download) => {
-            let record = exchange.record();
-            return Box::pin(finish_download(connection, session, &mut client, *download, record, Served::Paused))
+            let summary = exchange.summary();
+            return Box::pin(finish_download(connection, session, &mut client, *download, summary, Served::Paused))
                 .await;
         }
         Answered::Whole(outcome) if refusal.is_some() => Continue(Next::Close(outcome.reason)),
@@ -163,25 +163,25 @@ async fn finish_download(
     session: &Session,
     client: &mut Http1Client<'_>,
     mut download: Download,
-    mut record: RequestRecord,
+    mut summary: RequestSummary,
     mut served: Served,
 ) -> Result<Flow, Outcome> {
-    let route = record.route.as_str().into();
+    let route = summary.route.as_str().into();
     loop {
         if served == Served::Paused {
-            match download.save(client.can_go_on(), &record) {
+            match download.save(client.can_go_on(), &summary) {
                 Ok(saved) => return Ok(Break(Http1End::Paused(Next::Download(Box::new(saved))))),
                 // There is no descriptor for a copy of the file, so the download ends in this process.
                 Err(_) => connection.end_pause(MoveStatus::Staying),
             }
         }
-        let mut exchange = Exchange::resume(connection, session, &record, &route, client);
+        let mut exchange = Exchange::resume(connection, session, &summary, &route, client);
         served = download.send(&mut exchange).await.inspect_err(|outcome| exchange.report(outcome.reason))?;
         if served == Served::Completed {
             exchange.report(Reason::Completed);
             return Ok(after_reply(client));
         }
-        record = exchange.record();
+        summary = exchange.summary();
     }
 }
 
