@@ -1,6 +1,6 @@
 //! What serves an established connection.
 
-use crate::service::connection::{Connection, Served};
+use crate::service::connection::{Served, TcpConnection};
 use crate::service::http::Session;
 use crate::service::http::versions::http1::{self, Http1End, Next};
 use crate::service::http::versions::http2;
@@ -16,7 +16,7 @@ pub enum ActiveService {
 
 impl ActiveService {
     /// After a pause, the handler holds what is needed to carry on.
-    pub async fn serve(&mut self, connection: &Connection, client: &mut Stream) -> Result<Served, Outcome> {
+    pub async fn serve(&mut self, connection: &TcpConnection, client: &mut Stream) -> Result<Served, Outcome> {
         if let Self::Http(session, next) = self {
             if session.is_http2() {
                 return Box::pin(http2::serve(connection, client, session)).await.map(|()| Served::Completed);

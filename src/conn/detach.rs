@@ -2,7 +2,7 @@
 
 use super::active::ActiveService;
 use crate::runtime::deadline;
-use crate::service::connection::Connection;
+use crate::service::connection::TcpConnection;
 use crate::service::http::Session;
 use crate::service::http::versions::http1::Next;
 use crate::service::pause::state::{ConnectionState, Detached, HttpStep, ServiceState};
@@ -13,7 +13,7 @@ use crate::transport::Stream;
 
 /// Returns the connection's parts again if it stays in this process.
 pub async fn offer(
-    connection: &Connection,
+    connection: &TcpConnection,
     client: Stream,
     active: ActiveService,
 ) -> Result<Option<(Stream, ActiveService)>, Outcome> {
@@ -47,7 +47,7 @@ pub async fn offer(
     }
 }
 
-pub fn resume(connection: &Connection, Detached { state, client, other }: Detached) -> (Stream, ActiveService) {
+pub fn resume(connection: &TcpConnection, Detached { state, client, other }: Detached) -> (Stream, ActiveService) {
     let metrics = &connection.shard.metrics;
     let other = || other.expect("a `Detached` has the descriptors that its state calls for");
     connection.deadline.set(state.summary.time_left.min(connection.settings.timeouts.idle));

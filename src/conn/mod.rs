@@ -17,7 +17,7 @@ pub use limiter::HandshakeLimiter;
 use self::active::ActiveService;
 use crate::routing::frontend::{Frontend, Target};
 use crate::runtime::ring::Socket;
-use crate::service::connection::{Connection, Served};
+use crate::service::connection::{Served, TcpConnection};
 use crate::service::http::Session;
 use crate::service::http::versions::http1::Next;
 use crate::service::pause::state::Detached;
@@ -32,7 +32,7 @@ pub enum Origin {
     Moved(Box<Detached>),
 }
 
-pub async fn run(connection: &Connection, origin: Origin) {
+pub async fn run(connection: &TcpConnection, origin: Origin) {
     let outcome = panic::contain_panic(async || {
         // The boxes keep each step's state out of the task, which is all that an idle connection holds.
         let (mut client, mut active) = match origin {
@@ -54,7 +54,7 @@ pub async fn run(connection: &Connection, origin: Origin) {
 /// Takes a new connection as far as its service. This consumes the frontend,
 /// so that a long connection keeps no old certificates alive after a reload.
 async fn open(
-    connection: &Connection,
+    connection: &TcpConnection,
     socket: Socket,
     frontend: Arc<Frontend>,
     limiter: Rc<HandshakeLimiter>,
@@ -86,7 +86,7 @@ async fn open(
 mod tests {
     use super::*;
 
-    fn future_size<'a, F>(_: impl FnOnce(&'a Connection, Origin) -> F) -> usize {
+    fn future_size<'a, F>(_: impl FnOnce(&'a TcpConnection, Origin) -> F) -> usize {
         size_of::<F>()
     }
 

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::connection::{Connection, Served, client_failed};
+use super::connection::{Connection, Served, TcpConnection, client_failed};
 use crate::runtime::linger::Linger;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::Direction;
@@ -15,14 +15,14 @@ use crate::transport::{End, Failure, Stream};
 const SHORT_WAIT: Duration = Duration::from_secs(1);
 
 /// close_notify and FIN, whether or not the client has finished.
-pub async fn gracefully(connection: &Connection, client: &mut Stream) {
+pub async fn gracefully(connection: &TcpConnection, client: &mut Stream) {
     let mut close = GracefulClose::default();
     let _ = with_idle_timeout(connection, client, |context, client| close.poll(context, client)).await;
 }
 
 /// Works like [`gracefully`], but pauses if the connection is to move. Calling it again then carries on.
 /// It fails only if the client is known to miss data.
-pub async fn gracefully_or_pause(connection: &Connection, client: &mut Stream) -> Result<Served, Outcome> {
+pub async fn gracefully_or_pause(connection: &TcpConnection, client: &mut Stream) -> Result<Served, Outcome> {
     let mut close = GracefulClose::default();
     let closed = with_idle_timeout(connection, client, |context, client| match close.poll(context, client) {
         Poll::Pending if connection.must_pause(context, client) => Poll::Ready(Ok(Served::Paused)),
@@ -45,7 +45,7 @@ pub async fn after_refusal(connection: &Connection, client: &mut Stream) {
 }
 
 /// Delivers all that was written, and then resets, so that the peer does not take it for the whole.
-pub async fn reset_after_delivery(connection: &Connection, stream: &mut Stream) {
+pub async fn reset_after_delivery(connection: &TcpConnection, stream: &mut Stream) {
     let mut linger = None;
     stream.socket.reset_on_close();
     let _ = with_idle_timeout(connection, stream, |context, stream| poll_delivered(context, stream, &mut linger)).await;
@@ -58,7 +58,7 @@ pub async fn reset_after_flush(connection: &Connection, stream: &mut Stream) {
 }
 
 async fn with_idle_timeout<T>(
-    connection: &Connection,
+    connection: &TcpConnection,
     stream: &mut Stream,
     mut poll: impl FnMut(&Context<'_>, &mut Stream) -> Poll<T>,
 ) -> Result<T, Reason> {

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::close;
-use super::connection::{Connection, Served, client_failed};
+use super::connection::{Served, TcpConnection, client_failed};
 use super::pause::state::{FlowState, ServiceState};
 use super::peer::PeerInfo;
 use crate::runtime::buffers;
@@ -21,7 +21,7 @@ const GRACE: Duration = Duration::from_secs(5);
 
 /// Connects to a backend for this client. If none can be reached, the client is reset.
 pub async fn connect(
-    connection: &Connection,
+    connection: &TcpConnection,
     client: &mut Stream,
     upstream: &Upstream,
     peer: &PeerInfo,
@@ -58,7 +58,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn start(connection: &Connection, backend: Stream) -> Self {
+    pub fn start(connection: &TcpConnection, backend: Stream) -> Self {
         connection.deadline.set(connection.settings.timeouts.idle);
         Self::resume(backend, FlowState::Open, FlowState::Open)
     }
@@ -75,7 +75,7 @@ impl Relay {
     }
 }
 
-pub async fn run(connection: &Connection, client: &mut Stream, relay: &mut Relay) -> Result<Served, Outcome> {
+pub async fn run(connection: &TcpConnection, client: &mut Stream, relay: &mut Relay) -> Result<Served, Outcome> {
     connection.stage.set(Stage::Relay);
     let ending = poll_fn(|context| {
         let Relay { backend, upload, download } = relay;
@@ -134,7 +134,7 @@ enum Ending {
     Interrupted(Reason),
 }
 
-async fn abort(connection: &Connection, client: &mut Stream, backend: &mut Stream, ending: Ending) -> Outcome {
+async fn abort(connection: &TcpConnection, client: &mut Stream, backend: &mut Stream, ending: Ending) -> Outcome {
     client.socket.reset_on_close();
     backend.socket.reset_on_close();
     match ending {
@@ -198,7 +198,7 @@ impl Flow {
     fn poll(
         &mut self,
         context: &Context<'_>,
-        connection: &Connection,
+        connection: &TcpConnection,
         source: &mut Stream,
         sink: &mut Stream,
         is_last: bool,
@@ -233,7 +233,13 @@ impl Flow {
         }
     }
 
-    fn move_batch(&mut self, connection: &Connection, source: &mut Stream, sink: &mut Stream, limit: usize) -> State {
+    fn move_batch(
+        &mut self,
+        connection: &TcpConnection,
+        source: &mut Stream,
+        sink: &mut Stream,
+        limit: usize,
+    ) -> State {
         let moved = |path, count: usize| {
             connection.count(self.direction, path, count);
             count >= limit.min(SMALL_BATCH / 2)

@@ -15,7 +15,7 @@ use crate::conn::{self, HandshakeLimiter, Origin};
 use crate::routing::frontend::Frontend;
 use crate::runtime::ring::{ListenSocket, Socket};
 use crate::runtime::{deadline, executor};
-use crate::service::connection::Connection;
+use crate::service::connection::TcpConnection;
 use crate::service::context::ShardContext;
 use crate::sys;
 use crate::telemetry::outcome::Reason;
@@ -153,7 +153,7 @@ impl Acceptor {
             self.load.0.fetch_sub(1, Relaxed);
             return;
         };
-        let connection = Connection::new(self.shard.clone(), frontend.settings.clone(), client, permit);
+        let connection = TcpConnection::accepted(self.shard.clone(), frontend.settings.clone(), client, permit);
         self.start_task(connection, Origin::Accepted(Socket::accepted(socket), frontend, self.limiter.clone()));
     }
 
@@ -162,11 +162,11 @@ impl Acceptor {
         let summary = &detached.state.summary;
         let settings =
             self.shard.settings(summary.listener).expect("a shard has a listener before it is sent connections");
-        let connection = Connection::moved_here(self.shard.clone(), settings, summary, permit, backend);
+        let connection = TcpConnection::moved_here(self.shard.clone(), settings, summary, permit, backend);
         self.start_task(connection, Origin::Moved(detached));
     }
 
-    fn start_task(&self, connection: Connection, origin: Origin) {
+    fn start_task(&self, connection: TcpConnection, origin: Origin) {
         let connection = Rc::new(connection);
         let load = self.load.clone();
         let open = self.open.clone();

@@ -6,14 +6,14 @@ use std::rc::Rc;
 
 use slab::Slab;
 
-use crate::service::connection::Connection;
+use crate::service::connection::{Connection, TcpConnection};
 
 #[derive(Default)]
-pub struct OpenConnections(RefCell<Slab<Rc<Connection>>>);
+pub struct OpenConnections(RefCell<Slab<Rc<TcpConnection>>>);
 
 impl OpenConnections {
     /// Returns the connection's slot, which stays the same until it is removed.
-    pub(super) fn insert(&self, connection: Rc<Connection>) -> usize {
+    pub(super) fn insert(&self, connection: Rc<TcpConnection>) -> usize {
         self.0.borrow_mut().insert(connection)
     }
 

@@ -17,13 +17,13 @@ use crate::runtime::deadline;
 use crate::runtime::ring::{self, Fault};
 use crate::runtime::testing::{block_on, settle, socket_pair};
 use crate::runtime::workers::{Size, Workers};
-use crate::service::connection::Connection;
+use crate::service::connection::TcpConnection;
 use crate::service::context::{ProcessContext, ShardContext};
 use crate::telemetry::outcome::Reason;
 use crate::transport::Stream;
 
 struct Relay {
-    connection: Connection,
+    connection: TcpConnection,
     /// These two arrays hold the client's side, and then the backend's.
     streams: [Stream; 2],
     peers: [TcpStream; 2],
@@ -47,7 +47,7 @@ impl Relay {
             limits: Limits::default(),
             access_log: None,
         };
-        let connection = Connection::new(ShardContext::new(0, process.into()), settings.into(), address, None);
+        let connection = TcpConnection::accepted(ShardContext::new(0, process.into()), settings.into(), address, None);
         let (client, client_peer) = socket_pair();
         let (backend, backend_peer) = socket_pair();
         Self {

@@ -10,7 +10,7 @@ use crate::http::http1::{self, BodyDecoder, BodyEncoder, Framing, RequestHead};
 use crate::http::{Fields, Malformed, Response, Version};
 use crate::runtime::buffers::{self, SMALL_BATCH};
 use crate::runtime::deadline;
-use crate::service::connection::{Connection, PerDirection, client_failed};
+use crate::service::connection::{PerDirection, TcpConnection, client_failed};
 use crate::service::http::client::{BodyPart, Client, Gone};
 use crate::service::pause::state::DownloadState;
 use crate::telemetry::outcome::{Outcome, Reason};
@@ -18,7 +18,7 @@ use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{Failure, Received, Stream};
 
 pub struct Http1Client<'a> {
-    connection: &'a Connection,
+    connection: &'a TcpConnection,
     stream: &'a mut Stream,
     version: Version,
     keep_alive: bool,
@@ -32,7 +32,7 @@ pub struct Http1Client<'a> {
 }
 
 impl<'a> Http1Client<'a> {
-    pub fn new(connection: &'a Connection, stream: &'a mut Stream, head: &RequestHead) -> Self {
+    pub fn new(connection: &'a TcpConnection, stream: &'a mut Stream, head: &RequestHead) -> Self {
         Self {
             connection,
             stream,
@@ -47,7 +47,7 @@ impl<'a> Http1Client<'a> {
     }
 
     /// Carries on with a download whose head has been sent.
-    pub fn resume(connection: &'a Connection, stream: &'a mut Stream, state: &DownloadState) -> Self {
+    pub fn resume(connection: &'a TcpConnection, stream: &'a mut Stream, state: &DownloadState) -> Self {
         let passed = state.request.bytes;
         Self {
             version: state.request.version,

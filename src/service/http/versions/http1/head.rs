@@ -8,7 +8,7 @@ use crate::http::StatusCode;
 use crate::http::http1::{HeadReader, RequestHead};
 use crate::runtime::buffers::{self, SMALL_BATCH};
 use crate::runtime::deadline::Interrupt;
-use crate::service::connection::{Connection, client_failed};
+use crate::service::connection::{TcpConnection, client_failed};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{Received, Stream};
@@ -26,7 +26,7 @@ pub enum Arrival {
     Paused,
 }
 
-pub async fn read(connection: &Connection, client: &mut Stream) -> Result<Arrival, Outcome> {
+pub async fn read(connection: &TcpConnection, client: &mut Stream) -> Result<Arrival, Outcome> {
     let timeouts = &connection.settings.timeouts;
     let mut reader = HeadReader::default();
     let mut has_grace = false;

@@ -14,7 +14,7 @@ use crate::http::http1::{BodyDecoder, Framing, RequestHead};
 use crate::http::{BodyLength, StatusCode};
 use crate::runtime::ring;
 use crate::service::close;
-use crate::service::connection::{Connection, Served, client_failed};
+use crate::service::connection::{Served, TcpConnection, client_failed};
 use crate::service::http::exchange::Exchange;
 use crate::service::http::handlers::files::Download;
 use crate::service::http::handlers::{Answered, Upgraded};
@@ -52,7 +52,7 @@ pub enum Http1End {
 type Flow = ControlFlow<Http1End, Next>;
 
 pub async fn serve(
-    connection: &Connection,
+    connection: &TcpConnection,
     client: &mut Stream,
     session: &Session,
     mut next: Next,
@@ -88,7 +88,7 @@ pub async fn serve(
     }
 }
 
-async fn close(connection: &Connection, client: &mut Stream, reason: Reason) -> Result<Http1End, Outcome> {
+async fn close(connection: &TcpConnection, client: &mut Stream, reason: Reason) -> Result<Http1End, Outcome> {
     if reason != Reason::Completed {
         close::gracefully(connection, client).await;
         return Err(reason.into());
@@ -99,7 +99,7 @@ async fn close(connection: &Connection, client: &mut Stream, reason: Reason) -> 
     })
 }
 
-async fn reset(connection: &Connection, client: &mut Stream, outcome: Outcome) -> Outcome {
+async fn reset(connection: &TcpConnection, client: &mut Stream, outcome: Outcome) -> Outcome {
     match outcome.reason {
         Reason::FileFailed | Reason::KeyExhausted | Reason::BackendReset | Reason::BackendResponse => {
             close::reset_after_delivery(connection, client).await;
@@ -110,7 +110,7 @@ async fn reset(connection: &Connection, client: &mut Stream, outcome: Outcome) -
 }
 
 async fn answer(
-    connection: &Connection,
+    connection: &TcpConnection,
     stream: &mut Stream,
     session: &Session,
     head: RequestHead,
@@ -146,7 +146,7 @@ fn after_reply(client: &Http1Client<'_>) -> Flow {
 }
 
 async fn resume_download(
-    connection: &Connection,
+    connection: &TcpConnection,
     stream: &mut Stream,
     session: &Session,
     saved: Box<(DownloadState, OwnedFd)>,
@@ -159,7 +159,7 @@ async fn resume_download(
 
 /// Sends the rest of a download, or saves it for a move. It starts with saving if `served` says that it has paused.
 async fn finish_download(
-    connection: &Connection,
+    connection: &TcpConnection,
     session: &Session,
     client: &mut Http1Client<'_>,
     mut download: Download,
@@ -186,7 +186,7 @@ async fn finish_download(
 }
 
 /// This comes before a reply is made, so that a client which asks and never reads has none waiting for it.
-async fn wait_for_room(connection: &Connection, client: &mut Stream) -> Result<(), Outcome> {
+async fn wait_for_room(connection: &TcpConnection, client: &mut Stream) -> Result<(), Outcome> {
     let is_behind = client.socket.staged() >= MAX_UNSENT;
     poll_fn(|context| {
         if let Poll::Ready(reason) = connection.poll_idle(context, &[&client.socket]) {

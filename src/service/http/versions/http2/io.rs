@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::runtime::buffers::{self, MAX_BATCH, SMALL_BATCH};
 use crate::runtime::ring;
-use crate::service::connection::Connection;
+use crate::service::connection::TcpConnection;
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{Failure, Received, Stream};
 
@@ -22,7 +22,7 @@ thread_local! {
 }
 
 pub struct Wire<'a> {
-    connection: &'a Connection,
+    connection: &'a TcpConnection,
     pub stream: &'a mut Stream,
     /// The first failure, which the crate would report only as an I/O error.
     pub failure: Option<Failure>,
@@ -33,7 +33,7 @@ pub struct Wire<'a> {
 }
 
 impl<'a> Wire<'a> {
-    pub fn new(connection: &'a Connection, stream: &'a mut Stream) -> Self {
+    pub fn new(connection: &'a TcpConnection, stream: &'a mut Stream) -> Self {
         Self { connection, stream, failure: None, room: 0, has_asked: false, received: 0 }
     }
 

@@ -20,7 +20,7 @@ use crate::http::{MAX_HEAD, Request, Version, http2};
 use crate::runtime::buffers::MAX_BATCH;
 use crate::runtime::deadline::{Deadline, Interrupt};
 use crate::service::close;
-use crate::service::connection::{Connection, client_failed};
+use crate::service::connection::{TcpConnection, client_failed};
 use crate::service::http::exchange::Exchange;
 use crate::service::http::handlers::Answered;
 use crate::service::http::session::Session;
@@ -38,7 +38,7 @@ const MAX_CANCELLED: u32 = 4 * MAX_STREAMS;
 /// A client has this long after a whole reply to end its upload. Then its stream is reset (RFC 9113, section 8.1).
 const UPLOAD_LINGER: Duration = Duration::from_secs(1);
 
-pub async fn serve(connection: &Connection, client: &mut Stream, session: &Session) -> Result<(), Outcome> {
+pub async fn serve(connection: &TcpConnection, client: &mut Stream, session: &Session) -> Result<(), Outcome> {
     let wire = RefCell::new(Wire::new(connection, client));
     let ending = exchange_frames(connection, session, &wire).await;
     let ending = match wire.into_inner().failure {
@@ -63,7 +63,11 @@ fn in_turn<T>(wire: &RefCell<Wire<'_>>, work: impl FnOnce() -> T) -> T {
     result
 }
 
-async fn exchange_frames(connection: &Connection, session: &Session, wire: &RefCell<Wire<'_>>) -> Result<(), Outcome> {
+async fn exchange_frames(
+    connection: &TcpConnection,
+    session: &Session,
+    wire: &RefCell<Wire<'_>>,
+) -> Result<(), Outcome> {
     let timeouts = &connection.settings.timeouts;
     let mut builder = h2::server::Builder::new();
     builder
@@ -170,7 +174,7 @@ fn connection_failed(error: &h2::Error) -> Result<(), Outcome> {
 }
 
 async fn serve_stream(
-    connection: &Connection,
+    connection: &TcpConnection,
     session: &Session,
     request: ::http::Request<RecvStream>,
     responder: SendResponse<Chunk>,
