@@ -167,10 +167,7 @@ fn finish(
     buffers::release(&mut reply);
     connection.negotiated.set(Some(negotiated));
     peer.protocol = handshake.protocol().map(<[u8]>::to_vec);
-    if let [certificate, intermediates @ ..] = handshake.peer_chain() {
-        peer.certificate = Some(certificate.clone());
-        peer.intermediates = intermediates.into();
-    }
+    peer.certificate = handshake.peer_certificate();
     if connection.settings.access_log.is_some()
         && let Some(name) = peer.certificate.as_ref().and_then(client_auth::client_name)
     {

@@ -6,11 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 use base64::Engine;
 use ppp::v1;
 use ppp::v2::{self, Type};
-use rustls::pki_types::CertificateDer;
 
 use super::Ends;
 use crate::config::{Cipher, ProxyField, SendProxy};
-use crate::tls::client_auth;
+use crate::tls::client_auth::{self, ClientCertificate};
 
 /// This type is in the range for custom types, and hitch uses the same number.
 const CLIENT_CERTIFICATE: u8 = 0xe0;
@@ -23,7 +22,7 @@ pub struct Session<'a> {
     pub cipher: &'static Cipher,
     pub resumed: bool,
     /// The client's certificate, if there is one, has been verified.
-    pub certificate: Option<&'a CertificateDer<'static>>,
+    pub certificate: Option<&'a ClientCertificate>,
 }
 
 /// `Forward` gets here only if no header came in, and then gives version 2 with no fields.

@@ -2,13 +2,13 @@
 
 use std::net::SocketAddr;
 
-use rustls::pki_types::CertificateDer;
 use socket2::SockRef;
 
 use super::connection::Connection;
 use crate::config::SendProxy;
 use crate::proxy_protocol::{Ends, outgoing};
 use crate::runtime::ring::Socket;
+use crate::tls::client_auth::ClientCertificate;
 use crate::upstream::connect::Upstream;
 
 /// What the PROXY header and the handshake have said. A relay drops it once it has reached its backend.
@@ -21,9 +21,7 @@ pub struct PeerInfo {
     /// The protocol that was agreed by ALPN.
     pub protocol: Option<Vec<u8>>,
     /// The client's certificate, which has been verified.
-    pub certificate: Option<CertificateDer<'static>>,
-    /// The rest of its chain is kept to verify it again when the policy changes.
-    pub intermediates: Box<[CertificateDer<'static>]>,
+    pub certificate: Option<ClientCertificate>,
 }
 
 impl PeerInfo {

@@ -1,5 +1,6 @@
 //! Decides which client certificates are accepted, and explains a refusal for the log.
 
+mod certificate;
 #[cfg(test)]
 mod tests;
 mod verifier;
@@ -8,13 +9,13 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use aws_lc_rs::digest::{self, SHA256};
-use rustls::pki_types::CertificateDer;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::{CertificateError, Error};
 
+pub use self::certificate::{ClientCertificate, ClientName, client_name, common_name};
 use self::verifier::Verifier;
 use crate::pki::trust::{Refusal, Trust, system_time};
-use crate::pki::x509::{CertInfo, date};
+use crate::pki::x509::date;
 
 /// A verifier of client certificates, and what binds resumed sessions to it.
 pub struct ClientPolicy {
@@ -58,17 +59,6 @@ impl ClientPolicy {
         let verifier = Verifier::new(required, trust, names);
         Ok(Self { verifier: Arc::new(verifier), digest: all.finish().as_ref().try_into()?, expires })
     }
-}
-
-/// Returns the common name as the client wrote it, control characters included.
-pub fn common_name(cert: &CertificateDer<'_>) -> Option<String> {
-    CertInfo::parse(cert)?.common_names.pop()
-}
-
-/// Names a client in the access log and to HTTP backends: by its common name, or else by its first DNS name or URI.
-pub fn client_name(cert: &CertificateDer<'_>) -> Option<String> {
-    let mut info = CertInfo::parse(cert)?;
-    info.common_names.pop().into_iter().chain(info.dns_names).chain(info.uris).next()
 }
 
 /// Says in plain words why a client's certificate was refused. `None` if `error` is not about one.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use zeroize::Zeroizing;
 
+use super::client_auth::ClientName;
 use crate::config::Group;
 use crate::pki::certs::Certificate;
 use crate::telemetry::shard::TicketResult;
@@ -28,6 +29,8 @@ pub struct HandshakeContext {
     pub groups: ChosenGroups,
     /// When the client's certificate expires, in Unix seconds.
     pub client_certificate_expiry: Option<u64>,
+    /// The name in the client's certificate, if this handshake has verified one.
+    pub client_name: Option<ClientName>,
     /// The validity of the session that is being resumed, which its next ticket inherits.
     pub resumed: Option<Validity>,
     pub ticket_offered: Option<TicketResult>,

@@ -7,11 +7,12 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
 use rustls::kernel::KernelConnection;
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::pki_types::ServerName;
 use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
 use rustls::{AlertDescription, ClientConfig, CommonState, HandshakeKind, KeyLog, ServerConfig};
 
+use super::client_auth::ClientCertificate;
 use super::context::{self, HandshakeContext};
 use super::error::TlsError;
 use super::provider;
@@ -213,9 +214,9 @@ impl Handshake {
         self.state().alpn_protocol()
     }
 
-    /// The peer's own certificate comes first.
-    pub fn peer_chain(&self) -> &[CertificateDer<'static>] {
-        self.state().peer_certificates().unwrap_or_default()
+    pub fn peer_certificate(&self) -> Option<ClientCertificate> {
+        let (leaf, intermediates) = self.state().peer_certificates()?.split_first()?;
+        Some(ClientCertificate::new(leaf.to_vec(), intermediates, self.context.client_name.clone()))
     }
 
     fn state(&self) -> &CommonState {

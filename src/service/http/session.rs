@@ -47,7 +47,6 @@ impl Session {
             proxy_header: state.proxy_header,
             protocol: state.protocol,
             certificate: (!state.certificate.is_empty()).then(|| state.certificate.into()),
-            intermediates: Box::default(),
         };
         Self::open(peer, state.destination, state.policy, selecting_protocol)
     }

@@ -1,9 +1,10 @@
 use rcgen::{CertificateParams, CertificateRevocationListParams, KeyIdMethod, RevokedCertParams, date_time_ymd};
 
-use rustls::pki_types::{CertificateRevocationListDer, UnixTime};
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, UnixTime};
 
 use super::*;
 use crate::pki::certs::samples::Sample;
+use crate::pki::x509::CertInfo;
 use crate::tls::context::HandshakeContext;
 
 fn crl(ca: &Sample, revoked: &[&Sample], last_year: i32) -> CertificateRevocationListDer<'static> {
@@ -189,6 +190,24 @@ fn only_the_named_clients_get_in() {
         assert!(verdict(&named, &[&client]).contains("client_names"));
     }
     assert_ne!(named.digest, policy(&[&ca], &[]).digest);
+}
+
+#[test]
+fn a_client_has_one_name_whether_it_is_verified_or_resumed() {
+    let ca = Sample::authority("CA");
+    for (common, expected) in [(Some("alice"), "alice"), (None, "a.test")] {
+        let mut params = CertificateParams::new(["a.test".to_owned()]).unwrap();
+        params.distinguished_name = rcgen::DistinguishedName::new();
+        common.inspect(|name| params.distinguished_name.push(rcgen::DnType::CommonName, *name));
+        let client = ca.sign(params);
+        let mut context = HandshakeContext::default();
+        assert_eq!(context.lend(|| verdict(&policy(&[&ca], &[]), &[&client])), "accepted");
+        // The first has no DER, so its name can come only from the verifier.
+        for certificate in [ClientCertificate::new(Vec::new(), &[], context.client_name), client.der().to_vec().into()]
+        {
+            assert_eq!((common_name(&certificate), client_name(&certificate).as_deref()), (common, Some(expected)));
+        }
+    }
 }
 
 #[test]

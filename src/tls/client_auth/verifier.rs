@@ -6,6 +6,7 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DistinguishedName, Error};
 
+use super::certificate::ClientName;
 use crate::pki::trust::names::Expected;
 use crate::pki::trust::{Presented, Purpose, Trust, proof};
 use crate::sys::clock::unix_seconds;
@@ -51,8 +52,11 @@ impl ClientCertVerifier for Verifier {
         let name = if self.names.is_empty() { Expected::Any } else { Expected::Client(&self.names) };
         let client = Presented::parse(leaf, intermediates)?;
         self.trust.verify(&client, Purpose::Client, name, now)?;
-        // The expiry goes into the session, since rustls never looks at the certificate again when that is resumed.
-        context::with(|context| context.client_certificate_expiry = Some(unix_seconds(client.expiry())));
+        context::with(|context| {
+            // The expiry goes into the session, since rustls never looks at the certificate again when that is resumed.
+            context.client_certificate_expiry = Some(unix_seconds(client.expiry()));
+            context.client_name = Some(ClientName::of(&client.leaf));
+        });
         Ok(ClientCertVerified::assertion())
     }
 

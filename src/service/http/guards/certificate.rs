@@ -38,7 +38,9 @@ pub fn check<C: Client>(
 fn still_meets(session: &Session, service: &Service) -> bool {
     let Some(policy) = service.client_policy() else { return false };
     match &session.peer.certificate {
-        Some(leaf) => policy.verifier.verify_client_cert(leaf, &session.peer.intermediates, UnixTime::now()).is_ok(),
+        Some(leaf) => {
+            policy.verifier.verify_client_cert(&leaf[..].into(), &leaf.intermediates, UnixTime::now()).is_ok()
+        }
         // A client that was never asked may have a certificate to show.
         None => session.policy.get().is_some() && !policy.verifier.client_auth_mandatory(),
     }
