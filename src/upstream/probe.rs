@@ -213,7 +213,7 @@ impl Probe {
 
 /// Returns the status line that follows any interim replies, or `None` if more bytes are needed.
 ///
-/// The fields of the final reply do not matter, so a script that prints only a status line passes.
+/// Nothing after the final status code matters, so a script that prints only that much passes.
 fn final_status_line(received: &[u8]) -> io::Result<Option<ResponseHead>> {
     let mut rest = received;
     loop {
@@ -221,8 +221,9 @@ fn final_status_line(received: &[u8]) -> io::Result<Option<ResponseHead>> {
             io::Error::other(format!("its reply is not HTTP/1.1: \"{}\"", rest[..rest.len().min(16)].escape_ascii()))
         };
         let parse = |bytes: &[u8]| ResponseHead::parse(bytes).map_err(|_| not_http());
-        if let Some(end) = rest.iter().position(|&byte| byte == b'\n')
-            && let Some((head, _)) = parse(&[&rest[..=end], b"\r\n"].concat())?
+        if let Some(start) =
+            rest.get(.."HTTP/1.1 200 ".len()).filter(|start| start.last().is_some_and(u8::is_ascii_whitespace))
+            && let Ok(Some((head, _))) = parse(&[start.trim_ascii_end(), b"\r\n\r\n"].concat())
             && !matches!(head.response.status.as_u16(), 100 | 102..200)
         {
             return Ok(Some(head));
@@ -266,7 +267,7 @@ mod tests {
         fn a_reply_cut_anywhere_gives_its_status_or_asks_for_more(status in 200..600u16, cut in 0..80usize, tail: Vec<u8>) {
             let reply = [format!("HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 {status} OK\r\n").as_bytes(), &tail].concat();
             let found = final_status(&reply[..cut.min(reply.len())]).unwrap();
-            prop_assert_eq!(found, (cut >= 42).then_some(status));
+            prop_assert_eq!(found, (cut >= 38).then_some(status));
         }
     }
 }

@@ -162,7 +162,7 @@ fn a_body_is_never_read_as_the_next_request() {
     let (server, inner) = (site("", ""), request("GET", "/a.txt", &[]));
     let length = format!("Content-Length: {}", inner.len());
     for (method, header, status) in
-        [("GET", &*length, 200), ("GET", "Transfer-Encoding: chunked", 200), ("POST", &*length, 405)]
+        [("GET", &*length, 200), ("GET", "Transfer-Encoding: chunked", 400), ("POST", &*length, 405)]
     {
         let mut browser = Browser::of(&server);
         let reply = browser.send(request(method, "/a.txt", &[header]) + &inner).reply();

@@ -3,10 +3,10 @@
 import hashlib
 from wsgiref.simple_server import make_server
 
-from django.conf import settings
-from django.core.wsgi import get_wsgi_application
-from django.http import HttpRequest, HttpResponse
-from django.urls import re_path
+from django.conf import settings  # type: ignore[import-not-found]
+from django.core.wsgi import get_wsgi_application  # type: ignore[import-not-found]
+from django.http import HttpRequest, HttpResponse  # type: ignore[import-not-found]
+from django.urls import re_path  # type: ignore[import-not-found]
 
 
 def describe(request: HttpRequest) -> HttpResponse:

@@ -123,7 +123,9 @@ fn a_moved_connection_gets_no_file_that_now_needs_a_certificate() {
     let mut client = server.connect();
     server.folder.configure("", "root = 'www'\nclient_ca = 'site.pem'");
     replace_process(&server);
-    assert_eq!(client.read_rest(), (vec![], true));
+    get(&mut client, "/secret", "");
+    assert!(read_head(&mut client).starts_with("http/1.1 421 "));
+    assert_eq!(client.read_rest(), (b"421 Misdirected Request\n".to_vec(), true));
 }
 
 #[test]
