@@ -24,17 +24,21 @@ pub struct KernelOutput {
     pub terms: OffloadTerms,
     /// Whether the last record has been given to the kernel.
     is_finished: bool,
+    /// Whether the key has been changed, and has encrypted no data since.
+    #[serde(skip)]
+    is_key_unused: bool,
 }
 
 impl KernelOutput {
     /// Every record that was sealed in user space must have been given to the kernel.
     pub fn start(socket: &Socket, key: TrafficKey, terms: OffloadTerms) -> Result<Self, Failure> {
         keys::install(socket, KeyDirection::Send, &key)?;
-        Ok(Self { key, terms, is_finished: false })
+        Ok(Self { key, terms, is_finished: false, is_key_unused: false })
     }
 
     /// The kernel does not say how it cuts records, and a splice can end them early. So this counts on the high side.
     pub fn count_sent(&mut self, bytes: usize) {
+        self.is_key_unused &= bytes == 0;
         self.key.count_sent(bytes, 4 * bytes.div_ceil(MAX_PLAINTEXT) as u64);
     }
 
@@ -45,7 +49,8 @@ impl KernelOutput {
         socket: &Socket,
         owes_update: &mut bool,
     ) -> Poll<Result<(), Failure>> {
-        if !*owes_update && !self.key.would_exceed(self.terms.blocks_per_key, MAX_BATCH) {
+        // This runs before it is known that data follows, and peers take many updates in a row for a flood.
+        if (!*owes_update || self.is_key_unused) && !self.key.would_exceed(self.terms.blocks_per_key, MAX_BATCH) {
             return Poll::Ready(Ok(()));
         }
         if self.key.cipher().version != Version::Tls13 || !self.terms.can_rekey {
@@ -54,6 +59,7 @@ impl KernelOutput {
         // The message leaves under the old key, and nothing is written between that and the change.
         ready!(poll_control(context, socket, HANDSHAKE, &KEY_UPDATE))?;
         *owes_update = false;
+        self.is_key_unused = true;
         self.key.update()?;
         self.terms.rekeys.increment(1);
         Poll::Ready(keys::install(socket, KeyDirection::Send, &self.key))
