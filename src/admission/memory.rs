@@ -1,7 +1,6 @@
 //! Shares a fixed amount of one shard's memory between clients.
 
 use std::cell::{Cell, RefCell};
-use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 
 use ahash::AHashMap;
@@ -33,29 +32,32 @@ impl MemoryBudget {
 }
 
 impl MemoryCharge<'_> {
-    /// Raises the charge to `bytes`, and returns whether there was room for that.
-    pub fn raise_to(&mut self, bytes: usize) -> bool {
-        let more = bytes.saturating_sub(self.bytes);
+    /// Changes the charge to `bytes`, and returns whether there was room for that.
+    #[inline]
+    pub fn set(&mut self, bytes: usize) -> bool {
+        bytes == self.bytes || self.change_to(bytes)
+    }
+
+    fn change_to(&mut self, bytes: usize) -> bool {
         let mut held = self.budget.held.borrow_mut();
-        let total = held.get(&self.client).unwrap_or(&0) + more;
-        if more > 0 && total <= self.budget.free.get() {
-            held.insert(self.client, total);
-            self.budget.free.update(|free| free - more);
-            self.bytes = bytes;
+        let total = held.get(&self.client).unwrap_or(&0) + bytes - self.bytes;
+        if bytes > self.bytes && total > self.budget.free.get() {
+            return false;
         }
-        self.bytes >= bytes
+        if total == 0 {
+            held.remove(&self.client)
+        } else {
+            held.insert(self.client, total)
+        };
+        self.budget.free.update(|free| free + self.bytes - bytes);
+        self.bytes = bytes;
+        true
     }
 }
 
 impl Drop for MemoryCharge<'_> {
     fn drop(&mut self) {
-        self.budget.free.update(|free| free + self.bytes);
-        if let Entry::Occupied(mut held) = self.budget.held.borrow_mut().entry(self.client) {
-            *held.get_mut() -= self.bytes;
-            if *held.get() == 0 {
-                held.remove();
-            }
-        }
+        self.set(0);
     }
 }
 
@@ -67,8 +69,7 @@ mod tests {
     fn a_client_leaves_half_to_the_others_and_gives_all_back() {
         let budget = MemoryBudget::new(1000);
         let take_all = |client: [u8; 4]| {
-            let take =
-                || Some(budget.charge(client.into())).and_then(|mut charge| charge.raise_to(10).then_some(charge));
+            let take = || Some(budget.charge(client.into())).and_then(|mut charge| charge.set(10).then_some(charge));
             std::iter::from_fn(take).collect::<Vec<_>>()
         };
         let held = [[192, 0, 2, 1], [192, 0, 2, 1], [192, 0, 2, 2]].map(take_all);

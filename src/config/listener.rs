@@ -87,6 +87,16 @@ pub enum BackendReuse {
     Never,
 }
 
+/// The version of HTTP that is spoken to backends in the HTTP mode.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
+pub enum BackendProtocol {
+    #[default]
+    #[serde(rename = "http/1.1")]
+    Http1,
+    #[serde(rename = "h2")]
+    Http2,
+}
+
 /// Names and values. Each replaces the fields of its name, and an empty value only removes them.
 pub type HeaderRules = Vec<(String, String)>;
 
@@ -213,6 +223,7 @@ pub struct Backends {
     pub send_proxy: Option<SendProxy>,
     pub proxy_fields: Vec<ProxyField>,
     pub tls: Option<BackendTls>,
+    pub protocol: BackendProtocol,
 }
 
 impl Backends {
@@ -225,6 +236,7 @@ impl Backends {
             send_proxy: None,
             proxy_fields: vec![ProxyField::Alpn, ProxyField::Sni, ProxyField::Tls, ProxyField::ClientCn],
             tls: None,
+            protocol: BackendProtocol::default(),
         }
     }
 }

@@ -11,16 +11,23 @@ use crate::transport::Stream;
 /// A connection's service, with how far it has come.
 pub enum ActiveService {
     Relay(Relay),
-    Http(Box<Session>, Next),
+    Http1(Box<Session>, Next),
+    /// This holds the connection's state only while it is paused.
+    Http2(Box<Session>, Option<Box<http2::Saved>>),
 }
 
 impl ActiveService {
+    pub fn http(session: Box<Session>) -> Self {
+        if session.is_http2() { Self::Http2(session, None) } else { Self::Http1(session, Next::Request) }
+    }
+
     /// After a pause, the handler holds what is needed to carry on.
     pub async fn serve(&mut self, connection: &TcpConnection, client: &mut Stream) -> Result<Served, Outcome> {
-        if let Self::Http(session, next) = self {
-            if session.is_http2() {
-                return Box::pin(http2::serve(connection, client, session)).await.map(|()| Served::Completed);
-            }
+        if let Self::Http2(session, saved) = self {
+            *saved = Box::pin(http2::serve(connection, client, session, saved.take())).await?;
+            return Ok(if saved.is_some() { Served::Paused } else { Served::Completed });
+        }
+        if let Self::Http1(session, next) = self {
             match http1::serve(connection, client, session, std::mem::replace(next, Next::Request)).await? {
                 Http1End::Completed => return Ok(Served::Completed),
                 Http1End::Paused(step) => *next = step,

@@ -5,7 +5,8 @@ use crate::runtime::deadline;
 use crate::service::connection::TcpConnection;
 use crate::service::http::Session;
 use crate::service::http::versions::http1::Next;
-use crate::service::pause::state::{ConnectionState, Detached, HttpStep, ServiceState};
+use crate::service::http::versions::http2::Saved;
+use crate::service::pause::state::{ConnectionState, Detached, HttpStep, ReplyState, ServiceState};
 use crate::service::pause::{MoveStatus, OfferResult};
 use crate::service::relay::Relay;
 use crate::telemetry::outcome::{Outcome, Reason};
@@ -19,22 +20,26 @@ pub async fn offer(
 ) -> Result<Option<(Stream, ActiveService)>, Outcome> {
     let since = deadline::now();
     let (client, descriptor) = client.detach().await;
-    let (service, other) = match active {
+    let http =
+        |session: Box<Session>, step| ServiceState::Http { session: Box::new(session.into_state(connection)), step };
+    let (service, others) = match active {
         ActiveService::Relay(relay) => {
             let (service, backend) = relay.detach().await;
-            (service, Some(backend))
+            (service, vec![backend])
         }
-        ActiveService::Http(session, next) => {
-            let (step, file) = match next {
-                Next::Request | Next::Wait => (HttpStep::Request, None),
-                Next::Download(saved) => (HttpStep::Download(Box::new(saved.0)), Some(saved.1)),
-                Next::Close(_) => (HttpStep::Close, None),
-            };
-            (ServiceState::Http { session: Box::new(session.into_state(connection)), step }, file)
+        ActiveService::Http1(session, Next::Request | Next::Wait) => (http(session, HttpStep::Request), Vec::new()),
+        ActiveService::Http1(session, Next::Close(_)) => (http(session, HttpStep::Close), Vec::new()),
+        ActiveService::Http1(session, Next::Reply(saved)) => match *saved {
+            (ReplyState::Download(state), file) => (http(session, HttpStep::Download(state)), vec![file]),
+            (ReplyState::Proxied(state), socket) => (http(session, HttpStep::Proxied(state)), vec![socket]),
+        },
+        ActiveService::Http2(session, saved) => {
+            let Saved { state, descriptors } = *saved.expect("the connection has paused");
+            (http(session, HttpStep::Http2(Box::new(state))), descriptors)
         }
     };
     let state = ConnectionState { summary: connection.summary(), client, service };
-    match connection.shard.moves.offer(Box::new(Detached { state, client: descriptor, other }), since).await {
+    match connection.shard.moves.offer(Box::new(Detached { state, client: descriptor, others }), since).await {
         OfferResult::Moved => {
             connection.end_pause(MoveStatus::Moved);
             Ok(None)
@@ -47,9 +52,9 @@ pub async fn offer(
     }
 }
 
-pub fn resume(connection: &TcpConnection, Detached { state, client, other }: Detached) -> (Stream, ActiveService) {
+pub fn resume(connection: &TcpConnection, Detached { state, client, mut others }: Detached) -> (Stream, ActiveService) {
     let metrics = &connection.shard.metrics;
-    let other = || other.expect("a `Detached` has the descriptors that its state calls for");
+    let mut other = || others.pop().expect("a `Detached` has the descriptors that its state calls for");
     connection.deadline.set(state.summary.time_left.min(connection.settings.timeouts.idle));
     let client = Stream::attach(state.client, client, metrics);
     let active = match state.service {
@@ -57,12 +62,17 @@ pub fn resume(connection: &TcpConnection, Detached { state, client, other }: Det
             ActiveService::Relay(Relay::resume(Stream::attach(backend, other(), metrics), upload, download))
         }
         ServiceState::Http { session, step } => {
-            let next = match step {
-                HttpStep::Request => Next::Wait,
-                HttpStep::Download(download) => Next::Download(Box::new((*download, other()))),
-                HttpStep::Close => Next::Close(Reason::Completed),
-            };
-            ActiveService::Http(Session::resume(connection, *session), next)
+            let session = Session::resume(connection, *session);
+            let mut reply = |state| Next::Reply(Box::new((state, other())));
+            match step {
+                HttpStep::Request => ActiveService::Http1(session, Next::Wait),
+                HttpStep::Download(state) => ActiveService::Http1(session, reply(ReplyState::Download(state))),
+                HttpStep::Proxied(state) => ActiveService::Http1(session, reply(ReplyState::Proxied(state))),
+                HttpStep::Close => ActiveService::Http1(session, Next::Close(Reason::Completed)),
+                HttpStep::Http2(state) => {
+                    ActiveService::Http2(session, Some(Box::new(Saved { state: *state, descriptors: others })))
+                }
+            }
         }
     };
     (client, active)

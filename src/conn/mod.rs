@@ -19,7 +19,6 @@ use crate::routing::frontend::{Frontend, Target};
 use crate::runtime::ring::Socket;
 use crate::service::connection::{Served, TcpConnection};
 use crate::service::http::Session;
-use crate::service::http::versions::http1::Next;
 use crate::service::pause::state::Detached;
 use crate::service::relay::{self, Relay};
 use crate::telemetry::outcome::{Outcome, Reason};
@@ -75,7 +74,7 @@ async fn open(
         }
         Target::Http(_) => {
             let destination = peer.destination(connection, &client.socket);
-            ActiveService::Http(Session::new(connection, service, peer, destination), Next::Request)
+            ActiveService::http(Session::new(connection, service, peer, destination))
         }
         Target::Refuse => return Err(Reason::UnknownName.into()),
     };

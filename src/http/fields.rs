@@ -69,6 +69,26 @@ impl Kind {
     }
 }
 
+/// Whether `name` is a field's name as HTTP/2 writes it (RFC 9110, section 5.6.2).
+pub fn is_lower_case_token(name: &[u8]) -> bool {
+    let is_usual = name.iter().fold(true, |all, byte| all & matches!(byte, b'a'..=b'z' | b'-'));
+    let is_allowed = |byte: &u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9') || b"!#$%&'*+-.^_`|~".contains(byte);
+    !name.is_empty() && (is_usual || name.iter().all(is_allowed))
+}
+
+/// RFC 9110, section 5.5: other control bytes may be kept. Not stopping early lets the compiler use vectors.
+pub fn is_value(value: &[u8]) -> bool {
+    value.iter().fold(true, |all, byte| all & !matches!(byte, b'\0' | b'\r' | b'\n'))
+}
+
+/// Removes the spaces and tabs around a value.
+pub fn trim(mut value: &[u8]) -> &[u8] {
+    while let [b' ' | b'\t', rest @ ..] | [rest @ .., b' ' | b'\t'] = value {
+        value = rest;
+    }
+    value
+}
+
 /// Gateways give `X_A`, `X.A` and `x-a` to an application as the same variable.
 pub fn fold(byte: &u8) -> u8 {
     if byte.is_ascii_alphanumeric() { byte.to_ascii_lowercase() } else { b'-' }
@@ -116,25 +136,36 @@ impl Fields {
     }
 
     pub fn push(&mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
-        self.push_with(name.as_ref(), |text| text.extend_from_slice(value.as_ref()));
+        self.push_as(Kind::of(name.as_ref()), name.as_ref(), value.as_ref());
+    }
+
+    /// `kind` must be that of `name`.
+    pub(super) fn push_as(&mut self, kind: Kind, name: &[u8], value: &[u8]) {
+        self.push_with(kind, name, |text| text.extend_from_slice(value));
+    }
+
+    /// Frees the room that growing has left, but for the fields that a proxy adds.
+    pub(super) fn shrunk(mut self) -> Self {
+        if self.text.capacity() > 2048 {
+            // The allocator would not shrink a block in place.
+            let grown = std::mem::take(&mut self.text);
+            self.text.reserve_exact(grown.len() + 256);
+            self.text.extend_from_slice(&grown);
+        }
+        self
     }
 
     pub fn push_display(&mut self, name: &str, value: impl std::fmt::Display) {
-        self.push_with(name.as_bytes(), |text| drop(write!(text, "{value}")));
+        self.push_with(Kind::of(name.as_bytes()), name.as_bytes(), |text| drop(write!(text, "{value}")));
     }
 
-    fn push_with(&mut self, name: &[u8], write_value: impl FnOnce(&mut Vec<u8>)) {
+    fn push_with(&mut self, kind: Kind, name: &[u8], write_value: impl FnOnce(&mut Vec<u8>)) {
         let start = self.text.len() as u32;
         self.text.extend_from_slice(name);
         self.text.extend_from_slice(b": ");
         write_value(&mut self.text);
         self.text.extend_from_slice(b"\r\n");
-        self.entries.push(Entry {
-            kind: Kind::of(name),
-            start,
-            colon: start + name.len() as u32,
-            end: self.text.len() as u32,
-        });
+        self.entries.push(Entry { kind, start, colon: start + name.len() as u32, end: self.text.len() as u32 });
     }
 
     pub fn extend(&mut self, other: &Self) {
@@ -211,6 +242,7 @@ impl Fields {
 
     /// Writes the lines, without the empty one that ends them.
     pub fn write(&self, out: &mut Vec<u8>) {
+        out.reserve(self.text.len() + 64);
         for entry in &self.entries {
             out.extend_from_slice(&self.text[entry.start as usize..entry.end as usize]);
         }

@@ -1,6 +1,7 @@
 //! A request of any HTTP version.
 
 use ::http::{Method, StatusCode};
+use percent_encoding::{AsciiSet, percent_encode};
 use serde::{Deserialize, Serialize};
 
 use super::fields::{Fields, Kind};
@@ -24,8 +25,10 @@ impl Version {
 #[derive(Debug, Default)]
 pub struct Request {
     pub method: Method,
-    /// The path and query as the client sent them, or `*`.
+    /// The path and query as the client sent them, or `*`. If they are not UTF-8, their high bytes are percent-encoded.
     pub target: String,
+    /// This holds such a target as it came, for the backend.
+    pub raw_target: Option<Box<[u8]>>,
     /// The host and port as the client sent them. Only HTTP/1.x may leave this empty.
     pub authority: String,
     pub version: Version,
@@ -36,7 +39,24 @@ pub struct Request {
 
 impl Request {
     /// Applies the checks that all versions share.
-    pub(super) fn validate(mut self) -> Result<Self, StatusCode> {
+    pub(super) fn new(
+        method: Method,
+        target: Vec<u8>,
+        authority: String,
+        version: Version,
+        fields: Fields,
+        length: BodyLength,
+    ) -> Result<Self, StatusCode> {
+        let (target, raw_target) = match String::from_utf8(target) {
+            Ok(target) => (target, None),
+            Err(error) => {
+                (percent_encode(error.as_bytes(), &AsciiSet::EMPTY).collect(), Some(error.into_bytes().into()))
+            }
+        };
+        Self { method, target, raw_target, authority, version, fields, length }.validate()
+    }
+
+    fn validate(mut self) -> Result<Self, StatusCode> {
         if self.method == Method::CONNECT {
             return Err(StatusCode::NOT_IMPLEMENTED);
         }
@@ -48,6 +68,18 @@ impl Request {
         }
         self.fields.retain(|field| field.kind != Kind::Host);
         Ok(self)
+    }
+
+    pub fn wire_target(&self) -> &[u8] {
+        self.raw_target.as_deref().unwrap_or(self.target.as_bytes())
+    }
+
+    /// Whether this is a gRPC call, whose client wants a failure as a gRPC status. gRPC-Web has other framing.
+    pub fn is_grpc(&self) -> bool {
+        let is_grpc_type =
+            |value: &[u8]| matches!(value.strip_prefix(b"application/grpc"), Some([] | [b'+' | b';', ..]));
+        self.version == Version::Http2
+            && self.fields.iter().any(|field| field.name == b"content-type" && is_grpc_type(field.value))
     }
 
     /// The authority without its port.

@@ -8,6 +8,10 @@ use ::http::{Method, StatusCode};
 use super::fields::{Fields, Kind};
 use super::message::BodyLength;
 
+/// Applications send larger heads than clients do, for their cookies and policies.
+pub(super) const MAX_HEAD: usize = 64 << 10;
+pub(super) const MAX_FIELDS: usize = 256;
+
 #[derive(Debug, Default)]
 pub struct Response {
     pub status: StatusCode,

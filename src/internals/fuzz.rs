@@ -15,6 +15,7 @@ use crate::config::{CertSource, Source, native, text};
 use crate::file_store::Found;
 use crate::http::forward::{self, RequestRules, Sender};
 use crate::http::http1::{self, BodyDecoder, Framing, Head, RequestHead, ResponseHead};
+use crate::http::http2::{self, Core, ErrorCode, Event};
 use crate::http::path::FilePath;
 use crate::http::{StatusCode, Version as HttpVersion, claims};
 use crate::lab::load;
@@ -129,6 +130,63 @@ pub fn http(bytes: &[u8]) {
     }
 }
 
+/// The input follows a greeting, in each role. Its events must be the same however it is split, and a request that is
+/// taken must be one request in HTTP/1.1 too.
+pub fn http2_frames(bytes: &[u8]) {
+    let greeted = |is_server: bool| {
+        let (mut client, mut server) = (Core::client(1000), Core::server(Duration::ZERO, Vec::new()));
+        let greeting = std::mem::take(if is_server { &mut client.output } else { &mut server.output });
+        client.send_request(&crate::http::Request::default(), true);
+        let (mut core, mut input) = (if is_server { server } else { client }, &greeting[..]);
+        while core.receive(&mut input).expect("our own greeting").is_some() {}
+        core
+    };
+    for is_server in [true, false] {
+        let [whole, in_pieces] = [bytes.len().max(1), 1].map(|size| {
+            let (mut core, mut seen) = (greeted(is_server), Vec::new());
+            for mut piece in bytes.chunks(size) {
+                while let Some(event) = core.receive(&mut piece).transpose() {
+                    let Ok(event) = event else { return seen };
+                    note_event(&mut core, event, &mut seen);
+                }
+            }
+            seen
+        });
+        assert!(whole == in_pieces);
+    }
+}
+
+fn note_event(core: &mut Core, event: Event<'_>, seen: &mut Vec<u8>) {
+    match &event {
+        Event::Data { stream, content, is_last } => {
+            seen.extend(content.iter().chain(is_last.then_some(&0)));
+            return core.consume(*stream, content.len(), |_, _| false);
+        }
+        Event::Request { request: Ok(request), .. } => {
+            let mut head = Vec::new();
+            http1::write_request(request, true, &mut head);
+            let lines = head.iter().filter(|&&byte| byte == b'\n').count();
+            assert!(lines <= request.fields.len() + 4 && !head.contains(&0));
+        }
+        Event::Reset { stream, .. } => core.close(*stream, ErrorCode::CANCEL),
+        _ => {}
+    }
+    seen.extend(format!("{event:?}").bytes());
+}
+
+/// Whatever a block decodes to, our own encoding of that decodes to the same.
+pub fn hpack(bytes: &[u8]) {
+    let decode = |block: &[u8]| {
+        let mut fields = Vec::new();
+        let add = |name: &[u8], value: &[u8]| fields.push((name.to_ascii_lowercase(), value.to_vec()));
+        http2::hpack::decode(&mut Default::default(), block, add).ok().map(|_| fields)
+    };
+    let Some(fields) = decode(bytes) else { return };
+    let mut block = Vec::new();
+    fields.iter().for_each(|(name, value)| http2::hpack::encode(name, value, &mut block));
+    assert!(decode(&block) == Some(fields));
+}
+
 /// Whatever message we take, the head that we write for it means the same, and its body does however it is split.
 pub fn http_proxy(bytes: &[u8]) {
     let mut head = Vec::new();
@@ -151,7 +209,6 @@ pub fn http_proxy(bytes: &[u8]) {
         (BodyDecoder::new(Framing::of(request.length, request.version)), length)
     } else if let Ok(Some((ResponseHead { mut response, framing, .. }, length))) = ResponseHead::parse(bytes) {
         forward::prepare_response(&mut response);
-        assert!(crate::http::http2::response(&response).is_some());
         http1::write_response(&response, HttpVersion::Http11, true, &mut head);
         // However untidy the reply was, ours is tidy.
         if let Ok(Some((again, taken))) = ResponseHead::parse(&head) {
@@ -289,5 +346,5 @@ mod seeds {
         )*};
     }
 
-    replay!(pem toml hitch stud stunnel ciphers proxy http http_proxy records client_hello tickets upgrade ocsp_staple lab_input token_uri);
+    replay!(pem toml hitch stud stunnel ciphers proxy http http_proxy http2_frames hpack records client_hello tickets upgrade ocsp_staple lab_input token_uri);
 }

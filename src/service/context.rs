@@ -20,9 +20,11 @@ use crate::telemetry::outcome::Reason;
 use crate::telemetry::shard::ShardMetrics;
 use crate::transport::ktls::KtlsSupport;
 use crate::upstream::connect::Connector;
+use crate::upstream::http2::Links;
 use crate::upstream::idle::IdleBackends;
 
 const GATHER_BUDGET: usize = 64 << 20;
+const STREAM_BUDGET: usize = 96 << 20;
 
 /// Each request holds its frontend, and the `Rc` spares it an atomic that all shards share.
 type LocalFrontend = Rc<Arc<Frontend>>;
@@ -43,8 +45,11 @@ pub struct ShardContext {
     pub open_files: OpenFiles,
     pub connector: Connector,
     pub idle_backends: Rc<IdleBackends>,
+    pub links: Rc<Links>,
     /// The memory for request bodies that are gathered to learn their length.
     pub gather_budget: MemoryBudget,
+    /// The memory for the heads and the windows of HTTP/2 streams.
+    pub stream_budget: MemoryBudget,
     pub is_draining: Cell<bool>,
     pub moves: MoveQueue,
     /// The configuration in force, by listener.
@@ -65,6 +70,8 @@ impl ShardContext {
             metrics,
             idle_backends: Rc::default(),
             gather_budget: MemoryBudget::new(GATHER_BUDGET),
+            stream_budget: MemoryBudget::new(STREAM_BUDGET),
+            links: Rc::default(),
             is_draining: false.into(),
             moves: MoveQueue::default(),
             frontends: RefCell::default(),

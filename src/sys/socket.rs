@@ -29,10 +29,25 @@ pub fn send_buffer(socket: BorrowedFd<'_>) -> Result<SendBuffer, Errno> {
 
 /// Unlike [`send_buffer`], this still counts the bytes that a reset has dropped.
 pub fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> Result<usize, Errno> {
+    // SIOCOUTQ has the number of TIOCOUTQ.
+    count_queued(socket, libc::TIOCOUTQ)
+}
+
+/// The bytes that TCP has not yet sent even once.
+pub fn unsent_bytes(socket: BorrowedFd<'_>) -> Result<usize, Errno> {
+    count_queued(socket, libc::SIOCOUTQNSD as _)
+}
+
+fn count_queued(socket: BorrowedFd<'_>, request: libc::Ioctl) -> Result<usize, Errno> {
     let mut count: libc::c_int = 0;
-    // SAFETY: SIOCOUTQ, which has the number of TIOCOUTQ, writes one integer, and `count` outlives the call.
-    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut count) } as isize)?;
+    // SAFETY: both requests write one integer, and `count` outlives the call.
+    checked(unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut count) } as isize)?;
     Ok(count as usize)
+}
+
+/// TCP then takes no more once `limit` bytes are unsent, and calls the socket writable below half of that.
+pub fn limit_unsent(socket: BorrowedFd<'_>, limit: u32) -> Result<(), Errno> {
+    set(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, &limit.to_ne_bytes())
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Outcome {
     pub reason: Reason,
     /// For the log, in plain words and with the fix where there is one.
@@ -89,6 +89,7 @@ reasons! {
     ConnectionLimit "connection_limit" Ringbolt "shed: limits.connections is reached",
     ClientLimit "client_limit" Client "shed: this address has reached limits.connections_per_client",
     ClientShare "client_share" Client "shed: this address holds its share of the backend connections and open files",
+    StreamLimit "stream_limit" Client "shed: its HTTP/2 streams are too many, or hold too much memory",
     HandshakeLimit "handshake_limit" Ringbolt "shed: it was the oldest handshake when limits.handshakes was reached",
     SigningQueue "signing_queue" Ringbolt "shed: too many handshakes are waiting for this key to sign",
 
@@ -106,7 +107,7 @@ reasons! {
     Signing "signing_failed" Ringbolt "the private key failed to sign",
     ClientAlert "client_alert" Client "the client gave up with an alert",
     ClientProtocol "client_protocol" Client "the client broke the TLS protocol",
-    Flood "flood" Client "the client sent a flood of records that carry no data",
+    Flood "flood" Client "the client sent a flood of records or frames that do no work",
 
     BackendUnreachable "backend_unreachable" Backend "no backend took the connection",
     Descriptors "out_of_descriptors" Ringbolt "out of descriptors or local ports; see `ringbolt doctor`",

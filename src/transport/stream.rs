@@ -4,7 +4,7 @@
 //! can pass on. Data always comes before the end or the failure that followed it.
 
 use std::fs::File;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use rustix::io::Errno;
 
@@ -101,6 +101,20 @@ impl Stream {
             }
         }
         self.ending.clone().map_or(Ok(Received::Nothing), |ending| ending.map(Received::End))
+    }
+
+    /// Works like [`Self::read`], but gives no more than `limit`, as a window of HTTP/2 needs.
+    pub fn read_at_most(&mut self, buffer: &mut [u8], limit: usize) -> Result<Received, Failure> {
+        // Leaving room for a record that has begun saves copying it back.
+        let is_in_record = self.tls.as_ref().is_some_and(|tls| !tls.unfinished.is_empty());
+        let spare = if is_in_record && limit >= 4 * buffers::SMALL_BATCH { buffers::SMALL_BATCH } else { 0 };
+        Ok(match self.read(buffer, limit - spare)? {
+            Received::Data(count) if count > limit => {
+                self.unread(&buffer[limit..count]);
+                Received::Data(limit)
+            }
+            received => received,
+        })
     }
 
     /// Puts back bytes that were read and belong to the next message.
@@ -256,6 +270,11 @@ impl Stream {
             self.socket.shut_down();
         }
         Poll::Ready(Ok(()))
+    }
+
+    /// Ends a connection that has nothing left to send, so that dropping it sends a FIN instead of a reset.
+    pub fn close_at_once(&mut self) {
+        let _ = self.poll_close(&Context::from_waker(Waker::noop()), End::Clean, true);
     }
 
     /// Whether a close that has failed, or was given up, has cost the peer more than the end itself.

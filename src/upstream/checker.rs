@@ -188,7 +188,7 @@ fn collect_checks(groups: &[Arc<BackendGroup>]) -> HashMap<JobId, Check> {
     let mut checks = HashMap::<JobId, Check>::new();
     for group in groups {
         let Some(settings) = &group.settings.health_check else { continue };
-        let spec = Arc::new(ProbeSpec::new(settings, group.settings.send_proxy, group.tls.clone()));
+        let spec = Arc::new(ProbeSpec::new(settings, &group.settings, group.tls.clone()));
         for member in group.pool.members().iter() {
             let Some(status) = &member.check else { continue };
             // The check holds the status, so no other can have its address.

@@ -20,7 +20,7 @@ use socket2::SockRef;
 
 use super::endpoint::Endpoint;
 use super::pool::{FailureKind, Pick, Pool};
-use crate::config::{ProxyField, SendProxy};
+use crate::config::{BackendProtocol, ProxyField, SendProxy};
 use crate::runtime::buffers;
 use crate::runtime::deadline::{self, Deadline, Interrupt};
 use crate::runtime::ring::Socket;
@@ -46,6 +46,7 @@ pub struct Upstream {
     pub send_proxy: Option<SendProxy>,
     pub proxy_fields: Vec<ProxyField>,
     pub tls: Option<Arc<ClientConfig>>,
+    pub protocol: BackendProtocol,
     /// The job class in the signing pool, if our key towards these backends is too slow for a shard.
     pub signing_class: Option<u64>,
 }
@@ -134,7 +135,7 @@ impl Connector {
                     self.duration.record(started.elapsed());
                     return Ok((backend, pick));
                 }
-                Ok(Err(error)) => self.blame(&pick, phase.get(), error)?,
+                Ok(Err(error)) => self.blame(&pick, dial.purpose, phase.get(), error)?,
                 Err(Interrupt::Stopped) => return Err(Reason::Shutdown.into()),
                 Err(_) => self.mark_down(
                     &pick,
@@ -165,12 +166,22 @@ impl Connector {
     }
 
     /// Fails if no other backend would do better. Our own lack says nothing about a backend's health.
-    fn blame(&self, pick: &Pick, kind: FailureKind, error: TryError) -> Result<(Reason, String), Outcome> {
+    fn blame(
+        &self,
+        pick: &Pick,
+        purpose: Purpose,
+        kind: FailureKind,
+        error: TryError,
+    ) -> Result<(Reason, String), Outcome> {
         Ok(match error {
             TryError::Signing => return Err(Reason::SigningQueue.into()),
             TryError::Closed => {
                 self.mark_down(pick, FailureKind::Reply, Reason::BackendReset, CLOSED_WITHOUT_REPLY.into())
             }
+            TryError::Protocol if purpose != Purpose::Relay => (
+                Reason::BackendProtocol,
+                "it does not agree on this version of HTTP by ALPN; check backend_protocol".into(),
+            ),
             TryError::Protocol => (
                 Reason::BackendProtocol,
                 "it does not speak the protocol that the client agreed; list in alpn only what it speaks".into(),

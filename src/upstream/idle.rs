@@ -16,7 +16,7 @@ use super::endpoint::Endpoint;
 use super::pool::Pool;
 use crate::admission::DescriptorPermit;
 use crate::runtime::deadline;
-use crate::transport::{End, Stream};
+use crate::transport::Stream;
 
 pub const MAX_IDLE: Duration = Duration::from_secs(10);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -104,7 +104,7 @@ impl BackendConnection {
 
     /// Ends the connection with a FIN. Dropping it would send a reset, which backends log as an error.
     pub fn close(mut self) {
-        let _ = self.stream.poll_close(&Context::from_waker(Waker::noop()), End::Clean, true);
+        self.stream.close_at_once();
     }
 
     /// Whether the backend has neither closed it nor sent anything. This also starts to watch for that.

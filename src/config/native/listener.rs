@@ -339,6 +339,8 @@ fn backends(members: SharedList<Backend>, keys: &ServiceKeys, folder: &Path) -> 
             .and_then(|switch| switch.0.as_ref())
             .map(|t| backend_tls(t, folder))
             .transpose()?,
+        // A relay may inherit the key, and its health checks must not follow that.
+        protocol: keys.backend_protocol.filter(|_| keys.mode == Some(Mode::Http)).unwrap_or_default(),
     })
 }
 

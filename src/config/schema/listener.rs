@@ -46,6 +46,7 @@ listener_settings! {
         send_proxy: SendProxyValue => Backends,
         proxy_fields: Vec<ProxyField> => ProxyV2,
         backend_tls: Switch<BackendTlsTable> => Backends,
+        backend_protocol: BackendProtocol => HttpBackends,
         root: PathBuf,
         cache_control: Parsed<WireText> => Root,
         precompressed: bool => Root,

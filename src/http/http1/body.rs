@@ -2,6 +2,8 @@
 
 use std::io::Write as _;
 
+use serde::{Deserialize, Serialize};
+
 use crate::http::fields::{Fields, MAX_FIELDS, MAX_HEAD};
 use crate::http::message::{BodyLength, Malformed};
 use crate::http::request::Version;
@@ -9,7 +11,8 @@ use crate::http::request::Version;
 /// This bounds a chunk's size line with its extensions, which are dropped.
 const MAX_CHUNK_LINE: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Framing {
     None,
     Length(u64),
@@ -45,18 +48,21 @@ impl Framing {
     }
 }
 
-/// Follows one body to its end, however its bytes are split.
-#[derive(Clone, Debug)]
+/// Follows one body to its end, however its bytes are split. Before that end, it can be part of a moved connection's state.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BodyDecoder {
     state: State,
     /// The part of a line, or of the trailers, that has come.
+    #[serde(with = "crate::util::base64_bytes")]
     partial: Vec<u8>,
+    #[serde(skip)]
     trailers: Fields,
     takes_bare_line_feeds: bool,
     has_had_bare_line_feed: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 enum State {
     Counted(u64),
     UntilClose,
@@ -208,6 +214,11 @@ pub struct BodyEncoder {
 impl BodyEncoder {
     pub fn new(framing: Framing) -> Self {
         Self { framing }
+    }
+
+    /// The framing of what is left.
+    pub fn framing(&self) -> Framing {
+        self.framing
     }
 
     /// Whether content goes on the wire as it is.

@@ -6,7 +6,7 @@ use ::http::{Method, StatusCode};
 
 use super::body::Framing;
 use super::head::Head;
-use crate::http::fields::{Fields, Kind, MAX_FIELDS, MAX_HEAD};
+use crate::http::fields::{Fields, Kind, MAX_FIELDS, MAX_HEAD, trim};
 use crate::http::message::BodyLength;
 use crate::http::request::{Request, Version};
 
@@ -24,43 +24,68 @@ impl Head for RequestHead {
     const MAX_LENGTH: usize = MAX_HEAD;
 
     fn parse(bytes: &[u8]) -> Result<Option<(Self, usize)>, StatusCode> {
-        let mut headers = [MaybeUninit::uninit(); MAX_FIELDS];
-        let mut head = httparse::Request::new(&mut []);
-        let head_length = match head.parse_with_uninit_headers(&bytes[..bytes.len().min(MAX_HEAD)], &mut headers) {
-            Ok(httparse::Status::Complete(length)) => length,
-            Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD => return Ok(None),
-            Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => {
-                return Err(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE);
-            }
-            Err(_) => return Err(BAD),
-        };
-        let (method, target) = head.method.zip(head.path).ok_or(BAD)?;
-        let method = Method::from_bytes(method.as_bytes()).map_err(|_| BAD)?;
-        let version = if head.version == Some(0) { Version::Http10 } else { Version::Http11 };
-        let fields = Fields::from_parsed(head.headers, head_length);
-        let length = body_length(&fields)?;
-        // RFC 9112, sections 3.2 and 6.1.
-        let is_sound = match version {
-            Version::Http10 => length != BodyLength::Unknown && fields.values(Kind::Host).count() <= 1,
-            _ => fields.values(Kind::Host).count() == 1,
-        };
-        if !is_sound {
+        let bytes = &bytes[..bytes.len().min(MAX_HEAD)];
+        parse_masked(bytes, bytes).or_else(|status| {
+            // httparse refuses control bytes in a value and a target that is not UTF-8, which other servers take. So it
+            // is shown a byte in their place that is allowed there, and nowhere else.
+            let is_masked = |byte: u8| !byte.is_ascii() || (byte.is_ascii_control() && !b"\0\t\r\n".contains(&byte));
+            let masked: Vec<u8> = bytes.iter().map(|&byte| if is_masked(byte) { b'(' } else { byte }).collect();
+            if masked == bytes { Err(status) } else { parse_masked(&masked, bytes) }
+        })
+    }
+}
+
+/// Finds the head's parts in `masked`, and takes them from the same places in `bytes`.
+fn parse_masked(masked: &[u8], bytes: &[u8]) -> Result<Option<(RequestHead, usize)>, StatusCode> {
+    let original = |part: &[u8]| match part {
+        [] => &[],
+        _ => &bytes[part.as_ptr().addr() - masked.as_ptr().addr()..][..part.len()],
+    };
+    let mut headers = [MaybeUninit::uninit(); MAX_FIELDS];
+    let mut head = httparse::Request::new(&mut []);
+    let head_length = match head.parse_with_uninit_headers(masked, &mut headers) {
+        Ok(httparse::Status::Complete(length)) => length,
+        Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD => return Ok(None),
+        Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => {
+            return Err(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE);
+        }
+        Err(_) => return Err(BAD),
+    };
+    let (method, target) = head.method.zip(head.path).ok_or(BAD)?;
+    let method = Method::from_bytes(method.as_bytes()).map_err(|_| BAD)?;
+    let version = if head.version == Some(0) { Version::Http10 } else { Version::Http11 };
+    // The spare room is for the fields that a proxy adds.
+    let mut fields = Fields::with_capacity(head_length + 160, head.headers.len() + 5);
+    for header in &*head.headers {
+        let (kind, value) = (Kind::of(header.name.as_bytes()), original(header.value));
+        // Readers differ on whether a control byte is white space, and must not differ on the framing.
+        if kind.is_hop_by_hop() && value.iter().any(|&byte| byte.is_ascii_control() && byte != b'\t') {
             return Err(BAD);
         }
-        // RFC 9112, section 3.2.2: the authority of a whole URL counts, and `Host` is then ignored.
-        let (authority, target) = match split_url(target) {
-            // RFC 9110, section 4.2.1.
-            Some(("", _)) => return Err(BAD),
-            Some((authority, rest)) => {
-                (authority, if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") })
-            }
-            None => (fields.texts(Kind::Host).next().unwrap_or_default(), target.to_owned()),
-        };
-        let keep_alive = !fields.lists(Kind::Connection, "close")
-            && (version == Version::Http11 || fields.lists(Kind::Connection, "keep-alive"));
-        let request = Request { method, target, authority: authority.to_owned(), version, fields, length };
-        Ok(Some((Self { request: request.validate()?, keep_alive }, head_length)))
+        fields.push_as(kind, header.name.as_bytes(), trim(value));
     }
+    let length = body_length(&fields)?;
+    // RFC 9112, sections 3.2 and 6.1.
+    let is_sound = match version {
+        Version::Http10 => length != BodyLength::Unknown && fields.values(Kind::Host).count() <= 1,
+        _ => fields.values(Kind::Host).count() == 1,
+    };
+    if !is_sound {
+        return Err(BAD);
+    }
+    // RFC 9112, section 3.2.2: the authority of a whole URL counts, and `Host` is then ignored.
+    let (authority, target) = match split_url(target) {
+        // RFC 9110, section 4.2.1.
+        Some(("", _)) => return Err(BAD),
+        Some((authority, rest)) => {
+            (authority, [if rest.starts_with('/') { &b""[..] } else { b"/" }, original(rest.as_bytes())].concat())
+        }
+        None => (fields.texts(Kind::Host).next().unwrap_or_default(), original(target.as_bytes()).to_vec()),
+    };
+    let keep_alive = !fields.lists(Kind::Connection, "close")
+        && (version == Version::Http11 || fields.lists(Kind::Connection, "keep-alive"));
+    let request = Request::new(method, target, authority.to_owned(), version, fields, length)?;
+    Ok(Some((RequestHead { request, keep_alive }, head_length)))
 }
 
 /// Refuses whatever two readers could take differently (RFC 9112, section 6.3).
@@ -86,8 +111,8 @@ fn split_url(target: &str) -> Option<(&str, &str)> {
 
 /// Writes the head in HTTP/1.1. The fields must have no framing of their own.
 pub fn write_request(request: &Request, keep_alive: bool, out: &mut Vec<u8>) {
-    for part in [request.method.as_str(), " ", &request.target, " HTTP/1.1\r\n"] {
-        out.extend_from_slice(part.as_bytes());
+    for part in [request.method.as_str().as_bytes(), b" ", request.wire_target(), b" HTTP/1.1\r\n"] {
+        out.extend_from_slice(part);
     }
     // Only the configuration can have set this field.
     if !request.fields.has(Kind::Host) {

@@ -9,9 +9,8 @@ use super::head::Head;
 use crate::http::fields::{Fields, Kind};
 use crate::http::message::{BodyLength, Malformed};
 use crate::http::request::{Request, Version};
-use crate::http::response::Response;
+use crate::http::response::{MAX_FIELDS, MAX_HEAD, Response};
 
-const MAX_FIELDS: usize = 256;
 const NOT_HTTP: Malformed = Malformed("its reply is not well-formed HTTP/1.x");
 
 #[derive(Debug)]
@@ -26,8 +25,7 @@ pub struct ResponseHead {
 
 impl Head for ResponseHead {
     type Error = Malformed;
-    /// Applications send larger heads than clients do, for their cookies and policies.
-    const MAX_LENGTH: usize = 64 << 10;
+    const MAX_LENGTH: usize = MAX_HEAD;
 
     fn parse(bytes: &[u8]) -> Result<Option<(Self, usize)>, Malformed> {
         let mut parser = httparse::ParserConfig::default();

@@ -119,7 +119,7 @@ impl Connection {
         if needs_http2 && !is_http2 {
             return Err(Failure::Http("the server did not agree to HTTP/2".into()));
         }
-        let protocol = self.protocol.insert(if is_http2 { Box::new(Http2::new()?) } else { Box::<Http1>::default() });
+        let protocol = self.protocol.insert(if is_http2 { Box::new(Http2::new()) } else { Box::<Http1>::default() });
         self.due.iter().try_for_each(|due| protocol.start(request, *due))
     }
 

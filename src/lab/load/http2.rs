@@ -1,88 +1,85 @@
-//! Speaks the client's side of HTTP/2 (RFC 9113). It polls the `h2` crate directly, without an executor.
+//! Speaks the client's side of HTTP/2 (RFC 9113).
 
-use std::mem;
-use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::task::{Context, Poll, Wake, Waker, ready};
-use std::time::Duration;
-
-use ::http::Method;
-use ::http::header::CONTENT_LENGTH;
-use bytes::Buf;
-use h2::client::{Builder, Connection, ResponseFuture, SendRequest};
-use h2::{Reason, RecvStream, SendStream};
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use super::failure::Failure;
-use super::http2_io::MemoryIo;
-use super::request::{Ended, FILLER, Protocol, Request};
+use super::request::{BATCH, Ended, FILLER, Protocol, Request};
+use crate::http::http2::{Core, ErrorCode, Event, Reset, StreamId};
 
-/// The windows are as large as Chromium's, so that flow control limits a download no more than it does in a browser.
+/// The window is as large as Chromium's, so that flow control limits a download no more than it does in a browser.
 const STREAM_WINDOW: u32 = 6 << 20;
-const CONNECTION_WINDOW: u32 = 15 << 20;
-/// RFC 9113, section 6.5.2, advises servers to allow this many streams, so it is assumed until their settings arrive.
-const INITIAL_MAX_STREAMS: usize = 100;
 
 pub struct Http2 {
-    io: MemoryIo,
-    frames: Connection<MemoryIo, Upload>,
-    sender: SendRequest<Upload>,
+    core: Core,
+    started: Instant,
+    /// These requests, by the time at which they were due, wait for the server to allow another stream.
+    queued: VecDeque<Duration>,
     streams: Vec<Stream>,
-    woken: Arc<Woken>,
-    is_last: bool,
+    stalls: bool,
+    /// The connection fails in this way, once the requests that ended before have been reported.
+    failure: Option<Failure>,
 }
 
 struct Stream {
+    id: StreamId,
     due: Duration,
-    sink: SendStream<Upload>,
-    /// The crate has been given this part of the upload.
-    upload: Upload,
-    /// The last frame waits for the others, because the crate can miss a reset once the end of a stream is queued.
-    last_frame: usize,
-    head: ResponseFuture,
-    body: Option<RecvStream>,
+    upload_left: usize,
     body_bytes: u64,
+    has_reply: bool,
+    failure: Option<Failure>,
 }
 
 impl Http2 {
-    pub fn new() -> Result<Self, Failure> {
-        let io = MemoryIo::default();
-        let mut builder = Builder::new();
-        builder
-            .initial_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .initial_max_send_streams(INITIAL_MAX_STREAMS)
-            .enable_push(false);
-        // The handshake only writes the preface, which always fits the empty buffer.
-        let Poll::Ready(Ok((sender, frames))) =
-            pin!(builder.handshake(io.clone())).poll(&mut Context::from_waker(Waker::noop()))
-        else {
-            return Err(Failure::Http2("the preface could not be written".into()));
-        };
-        Ok(Self { io, frames, sender, streams: Vec::new(), woken: Arc::default(), is_last: false })
+    pub fn new() -> Self {
+        let core = Core::client(STREAM_WINDOW);
+        Self {
+            core,
+            started: Instant::now(),
+            queued: VecDeque::new(),
+            streams: Vec::new(),
+            stalls: false,
+            failure: None,
+        }
     }
 
-    /// Polls until the crate has nothing more to do with the bytes that it has.
-    fn poll_frames(&mut self, stalls: bool, ended: &mut Ended) -> Result<(), Failure> {
-        let waker = Waker::from(self.woken.clone());
-        // Every stream is polled in each pass, so streams need no waker.
-        let context = &mut Context::from_waker(Waker::noop());
-        loop {
-            let ending = Pin::new(&mut self.frames).poll(&mut Context::from_waker(&waker));
-            self.streams.retain_mut(|stream| {
-                let Poll::Ready(result) = stream.poll(context, stalls) else { return true };
-                ended.push((stream.due, result));
-                // Dropping a stalled stream would cancel it.
-                stalls
-            });
-            self.is_last = matches!(self.sender.poll_ready(context), Poll::Ready(Err(_)));
-            match ending {
-                Poll::Ready(Ok(())) => return Err(Failure::closed()),
-                Poll::Ready(Err(error)) => return Err(error.into()),
-                Poll::Pending if self.woken.0.swap(false, Relaxed) => {}
-                Poll::Pending => return Ok(()),
+    fn on_event(&mut self, event: Event<'_>) {
+        let id = match event {
+            Event::Response { stream, .. } | Event::Data { stream, .. } => stream,
+            Event::Trailers { stream, .. } | Event::Reset { stream, .. } => stream,
+            Event::GoAway { last, code: ErrorCode::NO_ERROR } => {
+                let unserved = self.streams.iter_mut().filter(|stream| stream.id > last);
+                return unserved.for_each(|stream| stream.failure = Some(Failure::GoingAway));
             }
+            Event::GoAway { code, .. } => {
+                self.failure = Some(Failure::Http2(format!("the server ended the connection with {code}")));
+                return;
+            }
+            _ => return,
+        };
+        // A stalled stream has been reported, and stays open.
+        let Some(stream) = self.streams.iter_mut().find(|stream| stream.id == id) else { return };
+        match event {
+            Event::Response { response, .. } if response.status.as_u16() >= 300 => {
+                stream.failure = Some(Failure::Http(format!("HTTP status {}", response.status.as_u16())));
+            }
+            Event::Response { response, is_last, .. } => {
+                stream.has_reply = is_last || (self.stalls && response.status.is_success());
+            }
+            Event::Data { content, is_last, .. } if !self.stalls => {
+                stream.body_bytes += content.len() as u64;
+                stream.has_reply = is_last;
+                self.core.consume(id, content.len(), |_, _| false);
+            }
+            Event::Trailers { .. } => stream.has_reply = true,
+            Event::Reset { reset, .. } => {
+                stream.failure.get_or_insert(match reset {
+                    _ if stream.has_reply => Failure::UploadUnread,
+                    Reset::ByPeer(code) => Failure::Http2(format!("the server reset the stream with {code}")),
+                    Reset::Provoked(cause) => Failure::Http2(cause.into()),
+                });
+            }
+            _ => {}
         }
     }
 }
@@ -93,121 +90,75 @@ impl Protocol for Http2 {
     }
 
     fn start(&mut self, request: &Request, due: Duration) -> Result<(), Failure> {
-        let mut message = ::http::Request::new(());
-        *message.uri_mut() = request.uri.clone();
-        if request.upload > 0 {
-            *message.method_mut() = Method::POST;
-            message.headers_mut().insert(CONTENT_LENGTH, request.upload.into());
-        }
-        // Each sender can queue one request beyond the server's limit of streams, so each request gets its own.
-        let (head, mut sink) = self.sender.clone().send_request(message, request.upload == 0)?;
-        let last_frame = request.upload.min(FILLER.len());
-        let upload = Upload::new(request.upload - last_frame);
-        if upload.has_remaining() {
-            sink.send_data(upload.clone(), false)?;
-        }
-        self.streams.push(Stream { due, sink, upload, last_frame, head, body: None, body_bytes: 0 });
+        self.stalls = request.stalls;
+        self.queued.push_back(due);
         Ok(())
     }
 
-    fn receive(&mut self, bytes: &[u8]) -> Result<(), Failure> {
-        self.io.buffers().incoming.extend(bytes);
+    fn receive(&mut self, mut bytes: &[u8]) -> Result<(), Failure> {
+        self.core.set_time(self.started.elapsed());
+        while self.failure.is_none() {
+            match self.core.receive(&mut bytes) {
+                Ok(Some(event)) => self.on_event(event),
+                Ok(None) => break,
+                Err(error) => self.failure = Some(Failure::Http2(error.cause.into())),
+            }
+        }
         Ok(())
     }
 
     fn receive_end(&mut self) -> Result<(), Failure> {
-        self.io.buffers().is_closed = true;
+        self.failure.get_or_insert(Failure::Http("closed before the end of the reply".into()));
         Ok(())
     }
 
     fn poll(&mut self, request: &Request, out: &mut Vec<u8>, ended: &mut Ended) -> Result<(), Failure> {
-        // The crate writes straight into `out`, behind the preface if that is still in the buffer.
-        let mut buffers = self.io.buffers();
-        out.append(&mut buffers.outgoing);
-        mem::swap(out, &mut buffers.outgoing);
-        drop(buffers);
-        let result = self.poll_frames(request.stalls, ended);
-        mem::swap(out, &mut self.io.buffers().outgoing);
-        result
+        let core = &mut self.core;
+        self.streams.retain_mut(|stream| {
+            stream.upload(core, BATCH.saturating_sub(out.len()));
+            // A server may reply before it has read the upload, whose bytes count only once they have been sent.
+            let is_whole = stream.has_reply && stream.upload_left == 0;
+            let Some(result) = stream.failure.take().map(Err).or(is_whole.then_some(Ok(stream.body_bytes))) else {
+                return true;
+            };
+            if !request.stalls || result.is_err() {
+                core.close(stream.id, ErrorCode::CANCEL);
+            }
+            ended.push((stream.due, result));
+            false
+        });
+        if self.core.is_peer_leaving() {
+            ended.extend(self.queued.drain(..).map(|due| (due, Err(Failure::GoingAway))));
+        }
+        while self.core.has_room_for_stream()
+            && let Some(due) = self.queued.pop_front()
+        {
+            let id = self.core.send_request(&request.message, request.is_https);
+            let mut stream =
+                Stream { id, due, upload_left: request.upload, body_bytes: 0, has_reply: false, failure: None };
+            stream.upload(&mut self.core, BATCH.saturating_sub(out.len()));
+            self.streams.push(stream);
+        }
+        out.append(&mut self.core.output);
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
     fn is_last(&self) -> bool {
-        self.is_last
+        !self.core.takes_new_streams()
     }
 }
 
 impl Stream {
-    fn poll(&mut self, context: &mut Context<'_>, stalls: bool) -> Poll<Result<u64, Failure>> {
-        if self.last_frame > 0 && !self.upload.has_remaining() {
-            self.upload = Upload::new(mem::take(&mut self.last_frame));
-            // This fails only for a stream that was reset, which is reported below.
-            let _ = self.sink.send_data(self.upload.clone(), true);
-        }
-        let body = match &mut self.body {
-            Some(body) => body,
-            None => {
-                let response = ready!(Pin::new(&mut self.head).poll(context))?;
-                if !response.status().is_success() {
-                    return Poll::Ready(Err(Failure::Http(format!("HTTP status {}", response.status().as_u16()))));
-                }
-                self.body.insert(response.into_body())
+    /// Sends until the core's output has `room` bytes.
+    fn upload(&mut self, core: &mut Core, room: usize) {
+        while core.output.len() < room {
+            let window = core.send_window(self.id).unwrap_or(0).min(core.connection_window());
+            let count = self.upload_left.min(FILLER.len()).min(window);
+            if count == 0 {
+                return;
             }
-        };
-        while !stalls && let Some(data) = ready!(body.poll_data(context)) {
-            let count = data?.len();
-            self.body_bytes += count as u64;
-            body.flow_control().release_capacity(count)?;
+            self.upload_left -= count;
+            core.send_data(self.id, &FILLER[..count], self.upload_left == 0);
         }
-        // A server may reply before it has read the upload, whose bytes count only once they have been sent.
-        if self.upload.has_remaining() {
-            return self.sink.poll_reset(context).map(|_| Err(Failure::UploadUnread));
-        }
-        Poll::Ready(Ok(self.body_bytes))
-    }
-}
-
-impl From<h2::Error> for Failure {
-    fn from(error: h2::Error) -> Self {
-        if error.is_go_away() && error.is_remote() && error.reason() == Some(Reason::NO_ERROR) {
-            Self::GoingAway
-        } else if error.is_io() {
-            Self::Http("closed before the end of the reply".into())
-        } else {
-            Self::Http2(error.to_string())
-        }
-    }
-}
-
-/// An upload is a count of the bytes that are left, which the crate lowers as it sends them.
-#[derive(Clone)]
-struct Upload(Arc<AtomicUsize>);
-
-impl Upload {
-    fn new(size: usize) -> Self {
-        Self(Arc::new(size.into()))
-    }
-}
-
-impl Buf for Upload {
-    fn remaining(&self) -> usize {
-        self.0.load(Relaxed)
-    }
-
-    fn chunk(&self) -> &[u8] {
-        &FILLER[..self.remaining().min(FILLER.len())]
-    }
-
-    fn advance(&mut self, count: usize) {
-        self.0.fetch_sub(count, Relaxed);
-    }
-}
-
-/// The flag is set when the crate asks to be polled again.
-#[derive(Default)]
-struct Woken(AtomicBool);
-
-impl Wake for Woken {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Relaxed);
     }
 }

@@ -6,7 +6,6 @@ mod control;
 mod failure;
 mod http1;
 mod http2;
-mod http2_io;
 mod offer;
 mod plan;
 pub mod ramp;

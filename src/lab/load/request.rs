@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use ::http::Uri;
-
 use super::failure::Failure;
 use super::plan::{HttpVersion, Pace, Plan};
 use super::url;
+use crate::http;
 
 /// A protocol adds nothing to its output once this many bytes wait there.
 pub const BATCH: usize = 64 << 10;
@@ -15,7 +14,9 @@ pub static FILLER: [u8; 16 << 10] = [b'x'; 16 << 10];
 
 pub struct Request {
     pub http: HttpVersion,
-    pub uri: Uri,
+    /// This is the request as HTTP/2 sends it.
+    pub message: http::Request,
+    pub is_https: bool,
     pub http1_head: Vec<u8>,
     /// A request is a POST with a body of this many bytes, or a GET if the number is zero.
     pub upload: usize,
@@ -29,7 +30,8 @@ impl Request {
         Self {
             http: plan.http,
             http1_head: url::http1_head(&uri, plan.upload, plan.keep_alive || matches!(pace, Pace::Hold { .. })),
-            uri,
+            message: url::message(&uri, plan.upload),
+            is_https: url::is_https(&uri),
             upload: plan.upload.0 as usize,
             stalls: matches!(pace, Pace::Hold { stalled: true, .. }),
         }

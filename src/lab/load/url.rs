@@ -4,6 +4,7 @@ use ::http::Uri;
 use ::http::uri::{Authority, Scheme};
 
 use super::size::Size;
+use crate::http::{BodyLength, Method, Request};
 
 /// In a path or query, this text is replaced by the size of the response in bytes.
 const SIZE_PLACEHOLDER: &str = "{size}";
@@ -55,6 +56,11 @@ pub(super) fn http1_head(uri: &Uri, Size(upload): Size, keep_alive: bool) -> Vec
         if upload > 0 { ("POST", format!("Content-Length: {upload}\r\n")) } else { ("GET", "".into()) };
     let close = if keep_alive { "" } else { "Connection: close\r\n" };
     format!("{method} {} HTTP/1.1\r\nHost: {}\r\n{length}{close}\r\n", request_target(uri), authority(uri)).into_bytes()
+}
+
+pub(super) fn message(uri: &Uri, Size(upload): Size) -> Request {
+    let (method, length) = if upload > 0 { (Method::POST, BodyLength::Known(upload)) } else { Default::default() };
+    Request { method, length, target: request_target(uri), authority: authority(uri).into(), ..Request::default() }
 }
 
 fn authority(uri: &Uri) -> &str {

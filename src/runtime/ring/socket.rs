@@ -22,6 +22,8 @@ use crate::sys;
 /// A write of up to this size goes through the ring. It holds a small batch as records.
 const MAX_STAGED: usize = SMALL_BATCH + 512;
 const MIN_BATCH: usize = 2048;
+/// This is a batch, with room for the overhead of its records.
+const MAX_UNSENT: usize = MAX_BATCH + SMALL_BATCH;
 
 /// Dropping it closes the socket, and discards what is not flushed.
 pub struct Socket {
@@ -199,6 +201,18 @@ impl Socket {
             let batch = (free / 2).saturating_sub(slot.staged.len()).min(slot.batch as usize);
             Poll::Ready(Ok(if batch > SMALL_BATCH { batch - batch % SMALL_BATCH } else { batch.max(MIN_BATCH) }))
         })
+    }
+
+    /// Keeps what TCP holds and has not sent to about a batch. Writes must then also keep to [`Self::poll_unsent_room`].
+    pub fn limit_unsent(&self) {
+        let _ = self.with_descriptor(|socket| sys::socket::limit_unsent(socket, MAX_UNSENT as u32));
+    }
+
+    pub fn poll_unsent_room(&self, context: &Context<'_>) -> Poll<usize> {
+        match self.with_descriptor(sys::socket::unsent_bytes).unwrap_or(0) {
+            unsent if unsent < MAX_UNSENT / 2 => Poll::Ready(MAX_BATCH - unsent),
+            _ => self.wait_until_writable(context),
+        }
     }
 
     /// Wakes the task once the socket is writable. Call this after [`Self::write_with`] has taken nothing.

@@ -11,5 +11,6 @@ mod state;
 mod tcp;
 
 pub use per_direction::PerDirection;
+pub use requests::ListedRequest;
 pub use state::Connection;
 pub use tcp::{Served, TcpConnection, client_failed};

@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::per_direction::PerDirection;
 use super::requests::ActiveRequests;
@@ -83,6 +83,10 @@ impl Connection {
         if let Some(permit) = self.permit.borrow_mut().as_mut() {
             permit.count_backend();
         }
+    }
+
+    pub fn age(&self) -> Duration {
+        deadline::now().saturating_duration_since(self.started)
     }
 
     pub fn name(&self) -> Option<&str> {

@@ -90,7 +90,7 @@ impl TcpConnection {
             backend: self.backend.borrow().as_ref().map(|lease| lease.endpoint().label.clone()),
             bytes: PerDirection::from_fn(|direction| self.bytes(direction)),
             offload: self.handover.status(),
-            age: deadline::now().saturating_duration_since(self.started),
+            age: self.age(),
             time_left: self.deadline.time_left(),
         }
     }
@@ -112,7 +112,7 @@ impl TcpConnection {
         self.shard.moves.release_permit(&self.move_status, status);
     }
 
-    /// Whether an HTTP/1.x connection must end after its present request.
+    /// Whether an HTTP connection must end after its present requests.
     pub fn must_close(&self) -> bool {
         self.shard.is_draining.get() && !self.is_to_move()
     }

@@ -27,10 +27,10 @@ pub enum Gone {
 /// Reads one request's body, and writes its reply.
 ///
 /// A reply is one call of `begin`, content by any of the three ways to send, and one `finish`. The caller waits for
-/// space before it sends, and sends exactly the length that it has declared. A reply that is not finished is cut off
+/// space before it sends, and sends no more than that and in all exactly the length that it has declared. A reply that is not finished is cut off
 /// visibly. After an error, the client can be told no more.
 pub trait Client {
-    /// Reads about `limit` bytes of the request's body into `buffer`, which is the shard's plaintext buffer.
+    /// Reads at most `limit` bytes of the request's body into `buffer`, which is the shard's plaintext buffer.
     fn poll_body(
         &mut self,
         context: &mut Context<'_>,
@@ -84,7 +84,7 @@ pub trait Client {
     /// Call this before waiting for anything but the client.
     fn flush(&mut self) -> Result<(), Outcome>;
 
-    /// Returns whether a download must pause now, so that its connection can move to a new process.
+    /// Returns whether the reply must pause now, so that its connection can move. Call it only where the reply can.
     fn must_pause(&self, _: &Context<'_>) -> bool {
         false
     }

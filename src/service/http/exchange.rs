@@ -11,12 +11,13 @@ use serde_json::Value;
 use super::client::Client;
 use super::error::RequestError;
 use super::filters::Filtered;
+use super::grpc;
 use super::session::Session;
 use crate::admission::ClientCharge;
 use crate::http::{Request, Response, StatusCode, Version};
 use crate::routing::frontend::{Handler, HttpRoute};
 use crate::runtime::deadline::{self, Deadline, Interrupt};
-use crate::service::connection::Connection;
+use crate::service::connection::{Connection, ListedRequest};
 use crate::service::pause::state::RequestSummary;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::upstream::endpoint::Endpoint;
@@ -36,7 +37,7 @@ pub struct Exchange<'a, C> {
     /// This is the target as the client sent it, if a rewrite has changed it.
     pub original_target: Option<String>,
     /// This is kept only for the logs.
-    pub backend: Option<Arc<Endpoint>>,
+    backend: Option<Arc<Endpoint>>,
     route_label: Option<&'a Arc<str>>,
     started: Instant,
 }
@@ -68,6 +69,7 @@ impl<'a, C> Exchange<'a, C> {
     pub fn resume(
         connection: &'a Connection,
         session: &'a Session,
+        deadline: &'a Deadline,
         summary: &RequestSummary,
         route: &'a Arc<str>,
         client: &'a mut C,
@@ -79,7 +81,7 @@ impl<'a, C> Exchange<'a, C> {
             version: summary.version,
             ..Request::default()
         };
-        let mut exchange = Self::new(connection, session, &connection.deadline, request, client);
+        let mut exchange = Self::new(connection, session, deadline, request, client);
         exchange.client.status = summary.status.and_then(|status| status.try_into().ok());
         exchange.client_address = summary.client.unwrap_or(exchange.client_address);
         exchange.route_label = Some(route);
@@ -91,6 +93,14 @@ impl<'a, C> Exchange<'a, C> {
     pub fn set_route(&mut self, route: &'a HttpRoute) {
         self.route_label = Some(&route.label);
         self.client.route = Some(route);
+    }
+
+    /// Names the backend in the list of connections and in the access log.
+    pub fn set_backend(&mut self, listed: &ListedRequest<'_>, endpoint: &Arc<Endpoint>) {
+        listed.set_backend(endpoint);
+        if self.connection.settings.access_log.is_some() {
+            self.backend = Some(endpoint.clone());
+        }
     }
 
     pub fn route_label(&self) -> Option<&'a Arc<str>> {
@@ -134,6 +144,12 @@ impl<C: Client> Exchange<'_, C> {
             self.client.end_connection();
         }
         self.deadline.set(self.connection.settings.timeouts.idle);
+        if self.request.is_grpc() {
+            let begun = self.begin(&mut grpc::refusal(status));
+            // The logs and the metrics show the failure, not the 200 that carries it.
+            self.client.status = Some(status);
+            return begun.map(drop);
+        }
         let (response, text) = Response::plain(status);
         self.reply(response, &text).await
     }

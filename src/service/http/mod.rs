@@ -14,18 +14,23 @@
 //! | [`filters::Filtered`] | A `Client` behind the reply filters. A handler has no other way to the client |
 //! | [`error::RequestError`] | Why a step has stopped the request, and what the client is told |
 //! | [`handlers::Answered`] | How a request has ended that did not fail |
+//! | [`paused::PausedRequest`] | A request whose reply has paused, so that its connection can move to a new process |
+//! | [`window::WindowMemory`] | The memory by which one HTTP/2 stream's window has grown |
 
 mod challenge;
 mod client;
 mod error;
 mod exchange;
 mod filters;
+mod grpc;
 mod guards;
 pub mod handlers;
+mod paused;
 mod rewrite;
 mod route;
 mod session;
 mod steps;
 pub mod versions;
+mod window;
 
 pub use session::Session;

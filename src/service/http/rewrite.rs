@@ -8,5 +8,6 @@ pub fn apply<C>(exchange: &mut Exchange<'_, C>, chosen: &ChosenRoute<'_>) {
     if chosen.route.strip_path {
         let stripped = path::strip_prefix(&exchange.request.target, chosen.segments);
         exchange.original_target = Some(std::mem::replace(&mut exchange.request.target, stripped));
+        exchange.request.raw_target = None;
     }
 }

@@ -20,6 +20,8 @@ pub struct Session {
     pub certificate_name: Option<String>,
     pub peer: PeerInfo,
     pub destination: SocketAddr,
+    /// The bytes by which the HTTP/2 windows of its requests have grown.
+    pub window_growth: Cell<u32>,
     /// The protocol that selected the handshake's route, if ALPN did.
     selecting_protocol: Option<Arc<[u8]>>,
     /// The peer's address is kept as text, since formatting it takes 1% of a small request.
@@ -63,6 +65,7 @@ impl Session {
             certificate_name: peer.certificate.as_ref().and_then(client_auth::client_name),
             peer,
             destination,
+            window_growth: 0.into(),
             selecting_protocol,
             peer_ip: OnceCell::new(),
             own_backends: OnceCell::new(),

@@ -4,7 +4,7 @@ use super::client::Client;
 use super::error::RequestError;
 use super::exchange::Exchange;
 use super::handlers::{self, Answered};
-use super::{challenge, guards, rewrite, route};
+use super::{challenge, grpc, guards, rewrite, route};
 use crate::http::StatusCode;
 use crate::routing::frontend::Frontend;
 use crate::telemetry::outcome::{Outcome, Reason};
@@ -36,6 +36,9 @@ pub async fn answer<'a, C: Client>(
         Ok(answered) => Ok(answered),
         Err(RequestError { outcome, status: Some(status) }) if exchange.client.status.is_none() => {
             exchange.refuse(status).await.map(|()| Answered::Whole(outcome))
+        }
+        Err(RequestError { outcome, status: Some(status) }) if exchange.request.is_grpc() => {
+            exchange.client.finish(&grpc::trailers(status)).map(|()| Answered::Whole(outcome))
         }
         Err(error) => Err(error.outcome),
     };

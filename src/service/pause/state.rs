@@ -1,6 +1,7 @@
 //! A paused connection as plain data. Its JSON form, with that of the types inside it, is a released format.
 //!
-//! A field may be added to a version if it has a default, and if an earlier release can do without it. Any other change
+//! A field may be added to a version if it has a default, and if an earlier release can do without it. So may a variant:
+//! an earlier release then does not take that connection, which drains where it is. Any other change
 //! needs a new [`VERSION`], and every later release must go on reading this one.
 
 use std::ffi::OsString;
@@ -13,9 +14,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::file_store::{FileVersion, JobClasses};
 use crate::http::Version;
+use crate::http::http1::{BodyDecoder, Framing};
+use crate::http::http2::{Core, StreamId};
 use crate::service::connection::PerDirection;
 use crate::telemetry::shard::Negotiated;
 use crate::transport::{End, StreamState};
+use crate::upstream::endpoint::Lease;
 
 pub const VERSION: u32 = 1;
 
@@ -23,8 +27,8 @@ pub const VERSION: u32 = 1;
 pub struct Detached {
     pub state: ConnectionState,
     pub client: OwnedFd,
-    /// This is a relay's backend, or the file of a download.
-    pub other: Option<OwnedFd>,
+    /// This has a relay's backend, or the file or the backend of each reply.
+    pub others: Vec<OwnedFd>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -79,7 +83,7 @@ pub enum FlowState {
     Finished,
 }
 
-/// What the requests of an HTTP/1.x connection have in common.
+/// What the requests of an HTTP connection have in common.
 #[derive(Serialize, Deserialize)]
 pub struct SessionState {
     /// Whether the connection counts under the stage `files` instead of `http`.
@@ -95,7 +99,7 @@ pub struct SessionState {
     pub has_connection_login: bool,
 }
 
-/// What an HTTP/1.x connection does next.
+/// What an HTTP connection does next.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HttpStep {
@@ -103,6 +107,38 @@ pub enum HttpStep {
     Download(Box<DownloadState>),
     /// Every reply is whole, and the connection ends once the client has them.
     Close,
+    Proxied(Box<ProxiedState>),
+    Http2(Box<Http2State>),
+}
+
+/// Each stream that the core has open is one of the replies.
+#[derive(Serialize, Deserialize)]
+pub struct Http2State {
+    pub core: Core,
+    pub replies: Vec<(StreamId, ReplyState)>,
+    pub is_leaving: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReplyState {
+    Download(Box<DownloadState>),
+    Proxied(Box<ProxiedState>),
+}
+
+/// A reply from an HTTP/1.x backend, whose head has been written.
+#[derive(Serialize, Deserialize)]
+pub struct ProxiedState {
+    pub stream: StreamState,
+    pub body: BodyDecoder,
+    /// This is the backend's label, by which the new process takes its `lease`.
+    pub backend: String,
+    #[serde(skip)]
+    pub lease: Option<Lease>,
+    /// These two are the client's, if it speaks HTTP/1.x.
+    pub keep_alive: bool,
+    pub framing: Framing,
+    pub request: RequestSummary,
 }
 
 /// A reply from a file, whose head has been written.
@@ -133,15 +169,30 @@ pub struct RequestSummary {
     pub client: Option<SocketAddr>,
 }
 
+impl ConnectionState {
+    pub fn proxied_replies(&mut self) -> Vec<&mut ProxiedState> {
+        match &mut self.service {
+            ServiceState::Http { step: HttpStep::Proxied(reply), .. } => vec![reply],
+            ServiceState::Http { step: HttpStep::Http2(state), .. } => (state.replies.iter_mut())
+                .filter_map(|(_, reply)| if let ReplyState::Proxied(reply) = reply { Some(&mut **reply) } else { None })
+                .collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
 impl Detached {
     /// Returns `None` if the descriptors are not those that the state calls for.
-    pub fn new(state: ConnectionState, descriptors: Vec<OwnedFd>) -> Option<Self> {
-        let count = match &state.service {
-            ServiceState::Http { step: HttpStep::Download(download), .. } if download.left.is_empty() => return None,
-            ServiceState::Relay { .. } | ServiceState::Http { step: HttpStep::Download(_), .. } => 2,
-            ServiceState::Http { .. } => 1,
+    pub fn new(state: ConnectionState, mut descriptors: Vec<OwnedFd>) -> Option<Self> {
+        let others = match &state.service {
+            ServiceState::Relay { .. } => 1,
+            ServiceState::Http { step, .. } => match step {
+                HttpStep::Download(download) if download.left.is_empty() => return None,
+                HttpStep::Download(_) | HttpStep::Proxied(_) => 1,
+                HttpStep::Http2(state) => state.replies.len(),
+                HttpStep::Request | HttpStep::Close => 0,
+            },
         };
-        let mut descriptors = (descriptors.len() == count).then_some(descriptors)?.into_iter();
-        Some(Self { state, client: descriptors.next()?, other: descriptors.next() })
+        (descriptors.len() == 1 + others).then(|| Self { state, client: descriptors.remove(0), others: descriptors })
     }
 }

@@ -396,6 +396,7 @@ impl PlanBuilder<'_> {
             send_proxy: backends.send_proxy,
             proxy_fields: backends.proxy_fields.clone(),
             tls: group.tls.clone(),
+            protocol: backends.protocol,
             signing_class: self
                 .targets
                 .groups

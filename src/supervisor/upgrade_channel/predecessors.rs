@@ -156,15 +156,18 @@ impl MoveReceiver {
 
     /// Returns `None` for a connection that must stay where it is.
     fn receive_connection(&self) -> io::Result<Option<MovedConnection>> {
-        let (state, descriptors) = match channel::receive::<ConnectionState>(&self.channel) {
+        let (mut state, descriptors) = match channel::receive::<ConnectionState>(&self.channel) {
             Ok(received) => received,
             Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => return Ok(None),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => return Ok(None),
             Err(error) => return Err(error),
         };
         let MoveReceivers { status, admission, limits, .. } = &*self.shared;
-        let endpoint = state.summary.backend.as_deref().and_then(|label| status.registry.endpoint(label));
-        let backend = endpoint.as_ref().map(Lease::take);
+        let lease = |label: &str| status.registry.endpoint(label).as_ref().map(Lease::take);
+        let backend = state.summary.backend.as_deref().and_then(lease);
+        for reply in state.proxied_replies() {
+            reply.lease = lease(&reply.backend);
+        }
         let parts = Detached::new(state, descriptors).zip(admission.permit(&limits.load()));
         Ok(parts.map(|(detached, permit)| MovedConnection { detached: Box::new(detached), permit, backend }))
     }

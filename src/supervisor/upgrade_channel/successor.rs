@@ -143,7 +143,7 @@ impl Mover {
         channel::send(&self.channel, &Message::Batch(batch.len()), &[])?;
         for connection in batch.iter().filter_map(Offer::connection) {
             let descriptors: Vec<_> =
-                std::iter::once(&connection.client).chain(&connection.other).map(AsFd::as_fd).collect();
+                std::iter::once(&connection.client).chain(&connection.others).map(AsFd::as_fd).collect();
             channel::send(&self.channel, &connection.state, &descriptors)?;
         }
         let answers = match channel::receive(&self.channel)?.0 {
@@ -164,7 +164,8 @@ impl Mover {
             self.retry_at.get_or_insert(Instant::now() + RETRY_INTERVAL);
             if !std::mem::replace(&mut self.has_warned, true) {
                 log::warn!(
-                    "the new process has no room for some connections, which stay here until it has; see limits.connections"
+                    "some connections stay here for now: the new process has no room for them (see limits.connections), \
+                     or is an earlier release"
                 );
             }
         }

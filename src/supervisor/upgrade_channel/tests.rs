@@ -58,7 +58,7 @@ proptest::proptest! {
         let mut text = text.as_bytes().to_vec();
         *at.get_mut(&mut text) = byte;
         if let Some(detached) = accept(&text, descriptors) {
-            assert_eq!(detached.other.is_some(), descriptors == 2);
+            assert_eq!(detached.others.len(), descriptors - 1);
         }
     }
 }

@@ -111,6 +111,7 @@ fn backends(pool: &Backends) -> Result<ServiceKeys> {
         send_proxy: Some(Value::write(&pool.send_proxy)?),
         proxy_fields: Some(pool.proxy_fields.clone()),
         backend_tls: Some(Switch(tls.map(|tls| tls.without(&default_tls)))),
+        backend_protocol: Some(pool.protocol),
         ..ServiceKeys::default()
     })
 }

@@ -1,6 +1,7 @@
 //! How a request ends if it does not fail.
 
 use super::files::Download;
+use super::proxy::ProxiedReply;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::transport::Stream;
 use crate::upstream::endpoint::Lease;
@@ -11,7 +12,13 @@ pub enum Answered {
     /// The connection has switched to another protocol, and must now be relayed.
     Upgraded(Box<Upgraded>),
     /// The reply is not whole yet, but its connection is to move to a new process first.
-    Paused(Box<Download>),
+    Paused(Box<Unfinished>),
+}
+
+/// Where the rest of a reply comes from.
+pub enum Unfinished {
+    Download(Download),
+    Proxied(ProxiedReply),
 }
 
 impl Answered {

@@ -8,7 +8,8 @@ pub mod files;
 mod proxy;
 mod redirect;
 
-pub use self::answered::{Answered, Upgraded};
+pub use self::answered::{Answered, Unfinished, Upgraded};
+pub use self::proxy::ProxiedReply;
 use super::client::Client;
 use super::error::RequestError;
 use super::exchange::Exchange;

@@ -69,20 +69,18 @@ impl Download {
         loop {
             let left = self.left.end - self.left.start;
             // What `sendfile` cannot send stays in the file, so there is no need to ask the socket how much room it has.
-            let uses_kernel = exchange.client.takes_files();
-            let space = poll_fn(|context| match exchange.client.must_pause(context) {
-                true => Poll::Ready(Ok(None)),
-                false if uses_kernel => exchange.poll_space(context, 0).map_ok(|_| Some(MAX_BATCH)),
-                false => exchange.poll_space(context, left).map_ok(Some),
-            });
-            let Some(space) = space.await? else { return exchange.client.flush().map(|()| Served::Paused) };
+            let uses_kernel = left > 1 && exchange.client.takes_files();
+            let space = space_unless_pausing(exchange, if uses_kernel { 0 } else { left }).await?;
+            let Some(space) = space.map(|space| if uses_kernel { MAX_BATCH } else { space }) else {
+                return Ok(Served::Paused);
+            };
             let count = left.min(space as u64) as usize;
             // The last byte is always copied, so that the file can be checked between reading and sending it.
             let before_last = count.min(left as usize - 1);
             let sent = if before_last > 0 && exchange.client.takes_files() {
                 self.send_by_kernel(exchange, before_last).await?
             } else {
-                Some(self.copy(exchange, count).await?)
+                self.copy(exchange, count).await?
             };
             let Some(sent) = sent else { return Ok(Served::Paused) };
             if sent == 0 {
@@ -96,7 +94,12 @@ impl Download {
         }
     }
 
-    async fn copy<C: Client>(&mut self, exchange: &mut Exchange<'_, C>, count: usize) -> Result<usize, Outcome> {
+    /// Returns `None` if the download must pause.
+    async fn copy<C: Client>(
+        &mut self,
+        exchange: &mut Exchange<'_, C>,
+        count: usize,
+    ) -> Result<Option<usize>, Outcome> {
         let sent = buffers::with_plaintext(|buffer| {
             match read_cached(&self.open.file, &mut buffer[..count], self.left.start) {
                 Ok(length) if FileVersion::of(&self.open.file) == Ok(self.version) => {
@@ -106,7 +109,7 @@ impl Download {
                 Err(error) => Err(file_failed(error)),
             }
         })?;
-        if let Some(sent) = sent {
+        if sent.is_some() {
             return Ok(sent);
         }
         // Some file systems cannot say what is in memory. On them every batch is read by a worker.
@@ -123,9 +126,9 @@ impl Download {
         };
         let bytes = self.on_worker(exchange, read).await?.map_err(file_failed)?;
         self.check_version(exchange).await?;
-        // The key may have had to change meanwhile.
-        exchange.space(count as u64).await?;
-        self.send_read(exchange, &bytes)
+        // Other streams may have taken the room meanwhile, or the key may have had to change.
+        let space = space_unless_pausing(exchange, self.left.end - self.left.start).await?;
+        space.map(|space| self.send_read(exchange, &bytes[..bytes.len().min(space)])).transpose()
     }
 
     fn send_read<C: Client>(&self, exchange: &mut Exchange<'_, C>, bytes: &[u8]) -> Result<usize, Outcome> {
@@ -209,6 +212,15 @@ impl Download {
             .map_err(disk_interrupted)?
             .map_err(|_| file_failed("the disk is not keeping up"))
     }
+}
+
+/// Waits until some of the `left` bytes can be sent, and returns how many. It returns `None` if the download must pause.
+async fn space_unless_pausing<C: Client>(exchange: &mut Exchange<'_, C>, left: u64) -> Result<Option<usize>, Outcome> {
+    poll_fn(|context| match exchange.client.must_pause(context) {
+        true => Poll::Ready(exchange.client.flush().map(|()| None)),
+        false => exchange.poll_space(context, left).map_ok(Some),
+    })
+    .await
 }
 
 /// Reads only what is in memory.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 pub use self::download::Download;
 use self::download::disk_interrupted;
 use self::reply::Body;
-use super::answered::Answered;
+use super::answered::{Answered, Unfinished};
 use crate::file_store::{Content, Found, Site};
 use crate::http::StatusCode;
 use crate::http::path::FilePath;
@@ -59,7 +59,11 @@ pub(super) async fn serve<C: Client>(
             drop(response);
             let served = Box::pin(download.send(exchange)).await?;
             drop(charge);
-            Ok(if served == Served::Paused { Answered::Paused(Box::new(download)) } else { Answered::completed() })
+            Ok(if served == Served::Paused {
+                Answered::Paused(Box::new(Unfinished::Download(download)))
+            } else {
+                Answered::completed()
+            })
         }
     }
 }

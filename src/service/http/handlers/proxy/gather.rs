@@ -16,8 +16,9 @@ use crate::service::http::error::RequestError;
 use crate::telemetry::outcome::Reason;
 
 const MAX_GATHERED: usize = 1 << 20;
-/// One read can give a record more than was asked for.
-const MAX_READ: usize = 2 * SMALL_BATCH;
+const MAX_READ: usize = SMALL_BATCH;
+/// This much of a body that has been sent is kept, in case it must be sent again.
+const MAX_KEPT: usize = 64 << 10;
 
 /// The start of a request's body, or all of it, which has been read from the client already.
 pub struct GatheredBody<'a> {
@@ -41,7 +42,7 @@ impl<'a> GatheredBody<'a> {
         Self { content: Vec::new(), trailers: None, charge }
     }
 
-    /// Reads the body for as long as it keeps remaining, without a pause of `max_pause`.
+    /// Reads the body for as long as it keeps coming, without a pause of `max_pause`.
     pub async fn gather(
         &mut self,
         request: &mut Request,
@@ -81,13 +82,30 @@ impl<'a> GatheredBody<'a> {
         Ok(Gathered::Whole)
     }
 
+    /// Adds what is being sent from `offset` on, unless an earlier try has. Returns whether there was room for it.
+    pub fn keep(&mut self, offset: usize, content: &[u8], trailers: Option<&Fields>) -> bool {
+        let end = self.content.len().max(offset + content.len());
+        let has_room = end <= MAX_KEPT && self.charge.set(end);
+        if has_room {
+            self.content.extend_from_slice(content.get(self.content.len() - offset..).unwrap_or_default());
+            self.trailers = self.trailers.take().or_else(|| trailers.cloned());
+        }
+        has_room
+    }
+
+    /// Returns `None` if nothing has been read yet.
+    pub fn copy(&self, charge: MemoryCharge<'a>) -> Option<Self> {
+        let has_any = !self.content.is_empty() || self.trailers.is_some();
+        has_any.then(|| Self { content: self.content.clone(), trailers: self.trailers.clone(), charge })
+    }
+
     fn make_room(&mut self) -> bool {
         let length = self.content.len();
         if length > MAX_GATHERED {
             return false;
         }
         let capacity = (length + MAX_READ).next_power_of_two().min(MAX_GATHERED + MAX_READ);
-        let has_room = self.charge.raise_to(capacity);
+        let has_room = self.charge.set(capacity);
         // Most bodies come in one small piece, which needs no more than its own size.
         if has_room && length > 0 {
             self.content.reserve_exact(capacity - length);

@@ -1,36 +1,31 @@
 //! Passes a request to a backend, and its reply back.
 //!
-//! This file prepares the request and decides when to try again. [`reuse`] finds a connection, a [`backend`] speaks its
-//! protocol, and [`transfer`] moves the bytes.
+//! This file prepares the request. [`over_http1`] and [`over_http2`] find it a connection and decide when to try again, a
+//! [`backend`] speaks the protocol, and [`transfer`] moves the bytes.
 
 mod backend;
+mod dial;
+mod error;
 mod gather;
+mod over_http1;
+mod over_http2;
+mod paused;
 mod reply;
 mod reuse;
 mod timers;
 mod transfer;
 mod upload;
 
-use std::future::poll_fn;
-use std::time::Duration;
-
-use self::backend::{Http1Backend, Reuse};
-use self::gather::{Gathered, GatheredBody};
-use self::reuse::{CheckedOut, Checkout};
-use self::transfer::{Terms, Transfer, Transferred};
-use super::answered::{Answered, Upgraded};
+use self::dial::Dialer;
+pub use self::paused::ProxiedReply;
+use super::answered::Answered;
+use crate::config::BackendProtocol;
 use crate::http::forward::{self, Sender};
-use crate::http::{BodyLength, StatusCode};
 use crate::routing::frontend::HttpRoute;
-use crate::runtime::deadline;
 use crate::service::http::client::Client;
 use crate::service::http::error::RequestError;
 use crate::service::http::exchange::Exchange;
-use crate::telemetry::outcome::{Fault, Outcome, Reason};
 use crate::upstream::connect::Upstream;
-
-/// After a pause this long, a body of unknown length is taken for a stream that its backend must see as it comes.
-const MAX_GATHER_PAUSE: Duration = Duration::from_secs(2);
 
 pub async fn serve<C: Client>(
     exchange: &mut Exchange<'_, C>,
@@ -46,117 +41,11 @@ pub async fn serve<C: Client>(
     };
     forward::prepare_request(&mut exchange.request, &sender, &route.request_rules);
     let listed = connection.requests.add(&route.label);
-    let mut gathered = match exchange.request.length {
-        BodyLength::Unknown => Some(Box::pin(gather(exchange, upstream)).await?),
-        _ => None,
-    };
-    let charge = exchange.charge_descriptor()?;
-    let mut checkout = Checkout::new(exchange, route, upstream);
-    let mut last_failure = None;
-    loop {
-        let mut backend = match checkout.take(exchange).await {
-            Ok(backend) => backend,
-            // The backend that took the request and failed is the cause, not that no other was left.
-            Err(error) if error.status.is_some() => return Err(last_failure.unwrap_or(error)),
-            Err(error) => return Err(error),
-        };
-        listed.set_backend(backend.pick.lease.endpoint());
-        if connection.settings.access_log.is_some() {
-            exchange.backend = Some(backend.pick.lease.endpoint().clone());
+    let dialer = Dialer::new(route, upstream);
+    match upstream.protocol {
+        BackendProtocol::Http1 => over_http1::serve(exchange, dialer, &listed).await,
+        BackendProtocol::Http2 => {
+            Box::pin(over_http2::serve(exchange, dialer, &listed)).await.map(|()| Answered::completed())
         }
-        if exchange.request.length == BodyLength::Unknown && backend.pick.lease.endpoint().speaks_http10() {
-            backend.connection.close();
-            return Err(RequestError::new(Reason::LengthRequired, StatusCode::LENGTH_REQUIRED));
-        }
-        match attempt(exchange, route, &mut checkout, &mut backend, gathered.take()).await {
-            Ok((Transferred::Switched, _)) => {
-                let upgraded = Upgraded { backend: backend.connection.stream, lease: backend.pick.lease };
-                return Ok(Answered::Upgraded(Box::new(upgraded)));
-            }
-            Ok((Transferred::Whole, reuse)) => checkout.put_back(exchange, backend, reuse, charge),
-            Ok((Transferred::RepliedEarly, _)) => backend.connection.close(),
-            // Dropping the connection resets it, so the backend does not take a part of the upload for all of it.
-            Ok((Transferred::UploadCut, _)) => drop(backend),
-            Err(Failed { error, may_repeat: true }) => {
-                last_failure = Some(error).filter(|_| !backend.is_reused).or(last_failure);
-                continue;
-            }
-            Err(Failed { error, .. }) => return Err(error),
-        }
-        return Ok(Answered::completed());
     }
-}
-
-/// Gives the request its length if the body ends soon enough.
-async fn gather<'a, C: Client>(
-    exchange: &mut Exchange<'a, C>,
-    upstream: &Upstream,
-) -> Result<GatheredBody<'a>, RequestError> {
-    let connection = exchange.connection;
-    let needs_length = upstream.pool.members().iter().any(|member| member.endpoint.speaks_http10());
-    let timeout = connection.settings.timeouts.response;
-    let max_pause = if needs_length { timeout } else { MAX_GATHER_PAUSE.min(timeout) };
-    let mut body = GatheredBody::new(connection.shard.gather_budget.charge(exchange.client_address.ip()));
-    match body.gather(&mut exchange.request, &mut exchange.client, exchange.deadline, max_pause).await? {
-        Gathered::Whole if needs_length || body.trailers.as_ref().is_some_and(|trailers| trailers.is_empty()) => {
-            body.declare_length(&mut exchange.request);
-        }
-        Gathered::Paused if needs_length => {
-            return Err(RequestError::new(Reason::RequestTimeout, StatusCode::REQUEST_TIMEOUT));
-        }
-        _ => {}
-    }
-    Ok(body)
-}
-
-/// A try on one connection that has failed.
-struct Failed {
-    error: RequestError,
-    may_repeat: bool,
-}
-
-async fn attempt<'a, C: Client>(
-    exchange: &mut Exchange<'a, C>,
-    route: &HttpRoute,
-    checkout: &mut Checkout<'_>,
-    backend: &mut CheckedOut,
-    gathered: Option<GatheredBody<'a>>,
-) -> Result<(Transferred, Reuse), Failed> {
-    let connection = exchange.connection;
-    let connector = &connection.shard.connector;
-    let timeouts = &connection.settings.timeouts;
-    let keep_alive = checkout.may_keep(exchange, backend);
-    let CheckedOut { connection: socket, pick, is_reused, .. } = backend;
-    let endpoint = pick.lease.endpoint();
-    let started = deadline::now();
-    let mut http1 = Http1Backend::new(&mut socket.stream, endpoint, keep_alive);
-    let terms = Terms { rules: &route.request_rules, timeouts, deadline: exchange.deadline };
-    let mut transfer = Transfer::start(&exchange.request, gathered, terms, &mut http1);
-    let result = poll_fn(|context| {
-        let had_head = http1.has_head();
-        let polled = transfer.poll(context, &mut exchange.client, &mut http1);
-        if !had_head && http1.has_head() {
-            connector.report_reply(pick);
-        }
-        polled
-    });
-    let mut error = match result.await {
-        Ok(transferred) => return Ok((transferred, http1.reuse())),
-        Err(error) => error,
-    };
-    let reason = error.outcome.reason;
-    let is_unanswered = reason == Reason::BackendReset && !http1.has_received();
-    // The backend may have closed a reused connection meanwhile, or may have sent the rest of an earlier reply on it.
-    let is_stale = *is_reused && (is_unanswered || (reason == Reason::BackendResponse && !http1.has_head()));
-    // A later close is more likely the doing of this request, which would then end a worker on every backend.
-    let is_down = !*is_reused && is_unanswered && deadline::now() - started < timeouts.connect;
-    checkout.may_reuse &= !is_stale;
-    if is_down {
-        connector.report_no_reply(pick);
-        checkout.tried.push(endpoint.clone());
-    }
-    if let (Fault::Backend, Some(detail)) = (reason.fault(), &error.outcome.detail) {
-        error.outcome = Outcome::because(reason, format_args!("{}: {detail}", endpoint.label));
-    }
-    Err(Failed { error, may_repeat: checkout.is_repeatable && (is_stale || is_down) })
 }

@@ -38,6 +38,11 @@ impl Reply {
         }
     }
 
+    /// Carries on with a reply whose head has been passed on.
+    pub fn resume(request: &Request, status: StatusCode) -> Self {
+        Self { status: Some(status), ..Self::new(request) }
+    }
+
     pub fn status(&self) -> Option<StatusCode> {
         self.status
     }

@@ -3,25 +3,21 @@
 //! A backend that leaves a body unread, or sends one after HEAD, puts its connection out of step, and the next request
 //! on it gets the wrong reply. So by default a connection is shared only while that cannot have happened.
 
-use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use super::backend::Reuse;
+use super::dial::Dialer;
 use crate::admission::ClientCharge;
 use crate::config::BackendReuse;
-use crate::http::{Kind, Method, StatusCode};
-use crate::routing::frontend::HttpRoute;
+use crate::http::{Kind, Method};
 use crate::runtime::deadline;
-use crate::service::http::client::{Client, Gone};
+use crate::service::http::client::Client;
 use crate::service::http::error::RequestError;
 use crate::service::http::exchange::Exchange;
-use crate::telemetry::outcome::{Outcome, Reason};
-use crate::upstream::connect::{Dial, Purpose, Upstream};
+use crate::upstream::connect::Purpose;
 use crate::upstream::endpoint::Endpoint;
-use crate::upstream::idle::{BackendConnection, ConnectionKind, MAX_IDLE, Scope};
+use crate::upstream::idle::{BackendConnection, MAX_IDLE, Scope};
 use crate::upstream::pool::Pick;
 
 /// A request that cannot be repeated takes no older connection, since the backend may be about to close that.
@@ -33,6 +29,12 @@ pub struct CheckedOut {
     pub pick: Pick,
     pub is_reused: bool,
     holder: Holder,
+}
+
+impl CheckedOut {
+    pub fn is_login(&self) -> bool {
+        self.holder == Holder::Login
+    }
 }
 
 /// Whose a connection is. A later variant is the narrower.
@@ -47,26 +49,19 @@ enum Holder {
 
 /// Where one request's connections come from and go to, over all its tries.
 pub struct Checkout<'a> {
-    upstream: &'a Upstream,
-    route: &'a HttpRoute,
-    kind: ConnectionKind,
+    pub dialer: Dialer<'a>,
     pub is_repeatable: bool,
     /// This is cleared once a reused connection has failed.
     pub may_reuse: bool,
-    /// These backends have failed this request.
-    pub tried: Vec<Arc<Endpoint>>,
 }
 
 impl<'a> Checkout<'a> {
-    pub fn new<C>(exchange: &Exchange<'_, C>, route: &'a HttpRoute, upstream: &'a Upstream) -> Self {
+    pub fn new<C>(exchange: &Exchange<'_, C>, dialer: Dialer<'a>) -> Self {
         Self {
-            upstream,
-            route,
-            kind: ConnectionKind::new(upstream, route.asks_for_certificate),
+            dialer,
             // RFC 9110, section 9.2.2. A body is not kept, so it cannot be sent again.
             is_repeatable: exchange.request.method.is_idempotent() && exchange.request.length.is_empty(),
             may_reuse: true,
-            tried: Vec::new(),
         }
     }
 
@@ -74,21 +69,25 @@ impl<'a> Checkout<'a> {
     pub async fn take<C: Client>(&mut self, exchange: &mut Exchange<'_, C>) -> Result<CheckedOut, RequestError> {
         let client = exchange.client_address.ip();
         let own = exchange.session.own_backends().filter(|_| self.may_reuse);
-        if let Some((connection, pick)) = own.and_then(|own| own.take_login(client, self.kind, &self.upstream.pool)) {
+        if let Some((connection, pick)) =
+            own.and_then(|own| own.take_login(client, self.dialer.kind, &self.dialer.upstream.pool))
+        {
             return Ok(CheckedOut { connection, pick, is_reused: true, holder: Holder::Login });
         }
         let least = match () {
             () if exchange.request.has_connection_login() => Holder::Login,
-            () if self.upstream.send_proxy.is_some() => Holder::Client,
+            () if self.dialer.upstream.send_proxy.is_some() => Holder::Client,
             () => Holder::Anyone,
         };
-        let pick = self.upstream.pool.pick(client, &self.tried, deadline::now());
+        let pick = self.dialer.upstream.pool.pick(client, &self.dialer.tried, deadline::now());
         match (pick.as_ref().and_then(|pick| self.take_idle(exchange, pick.lease.endpoint())), pick) {
             (Some((connection, holder)), Some(pick)) => {
                 Ok(CheckedOut { connection, pick, is_reused: true, holder: holder.max(least) })
             }
             (_, pick) => {
-                let (connection, pick) = Box::pin(self.connect(exchange, pick)).await?;
+                let purpose =
+                    if self.is_repeatable { Purpose::RepeatableRequest } else { Purpose::UnrepeatableRequest };
+                let (connection, pick) = Box::pin(self.dialer.connect(exchange, pick, purpose)).await?;
                 Ok(CheckedOut { connection, pick, is_reused: false, holder: least })
             }
         }
@@ -102,9 +101,12 @@ impl<'a> Checkout<'a> {
         let shared = self.shared_scope().filter(|_| self.may_reuse)?;
         let max_idle = if self.is_repeatable { MAX_IDLE } else { MAX_IDLE_WITHOUT_RETRY };
         let idle = &exchange.connection.shard.idle_backends;
-        let take_shared = || Some((idle.take(shared, endpoint, self.kind, max_idle)?, Holder::Anyone));
+        let take_shared = || Some((idle.take(shared, endpoint, self.dialer.kind, max_idle)?, Holder::Anyone));
         let take_own = || {
-            Some((idle.take(exchange.session.own_backends()?.scope(), endpoint, self.kind, max_idle)?, Holder::Client))
+            Some((
+                idle.take(exchange.session.own_backends()?.scope(), endpoint, self.dialer.kind, max_idle)?,
+                Holder::Client,
+            ))
         };
         // A request with a body would take a shared connection away from the other clients.
         if exchange.request.length.is_empty() {
@@ -115,50 +117,11 @@ impl<'a> Checkout<'a> {
     }
 
     fn shared_scope(&self) -> Option<Scope> {
-        match self.route.backend_reuse {
+        match self.dialer.route.backend_reuse {
             BackendReuse::Safe => Some(Scope::Shared),
             BackendReuse::Always => Some(Scope::AlwaysShared),
             BackendReuse::Never => None,
         }
-    }
-
-    async fn connect<C: Client>(
-        &mut self,
-        exchange: &mut Exchange<'_, C>,
-        pick: Option<Pick>,
-    ) -> Result<(Box<BackendConnection>, Pick), RequestError> {
-        let Exchange { connection, session, .. } = *exchange;
-        let (admission, limits) = (&connection.shard.process.admission, &connection.settings.limits);
-        let unavailable = |outcome| RequestError::new(outcome, StatusCode::SERVICE_UNAVAILABLE);
-        if !admission.has_room_for_pool(limits, || self.upstream.pool.open()) {
-            let cause =
-                format!("the backends of {} hold their share, and the rest is kept for other sites", self.route.label);
-            return Err(unavailable(Outcome::because(Reason::Descriptors, cause)));
-        }
-        let permit = admission.descriptor_permit(limits).ok_or_else(|| unavailable(Reason::Descriptors.into()))?;
-        let with_certificate = self.route.asks_for_certificate;
-        let dial = Dial {
-            upstream: self.upstream,
-            purpose: if self.is_repeatable { Purpose::RepeatableRequest } else { Purpose::UnrepeatableRequest },
-            client: exchange.client_address.ip(),
-            header: &session.peer.outgoing_header(connection, self.upstream, with_certificate, || session.destination),
-            has_data: true,
-            protocol: Some(b"http/1.1"),
-            deadline: exchange.deadline,
-            timeout: connection.settings.timeouts.connect,
-            client_socket: None,
-        };
-        let mut connecting = pin!(connection.shard.connector.connect(&dial, pick, &mut self.tried));
-        let (stream, pick) = poll_fn(|context| match exchange.client.poll_gone(context) {
-            Poll::Ready(Gone::Failed(outcome)) => Poll::Ready(Err(outcome.into())),
-            _ => connecting.as_mut().poll(context).map_err(|outcome| match outcome.reason {
-                Reason::Shutdown => outcome.into(),
-                Reason::BackendProtocol | Reason::BackendReset => RequestError::new(outcome, StatusCode::BAD_GATEWAY),
-                _ => unavailable(outcome),
-            }),
-        })
-        .await?;
-        Ok((BackendConnection::new(stream, self.upstream, self.kind, pick.lease.endpoint(), permit), pick))
     }
 
     /// Whether the connection may be kept, as far as that can be told before the request is sent.
@@ -191,7 +154,7 @@ impl<'a> Checkout<'a> {
 
     /// Returns `None` if the connection must be closed.
     fn next_holder<C>(&self, exchange: &Exchange<'_, C>, backend: &CheckedOut, reuse: Reuse) -> Option<Holder> {
-        match (reuse, backend.holder, self.route.backend_reuse) {
+        match (reuse, backend.holder, self.dialer.route.backend_reuse) {
             (Reuse::Never, ..) => None,
             (_, Holder::Login, _) => Some(Holder::Login),
             (_, _, BackendReuse::Never) => None,

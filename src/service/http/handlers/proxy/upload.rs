@@ -43,6 +43,19 @@ impl<'a> Upload<'a> {
         }
     }
 
+    /// The upload of a request that has been sent whole by another process.
+    pub fn whole(rules: &'a RequestRules) -> Self {
+        Self {
+            rules,
+            gathered: None,
+            has_read_all: true,
+            has_failed: false,
+            is_flushed: true,
+            is_bulk: false,
+            awaits_client: false,
+        }
+    }
+
     pub fn is_whole(&self) -> bool {
         self.is_flushed && !self.has_failed
     }

@@ -12,7 +12,9 @@ use crate::runtime::buffers::{self, SMALL_BATCH};
 use crate::runtime::deadline;
 use crate::service::connection::{PerDirection, TcpConnection, client_failed};
 use crate::service::http::client::{BodyPart, Client, Gone};
-use crate::service::pause::state::DownloadState;
+use crate::service::http::paused::Http1Reply;
+use crate::service::http::session::Session;
+use crate::service::pause::state::ReplyState;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{Failure, Received, Stream};
@@ -46,19 +48,27 @@ impl<'a> Http1Client<'a> {
         }
     }
 
-    /// Carries on with a download whose head has been sent.
-    pub fn resume(connection: &'a TcpConnection, stream: &'a mut Stream, state: &DownloadState) -> Self {
-        let passed = state.request.bytes;
+    /// Carries on with a reply whose head has been sent.
+    pub fn resume(connection: &'a TcpConnection, stream: &'a mut Stream, state: &ReplyState) -> Self {
+        let (request, keep_alive, framing) = match state {
+            ReplyState::Download(it) => (&it.request, it.keep_alive, Framing::Length(it.left.end - it.left.start)),
+            ReplyState::Proxied(it) => (&it.request, it.keep_alive, it.framing),
+        };
         Self {
-            version: state.request.version,
-            keep_alive: state.keep_alive,
-            encoder: BodyEncoder::new(Framing::Length(state.left.end - state.left.start)),
+            version: request.version,
+            keep_alive,
+            encoder: BodyEncoder::new(framing),
             bytes_before: PerDirection::from_fn(|direction| {
-                connection.bytes(direction).saturating_sub(passed[direction])
+                connection.bytes(direction).saturating_sub(request.bytes[direction])
             }),
-            last_read: deadline::before_now(state.request.age),
+            last_read: deadline::before_now(request.age),
             ..Self::new(connection, stream, &RequestHead::default())
         }
+    }
+
+    /// A login belongs to a backend connection that cannot follow, so such a client must start afresh after this reply.
+    pub fn save(&self, session: &Session) -> Http1Reply {
+        Http1Reply { keep_alive: self.can_go_on() && !session.has_connection_login(), framing: self.encoder.framing() }
     }
 
     /// Whether the connection can carry another request.
@@ -99,7 +109,7 @@ impl Client for Http1Client<'_> {
     ) -> Poll<Result<BodyPart, Outcome>> {
         self.connection.offload_if_due(self.stream, Direction::In, 0);
         ready!(self.stream.poll_readable(context));
-        let count = match self.stream.read(buffer, limit).map_err(client_failed)? {
+        let count = match self.stream.read_at_most(buffer, limit).map_err(client_failed)? {
             Received::Data(count) => count,
             Received::Nothing => return self.stream.read_again(context),
             Received::End(_) => {

@@ -16,12 +16,12 @@ use crate::runtime::ring;
 use crate::service::close;
 use crate::service::connection::{Served, TcpConnection, client_failed};
 use crate::service::http::exchange::Exchange;
-use crate::service::http::handlers::files::Download;
 use crate::service::http::handlers::{Answered, Upgraded};
+use crate::service::http::paused::PausedRequest;
 use crate::service::http::session::Session;
 use crate::service::http::steps;
 use crate::service::pause::MoveStatus;
-use crate::service::pause::state::{DownloadState, RequestSummary};
+use crate::service::pause::state::ReplyState;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::transport::{Failure, Stream};
 
@@ -33,8 +33,8 @@ pub enum Next {
     Request,
     /// Wait for a request, within the idle timeout that is running already.
     Wait,
-    /// Send the rest of this file, for a reply that has paused.
-    Download(Box<(DownloadState, OwnedFd)>),
+    /// Send the rest of a reply that has paused, from this file or backend.
+    Reply(Box<(ReplyState, OwnedFd)>),
     /// Every reply is whole.
     Close(Reason),
 }
@@ -77,7 +77,7 @@ pub async fn serve(
                 Ok(Arrival::Paused) => Ok(Break(Http1End::Paused(Next::Wait))),
                 Err(outcome) => Err(outcome),
             },
-            Next::Download(download) => Box::pin(resume_download(connection, client, session, download)).await,
+            Next::Reply(saved) => Box::pin(resume_reply(connection, client, session, saved)).await,
             Next::Close(reason) => return Box::pin(close(connection, client, reason)).await,
         };
         next = match step {
@@ -126,10 +126,9 @@ async fn answer(
     let mut exchange = Exchange::new(connection, session, &connection.deadline, head.request, &mut client);
     Ok(match steps::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await? {
         Answered::Upgraded(upgraded) => Break(Http1End::Upgraded(upgraded)),
-        Answered::Paused(download) => {
-            let summary = exchange.summary();
-            return Box::pin(finish_download(connection, session, &mut client, *download, summary, Served::Paused))
-                .await;
+        Answered::Paused(reply) => {
+            let paused = PausedRequest::new(&exchange, *reply);
+            return Box::pin(save_reply(connection, session, &mut client, Some(paused))).await;
         }
         Answered::Whole(outcome) if refusal.is_some() => Continue(Next::Close(outcome.reason)),
         Answered::Whole(outcome) => {
@@ -145,44 +144,36 @@ fn after_reply(client: &Http1Client<'_>) -> Flow {
     Continue(if client.can_go_on() { Next::Request } else { Next::Close(Reason::Completed) })
 }
 
-async fn resume_download(
+async fn resume_reply(
     connection: &TcpConnection,
     stream: &mut Stream,
     session: &Session,
-    saved: Box<(DownloadState, OwnedFd)>,
+    saved: Box<(ReplyState, OwnedFd)>,
 ) -> Result<Flow, Outcome> {
-    let (state, file) = *saved;
-    let download = Download::resume(connection, &state, file);
+    let (state, descriptor) = *saved;
     let mut client = Http1Client::resume(connection, stream, &state);
-    finish_download(connection, session, &mut client, download, state.request, Served::Completed).await
+    let request = PausedRequest::resume(connection, state, descriptor);
+    let paused = request.carry_on(connection, session, &connection.deadline, &mut client).await?;
+    save_reply(connection, session, &mut client, paused).await
 }
 
-/// Sends the rest of a download, or saves it for a move. It starts with saving if `served` says that it has paused.
-async fn finish_download(
+/// Saves the request for a move, if it has paused.
+async fn save_reply(
     connection: &TcpConnection,
     session: &Session,
     client: &mut Http1Client<'_>,
-    mut download: Download,
-    mut summary: RequestSummary,
-    mut served: Served,
+    mut paused: Option<Box<PausedRequest>>,
 ) -> Result<Flow, Outcome> {
-    let route = summary.route.as_str().into();
-    loop {
-        if served == Served::Paused {
-            match download.save(client.can_go_on(), &summary) {
-                Ok(saved) => return Ok(Break(Http1End::Paused(Next::Download(Box::new(saved))))),
-                // There is no descriptor for a copy of the file, so the download ends in this process.
-                Err(_) => connection.end_pause(MoveStatus::Staying),
-            }
-        }
-        let mut exchange = Exchange::resume(connection, session, &summary, &route, client);
-        served = download.send(&mut exchange).await.inspect_err(|outcome| exchange.report(outcome.reason))?;
-        if served == Served::Completed {
-            exchange.report(Reason::Completed);
-            return Ok(after_reply(client));
-        }
-        summary = exchange.summary();
+    while let Some(request) = paused {
+        let request = match request.save(Some(client.save(session))).await {
+            Ok(saved) => return Ok(Break(Http1End::Paused(Next::Reply(Box::new(saved))))),
+            Err(request) => request,
+        };
+        // There is no descriptor for a copy of the file, so the download ends in this process.
+        connection.end_pause(MoveStatus::Staying);
+        paused = request.carry_on(connection, session, &connection.deadline, client).await?;
     }
+    Ok(after_reply(client))
 }
 
 /// This comes before a reply is made, so that a client which asks and never reads has none waiting for it.

@@ -23,7 +23,8 @@ pub enum Reuse {
 
 pub struct Http1Backend<'a> {
     stream: &'a mut Stream,
-    endpoint: &'a Endpoint,
+    /// This is `None` once the head has been read in another process.
+    endpoint: Option<&'a Endpoint>,
     keep_alive: bool,
     method: Method,
     encoder: BodyEncoder,
@@ -37,6 +38,15 @@ pub struct Http1Backend<'a> {
 impl<'a> Http1Backend<'a> {
     /// Without `keep_alive`, the backend is asked to close the connection after its reply.
     pub fn new(stream: &'a mut Stream, endpoint: &'a Endpoint, keep_alive: bool) -> Self {
+        Self::start(stream, Some(endpoint), keep_alive)
+    }
+
+    /// Carries on with a reply whose head has been read.
+    pub fn resume(stream: &'a mut Stream, body: BodyDecoder) -> Self {
+        Self { body, has_received: true, has_head: true, ..Self::start(stream, None, false) }
+    }
+
+    fn start(stream: &'a mut Stream, endpoint: Option<&'a Endpoint>, keep_alive: bool) -> Self {
         Self {
             stream,
             endpoint,
@@ -66,6 +76,11 @@ impl<'a> Http1Backend<'a> {
         if self.body.is_tidy() { self.reuse } else { Reuse::Never }
     }
 
+    /// Returns how far the reply has been read.
+    pub fn into_body(self) -> BodyDecoder {
+        self.body
+    }
+
     fn limit_reuse(&mut self, reuse: Reuse) {
         self.reuse = self.reuse.max(reuse);
     }
@@ -82,7 +97,9 @@ impl<'a> Http1Backend<'a> {
         if response.status.is_informational() {
             return Ok(response);
         }
-        self.endpoint.note_reply(version, response.status);
+        if let Some(endpoint) = self.endpoint {
+            endpoint.note_reply(version, response.status);
+        }
         // Such a server has taken the chunks for no body at all, so the client must not be told of a success.
         if version == Version::Http10 && !self.encoder.is_transparent() && response.status.as_u16() < 400 {
             return Err(RequestError::new(Reason::LengthRequired, StatusCode::LENGTH_REQUIRED));
@@ -155,12 +172,7 @@ impl Backend for Http1Backend<'_> {
     }
 
     fn read_body(&mut self, buffer: &mut [u8], limit: usize) -> Result<Option<BodyPart>, RequestError> {
-        let count = match self.stream.read(buffer, limit).map_err(broken)? {
-            // TLS can give a record more than was asked for, which a small HTTP/2 window has no room for.
-            Received::Data(count) if limit < SMALL_BATCH && count > limit => {
-                self.stream.unread(&buffer[limit..count]);
-                limit
-            }
+        let count = match self.stream.read_at_most(buffer, limit).map_err(broken)? {
             Received::Data(count) => count,
             Received::Nothing => return Ok(None),
             // Many TLS servers end such a reply with a FIN between records, and send no close_notify.
@@ -177,5 +189,9 @@ impl Backend for Http1Backend<'_> {
         let moved = if limit > 0 { client.send_from_socket(self.stream, limit)? } else { 0 };
         self.body.skip(moved);
         Ok((moved > 0).then(|| self.part(moved)))
+    }
+
+    fn can_move(&self) -> bool {
+        self.stream.can_detach()
     }
 }

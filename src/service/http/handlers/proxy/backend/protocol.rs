@@ -40,12 +40,17 @@ pub trait Backend {
     /// How many bytes of the reply's body are known to follow.
     fn remaining(&self) -> u64;
 
-    /// Reads about `limit` bytes of the reply's body into `buffer`, which is the shard's plaintext buffer.
+    /// Reads at most `limit` bytes of the reply's body into `buffer`, which is the shard's plaintext buffer.
     fn read_body(&mut self, buffer: &mut [u8], limit: usize) -> Result<Option<BodyPart>, RequestError>;
 
     /// Has the kernel move up to `limit` bytes of the reply's body to `client`. If it gives `None`, copy them.
     fn splice_body(&mut self, _client: &mut impl Client, _limit: usize) -> Result<Option<BodyPart>, Outcome> {
         Ok(None)
+    }
+
+    /// Whether the rest of the reply could be read by a new process.
+    fn can_move(&self) -> bool {
+        false
     }
 }
 

@@ -28,7 +28,7 @@ const HALF_CLOSE_GRACE: Duration = Duration::from_secs(1);
 /// Many servers never send a 100, and some clients wait for one for ever.
 const CONTINUE_WAIT: Duration = Duration::from_millis(200);
 
-/// How a transfer has ended whose reply is whole.
+/// How a transfer has ended without a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transferred {
     Whole,
@@ -38,6 +38,8 @@ pub enum Transferred {
     UploadCut,
     /// The backend has all of the request, and has switched protocols.
     Switched,
+    /// The request is whole and the reply has begun, and its connection is to move to a new process.
+    Paused,
 }
 
 /// What a transfer takes from its request and its route.
@@ -71,6 +73,12 @@ impl<'a> Transfer<'a> {
         Self { upload, reply: Reply::new(request), timers, timeouts: terms.timeouts, has_replied_early: false }
     }
 
+    /// Carries on after [`Transferred::Paused`].
+    pub fn resume(request: &Request, status: StatusCode, terms: Terms<'a>) -> Self {
+        let (upload, reply) = (Upload::whole(terms.rules), Reply::resume(request, status));
+        Self { upload, reply, timers: Timers::new(terms.deadline), timeouts: terms.timeouts, has_replied_early: false }
+    }
+
     /// Is ready once the reply is whole, and the upload has ended or has been given up.
     pub fn poll(
         &mut self,
@@ -101,6 +109,10 @@ impl<'a> Transfer<'a> {
         self.has_replied_early |= self.reply.status().is_some() && !self.upload.is_whole();
         if !self.reply.is_done() {
             self.watch_client(context, client)?;
+            let can_pause = self.reply.status().is_some() && self.upload.is_whole() && backend.can_move();
+            if can_pause && client.must_pause(context) {
+                return Ok(Some(client.flush().map(|()| Transferred::Paused)?));
+            }
         } else if let Some(transferred) = self.end()? {
             return Ok(Some(transferred));
         }

@@ -1,0 +1,157 @@
+//! Shares the socket's room and the connection's window between the streams that wait for them.
+//!
+//! Small replies go first. Large ones get equal shares of a batch, in rotation.
+
+use crate::http::http2::{FULL_DATA, MAX_STREAMS};
+use crate::runtime::buffers::SMALL_BATCH;
+
+/// A stream's place among those of its connection.
+pub type Slot = usize;
+
+/// A set of slots, which yields them in order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Slots(pub u128);
+
+const _: () = assert!(MAX_STREAMS <= u128::BITS as usize);
+
+impl Slots {
+    pub fn insert(&mut self, slot: Slot) {
+        self.0 |= 1 << slot;
+    }
+
+    pub fn remove(&mut self, slot: Slot) {
+        self.0 &= !(1 << slot);
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl Iterator for Slots {
+    type Item = Slot;
+
+    fn next(&mut self) -> Option<Slot> {
+        (self.0 != 0).then(|| self.0.trailing_zeros() as Slot).inspect(|&slot| self.remove(slot))
+    }
+}
+
+/// The streams that wait.
+#[derive(Clone, Copy, Default)]
+pub struct Waiting {
+    small: Slots,
+    bulk: Slots,
+}
+
+#[derive(Default)]
+pub struct Turns {
+    waiting: Waiting,
+    /// The large reply that was served last.
+    last: u8,
+    /// The stream whose turn it is, and how much more it may send.
+    present: Option<(u8, u32)>,
+}
+
+impl Turns {
+    pub fn waiting(&self) -> Waiting {
+        self.waiting
+    }
+
+    pub fn is_waiting(&self, slot: Slot) -> bool {
+        self.waiting.all().0 >> slot & 1 == 1
+    }
+
+    /// Returns how much of what is `available` the stream may send now. With none, it waits for its turn.
+    pub fn ask(&mut self, slot: Slot, is_bulk: bool, available: usize) -> Option<usize> {
+        self.forget(slot);
+        let share = match self.present {
+            _ if !is_bulk => FULL_DATA,
+            Some((present, share)) if usize::from(present) == slot => share as usize,
+            _ => 0,
+        };
+        let granted = Some(share.min(available)).filter(|&granted| granted > 0);
+        if granted.is_none() {
+            if is_bulk { &mut self.waiting.bulk } else { &mut self.waiting.small }.insert(slot);
+        }
+        granted
+    }
+
+    pub fn count_sent(&mut self, bytes: usize) {
+        if let Some((_, share)) = &mut self.present {
+            *share = share.saturating_sub(bytes as u32);
+        }
+    }
+
+    pub fn forget(&mut self, slot: Slot) {
+        self.waiting.small.remove(slot);
+        self.waiting.bulk.remove(slot);
+    }
+
+    /// Takes the next stream out of `round`, and gives it its turn and its share of `room`.
+    pub fn begin_turn(&mut self, round: &mut Waiting, room: usize) -> Option<Slot> {
+        let frames = (room / SMALL_BATCH).div_ceil(round.bulk.0.count_ones().max(1) as usize).max(1);
+        let slot = round.small.next().or_else(|| {
+            let later = Slots(round.bulk.0 & (!1 << self.last)).next();
+            later.or_else(|| round.bulk.next()).inspect(|&slot| {
+                round.bulk.remove(slot);
+                self.last = slot as u8;
+            })
+        })?;
+        self.forget(slot);
+        self.present = Some((slot as u8, (frames * FULL_DATA) as u32));
+        Some(slot)
+    }
+
+    pub fn end_turn(&mut self) {
+        self.present = None;
+    }
+}
+
+impl Waiting {
+    pub fn all(self) -> Slots {
+        self.small.union(self.bulk)
+    }
+
+    pub fn drop_bulk(&mut self) {
+        self.bulk = Slots::default();
+    }
+
+    pub fn has_bulk(self) -> bool {
+        !self.bulk.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_reply_goes_first_and_large_ones_take_turns() {
+        let mut turns = Turns::default();
+        let mut order = Vec::new();
+        for _ in 0..3 {
+            assert!([3, 70, 127].iter().all(|&slot| turns.ask(slot, true, 1 << 20).is_none()));
+            assert_eq!(turns.ask(100, false, 0), None);
+            let mut round = turns.waiting();
+            for _ in 0..3 {
+                order.extend(turns.begin_turn(&mut round, SMALL_BATCH));
+                turns.end_turn();
+            }
+        }
+        assert_eq!(order, [100, 3, 70, 100, 127, 3, 100, 70, 127]);
+    }
+
+    #[test]
+    fn a_batch_is_shared_equally_in_whole_frames() {
+        let mut turns = Turns::default();
+        let _ = [1, 2].map(|slot| turns.ask(slot, true, 1 << 20));
+        let slot = turns.begin_turn(&mut turns.waiting(), 16 * SMALL_BATCH).unwrap();
+        assert_eq!(turns.ask(slot, true, 1 << 20), Some(8 * FULL_DATA));
+        turns.count_sent(8 * FULL_DATA);
+        assert!(turns.ask(slot, true, 1 << 20).is_none() && turns.is_waiting(slot));
+    }
+}
