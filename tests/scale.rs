@@ -1,8 +1,5 @@
 //! Large configurations, large files and bursts of streams, and the privileged helper that reads many files.
 
-#[allow(dead_code)]
-#[path = "http/frames.rs"]
-mod frames;
 mod support;
 
 use std::fs::{self, File};
@@ -10,8 +7,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use frames::{END_STREAM, Frames, RST_STREAM};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process};
+use support::frames::{END_STREAM, Frames, RST_STREAM};
 use support::{Backend, EchoBackend, Folder, Offer, Ringbolt};
 
 #[test]

@@ -57,6 +57,14 @@ const checks = {
     }));
   },
 
+  async uploadInSmallWrites() {
+    const { request, reply } = open('POST', '/echo');
+    const echoed = reply.then(read);
+    for (let count = 0; count < 5000; count++) await new Promise((done) => request.write('12345', done));
+    request.end();
+    assert.equal(String(await echoed), '12345'.repeat(5000));
+  },
+
   async replyBeforeTheUploadEnds() {
     const { request, reply } = open('POST', '/echo');
     request.write('one');

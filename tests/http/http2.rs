@@ -1,10 +1,13 @@
 //! HTTP/2 clients that break the rules or pass the limits.
 
+use std::io::{BufRead, BufReader, Write};
 use std::time::{Duration, Instant};
 
-use crate::frames::*;
+use rustix::process::Signal;
+
 use crate::origin::Origin;
-use crate::support::with_enough_time;
+use crate::support::frames::*;
+use crate::support::*;
 
 const NO_ERROR: u32 = 0;
 const PROTOCOL_ERROR: u32 = 1;
@@ -66,8 +69,8 @@ fn the_stream_past_128_is_refused() {
     let origin = Origin::new("app");
     let server = origin.behind("", "");
     let mut frames = Frames::connect(&server);
-    // These are SETTINGS_MAX_CONCURRENT_STREAMS of 128 and SETTINGS_MAX_HEADER_LIST_SIZE of 32 KiB.
-    for setting in [[0, 3, 0, 0, 0, 128], [0, 6, 0, 0, 128, 0]] {
+    // These are SETTINGS_MAX_CONCURRENT_STREAMS of 128 and SETTINGS_MAX_HEADER_LIST_SIZE of 32 KiB and 128 fields.
+    for setting in [[0, 3, 0, 0, 0, 128], [0, 6, 0, 0, 144, 0]] {
         assert!(frames.settings.chunks(6).any(|found| found == setting), "{:?}", frames.settings);
     }
     let held: Vec<_> = (0..128).map(|_| frames.get("/hang")).collect();
@@ -83,28 +86,50 @@ fn the_stream_past_128_is_refused() {
 }
 
 #[test]
-fn a_client_may_cancel_512_streams_and_no_more() {
+fn a_client_that_cancels_every_stream_at_once_is_sent_away() {
     let origin = Origin::new("app");
     let server = origin.behind("", "");
     let mut frames = Frames::connect(&server);
-    let cancel = |frames: &mut Frames, count: usize| {
-        let expected = origin.heads().len() + count;
-        let streams: Vec<_> = (0..count).map(|_| frames.get("/hang")).collect();
-        server.wait_until("they have reached the backend", || origin.heads().len() == expected);
-        for stream in streams {
-            frames.send(RST_STREAM, 0, stream, &CANCEL.to_be_bytes());
-        }
-        server.wait_for_metric("ringbolt_request_failures_total client_reset", expected);
-    };
-    for _ in 0..8 {
-        cancel(&mut frames, 64);
+    for _ in 0..600 {
+        let stream = frames.get("/hang");
+        frames.send(RST_STREAM, 0, stream, &CANCEL.to_be_bytes());
     }
-    frames.ping();
-    cancel(&mut frames, 1);
     assert_eq!(frames.wait_for(GOAWAY).error_code(), ENHANCE_YOUR_CALM);
     drop(frames);
     server.wait_for_metric("ringbolt_connections_ended_total flood", 1);
     server.wait_for_metric("ringbolt_backend_connections_open", 0);
+}
+
+#[test]
+fn both_versions_pass_on_the_same_odd_bytes_and_log_a_malformed_request() {
+    let backend = Backend::new();
+    let server = Ringbolt::start("", &format!("mode = 'http'\nbackend_reuse = 'never'\n{}", backend.setting()));
+    let (target, value) = (&b"/caf\xe9?q=\"a\"<`>"[..], &b"\x01\xff\x7f\x0c"[..]);
+    let mut http1 = server.connect();
+    http1.write_all(&[b"GET ", target, b" HTTP/1.1\r\nHost: a\r\nx: ", value, b"\r\n\r\n"].concat()).unwrap();
+    let mut frames = Frames::connect(&server);
+    frames.open("GET", "/", &[("Upper", "1")], END_STREAM);
+    let block = [&[0x82, 0x87, 1, 1, b'a', 4, target.len() as u8], target, &[0, 1, b'x', 4], value].concat();
+    frames.send(HEADERS, END_HEADERS | END_STREAM, 3, &block);
+    for _ in 0..2 {
+        let lines: Vec<_> = BufReader::new(backend.accept()).split(b'\n').take(4).map(Result::unwrap).collect();
+        assert_eq!(
+            [&lines[0], &lines[3]],
+            [&[b"GET ", target, b" HTTP/1.1\r"].concat(), &[b"x: ", value, b"\r"].concat()]
+        );
+    }
+    server.wait_for_log("a field's name is not a token in lower case");
+}
+
+#[test]
+fn a_client_that_answers_no_ping_holds_up_no_stop() {
+    let origin = Origin::new("app");
+    let mut server = origin.behind("[timeouts]\ndrain = '1h'\nrequest = '1h'", "");
+    let mut frames = Frames::connect(&server);
+    frames.fetch("/");
+    server.signal(Signal::TERM);
+    assert!(server.exit_status().success());
+    assert_eq!(std::iter::from_fn(|| frames.read_or_end()).filter(|frame| frame.kind == GOAWAY).count(), 2);
 }
 
 #[test]

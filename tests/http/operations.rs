@@ -5,8 +5,8 @@ use std::io::Write;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::frames::{ACK, Frames, GOAWAY, PING};
 use crate::origin::Origin;
+use crate::support::frames::{ACK, Frames, GOAWAY, PING};
 use crate::support::{Backend, Ringbolt};
 use crate::wire::*;
 
@@ -99,7 +99,7 @@ fn a_drain_sends_goaway_and_lets_requests_finish() {
     }
     assert_eq!(http2.body(stream).unwrap(), "late");
     assert_eq!(read_reply(&mut http1).body, "late");
-    for mut client in [http1, http2.client] {
+    for mut client in [http1, http2.socket] {
         assert_eq!(client.read_rest(), (Vec::new(), true));
     }
     assert!(server.exit_status().success());
@@ -128,7 +128,7 @@ fn with_requests_in_progress(origin: &Origin) -> (Ringbolt, [crate::support::Cli
     let mut http2 = Frames::connect(&server);
     http2.get("/hang");
     server.wait_until("both have reached the backend", || origin.heads().len() == 2);
-    (server, [http1, http2.client])
+    (server, [http1, http2.socket])
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! curl, nghttp and Node use a Node application through Ringbolt.
+//! curl, nghttp, Java and Node use a Node application through Ringbolt.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -169,6 +169,15 @@ fn nghttp_multiplexes_and_keeps_to_small_windows() {
     assert!(frames.contains("x-sum: got 7"), "{frames}");
     let frames = text(nghttp("/cut/chunked", "-v"));
     assert!(frames.contains("recv RST_STREAM") && frames.contains("INTERNAL_ERROR"), "{frames}");
+}
+
+#[test]
+#[ignore = "needs java and node"]
+fn java_multiplexes_uploads() {
+    let site = Site::start();
+    let mut java = site.server.folder.command_of("java", "-XX:TieredStopAtLevel=1");
+    java.args([format!("{HERE}/Echo.java"), site.url("/echo")]);
+    assert_eq!(text(java), "HTTP_2 true\n".repeat(12));
 }
 
 fn passes_the_node_checks(client: &str) {

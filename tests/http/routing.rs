@@ -8,8 +8,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use crate::frames::{END_STREAM, Frames, GOAWAY};
 use crate::origin::Origin;
+use crate::support::frames::{END_STREAM, Frames, GOAWAY};
 use crate::support::openssl::OpensslFolder;
 use crate::support::{EchoBackend, Offer, Ringbolt};
 use crate::wire::*;

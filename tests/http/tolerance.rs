@@ -2,8 +2,8 @@
 
 use std::io::{Read, Write};
 
-use crate::frames::{END_STREAM, Frames};
 use crate::origin::Origin;
+use crate::support::frames::{END_STREAM, Frames};
 use crate::support::{Backend, Folder, Ringbolt};
 use crate::wire::*;
 

@@ -11,6 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use support::frames::{Bodies, Frames};
 use support::*;
 
 const RELOADS: u32 = 200;
@@ -20,8 +21,8 @@ const HELD: usize = 200;
 const FILE: usize = 3 << 20;
 
 type ClientKind = fn(&Offer, SocketAddr, &mut Rng, &[u8]);
-const CLIENT_KINDS: [ClientKind; 8] =
-    [short_echo, short_echo, long_echo, download, abort, dying_backend, slow_echo, slow_downloads];
+const CLIENT_KINDS: [ClientKind; 9] =
+    [short_echo, short_echo, long_echo, download, abort, dying_backend, slow_echo, slow_downloads, http2_downloads];
 
 fn main() {
     let length = Duration::from_secs(std::env::args().nth(1).map_or(600, |seconds| seconds.parse().unwrap()));
@@ -30,8 +31,10 @@ fn main() {
     let dying = SocketAddr::from(([127, 0, 0, 9], free_port()));
     thread::spawn(move || live_and_die(dying));
     folder.write("www/file", payload(FILE));
+    folder.write("www/small", "small");
     let routes = format!(
-        "[[listener.route]]\nnames = ['files']\nroot = 'www'\n[[listener.route]]\nnames = ['dying']\nbackends = ['{dying}']"
+        "[[listener.route]]\nnames = ['files']\nroot = 'www'\n[[listener.route]]\nnames = ['web']\nmode = 'http'\nroot = 'www'\n\
+         [[listener.route]]\nnames = ['dying']\nbackends = ['{dying}']"
     );
     // The cache is bounded, but would take longer than this run to fill at its usual size.
     folder.configure(
@@ -44,6 +47,7 @@ fn main() {
     let mut connections = under_load(&server, || (0..5).for_each(|_| reload_after(&server, length / RELOADS)));
     let began = at_rest(&server, "after warming up");
     let mut held: Vec<_> = (0..HELD).map(|_| server.connect()).collect();
+    let mut held_http2: Vec<_> = (0..HELD / 4).map(|_| http2(&Offer::new(), server.address())).collect();
     let mut pids = Vec::new();
     // The upgrades come early, so that the last process has time to show a leak.
     connections += under_load(&server, || {
@@ -56,12 +60,18 @@ fn main() {
             for client in &mut held {
                 client.echo(&fastrand::u128(..).to_be_bytes());
             }
+            for frames in &mut held_http2 {
+                let stream = frames.get("/small");
+                let mut bodies = Bodies::new();
+                while frames.read_into(&mut bodies).is_none() {}
+                assert_eq!(bodies[&stream], b"small");
+            }
         }
     });
     server.wait_until("every old process has exited", || !pids.iter().any(|&pid| is_running(pid)));
     let moves = server.metric("ringbolt_connections_moved_total");
-    assert!(moves >= f64::from(UPGRADES) * HELD as f64, "only {moves} connections have moved");
-    drop(held);
+    assert!(moves >= f64::from(UPGRADES) * (HELD + HELD / 4) as f64, "only {moves} connections have moved");
+    drop((held, held_http2));
     let ended = at_rest(&server, "at the end");
     println!(
         "{connections} connections, {RELOADS} reloads and {UPGRADES} upgrades with {moves} moves; every transfer to a healthy backend was intact"
@@ -168,6 +178,25 @@ fn slow_downloads(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &
             assert!(received == piece, "a download is damaged");
         }
     }
+}
+
+fn http2(offer: &Offer, address: SocketAddr) -> Frames {
+    let mut frames = Frames::over(offer.clone().name("web").alpn(&["h2"]).connect(address).unwrap());
+    frames.authority = "web";
+    frames.widen_windows();
+    frames
+}
+
+/// This is [`slow_downloads`] on three streams. A GOAWAY fails it.
+fn http2_downloads(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) {
+    let mut frames = http2(offer, address);
+    let (streams, mut bodies) = ([(); 3].map(|()| frames.get("/file")), Bodies::new());
+    for _ in streams {
+        while frames.read_into(&mut bodies).is_none() {
+            thread::sleep(Duration::from_millis(random.u64(..5)));
+        }
+    }
+    assert!(streams.iter().all(|stream| bodies[stream] == bytes), "a download is damaged");
 }
 
 fn abort(offer: &Offer, address: SocketAddr, random: &mut Rng, bytes: &[u8]) {

@@ -1,4 +1,4 @@
-//! HTTP/1.1 connections: idle ones, downloads and WebSockets.
+//! HTTP/1.1 connections: idle ones, downloads, event streams and WebSockets.
 
 use std::io::{Read, Write};
 
@@ -80,6 +80,29 @@ pub fn idle_connections_and_websockets_move(mode: Mode) {
         peer.write_all(OK).unwrap();
         assert!(!read_head(&mut idle).contains("close"));
     }
+}
+
+/// The first move comes in the middle of a chunk, and the second in the middle of a chunk's size.
+pub fn an_event_stream_moves(mode: Mode) {
+    let backend = Backend::new();
+    let server = mode.serve(Folder::new(), "", &format!("mode = 'http'\n{}", backend.setting()));
+    let mut client = server.connect();
+    get(&mut client, "/", "");
+    let mut peer = backend.accept();
+    read_head(&mut peer);
+    peer.write_all(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n").unwrap();
+    read_head(&mut client);
+    for (sent, content) in [("6\r\none", "one"), ("two\r\n0", "two")] {
+        peer.write_all(sent.as_bytes()).unwrap();
+        assert_eq!(read_body(&mut client, 8), format!("3\r\n{content}\r\n").as_bytes());
+        replace_process(&server);
+        server.wait_for_metric("ringbolt_backend_connections_open", 1);
+    }
+    peer.write_all(b"1\r\n!\r\n0\r\n\r\n").unwrap();
+    assert_eq!(read_body(&mut client, 11), b"1\r\n!\r\n0\r\n\r\n");
+    get(&mut client, "/", "");
+    assert!(read_head(&mut backend.accept()).starts_with("get / "));
+    server.wait_for_metric("ringbolt_requests_total 200", 1);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod faults;
 mod http;
+mod http2;
 mod metrics;
 mod relays;
 #[path = "../support/mod.rs"]
@@ -42,6 +43,8 @@ in_both_modes! {
     relays::busy_relays_move_with_a_tls_backend_and_passthrough,
     http::downloads_move_and_are_logged_once,
     http::idle_connections_and_websockets_move,
+    http::an_event_stream_moves,
+    http2::downloads_and_event_streams_move_with_their_connection,
     faults::a_kill_at_any_step_leaves_each_connection_whole_or_reset,
 }
 

@@ -192,7 +192,7 @@ fn what_the_new_process_has_no_room_for_stays_until_it_has() {
     let mut clients: Vec<_> = (0..5).map(|_| server.connect()).collect();
     server.folder.configure("limits.connections = 2", &backend.setting());
     assert!(server.upgrade());
-    server.wait_for_log("has no room for some connections");
+    server.wait_for_log("the new process has no room for them");
     server.wait_for_metric("ringbolt_connections_moved_total", 2);
     server.wait_for_metric("ringbolt_connections_draining", 3);
     for client in &mut clients {
