@@ -13,7 +13,8 @@ use rustix::process::{Resource, getrlimit};
 
 use super::old_processes::OldProcesses;
 use super::snapshot::{BackendState, BackendStatus, CertificateStatus, LastReload, Layout, Snapshot};
-use crate::config::{Config, Target};
+use crate::admission::Admission;
+use crate::config::{Config, Service};
 use crate::pki::acme::{Manager, NameStatus};
 use crate::pki::certs::Certificate;
 use crate::pki::trust::CrlStatus;
@@ -40,6 +41,7 @@ pub struct Status {
     old_processes: Mutex<OldProcesses>,
     store: Arc<SessionStore>,
     pub registry: Arc<BackendRegistry>,
+    pub admission: Arc<Admission>,
     pub shards: Vec<Shard>,
     started: SystemTime,
     /// `/proc/self/stat` is held open, because a chroot hides it.
@@ -69,11 +71,17 @@ impl RoutePool {
         let mut uses = HashMap::new();
         let mut pools = Vec::new();
         for listener in &config.listeners {
-            let own = &listener.service.target;
-            let routes = listener.routes.iter().filter(|route| route.service.target != *own);
-            let routes = routes.map(|route| (route.label(), &route.service.target));
-            for (name, target) in std::iter::once((listener.address.to_string(), own)).chain(routes) {
-                let Target::Backends(settings) = target else { continue };
+            let own = &listener.service;
+            let routes = listener.routes.iter().map(|route| (route.label(), &route.service));
+            let services = || std::iter::once((listener.address.to_string(), own)).chain(routes.clone());
+            let is_inherited = |service: &Service, same: bool| same && !std::ptr::eq(service, own);
+            let targets = services().filter(|(_, service)| !is_inherited(service, service.target == own.target));
+            let targets = targets.filter_map(|(name, service)| Some((name, service.target.backends()?)));
+            let auth =
+                services().filter(|(_, it)| !is_inherited(it, it.guards.forward_auth() == own.guards.forward_auth()));
+            let auth =
+                auth.filter_map(|(name, it)| Some((name + " forward_auth", &it.guards.forward_auth()?.backends)));
+            for (name, settings) in targets.chain(auth) {
                 let Some(&pool) = by_settings.get(settings) else { continue };
                 let count = uses.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
                 let route = if *count == 1 { name } else { format!("{name}#{count}") };
@@ -85,7 +93,12 @@ impl RoutePool {
 }
 
 impl Status {
-    pub fn new(store: Arc<SessionStore>, registry: Arc<BackendRegistry>, shards: Vec<Shard>) -> Self {
+    pub fn new(
+        store: Arc<SessionStore>,
+        registry: Arc<BackendRegistry>,
+        admission: Arc<Admission>,
+        shards: Vec<Shard>,
+    ) -> Self {
         let stat = File::open("/proc/self/stat").ok();
         Self {
             is_ready: true.into(),
@@ -95,6 +108,7 @@ impl Status {
             old_processes: Mutex::default(),
             store,
             registry,
+            admission,
             shards,
             started: SystemTime::now(),
             stat,
@@ -144,6 +158,7 @@ impl Status {
             layout: in_force.layout.clone(),
             backends: self.backends(&in_force),
             certificates: CertificateStatus::list(&in_force.certificates),
+            refusals: registry().sums(REFUSALS, "reason"),
             last_reload: self.last_reload.load().as_deref().cloned(),
         }
     }

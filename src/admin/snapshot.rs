@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, KtlsMode, Service, Target};
+use crate::config::{Config, KtlsMode, Redirect, Service, Target};
 use crate::pki::certs::Certificate;
 use crate::transport::ktls::KtlsSupport;
 use crate::upstream::endpoint::Endpoint;
@@ -31,6 +31,9 @@ pub struct Snapshot {
     pub backends: Vec<BackendStatus>,
     /// The one that expires soonest comes first.
     pub certificates: Vec<CertificateStatus>,
+    /// How many requests and connections the guards have refused, by reason.
+    #[serde(default)]
+    pub refusals: BTreeMap<String, u64>,
     pub last_reload: Option<LastReload>,
 }
 
@@ -140,16 +143,25 @@ impl Layout {
 /// A long list is cut short, because thousands of routes may inherit it.
 fn describe_target(service: &Service) -> String {
     const SHOWN: usize = 4;
-    match &service.target {
-        Target::Backends(backends) => {
-            let mut shown: Vec<_> = backends.members.iter().take(SHOWN).map(|one| one.address.to_string()).collect();
-            if backends.members.len() > SHOWN {
-                shown.push(format!("and {} more", backends.members.len() - SHOWN));
-            }
-            shown.join(", ")
+    let backends = service.target.backends().map(|backends| {
+        let mut shown: Vec<_> = backends.members.iter().take(SHOWN).map(|one| one.address.to_string()).collect();
+        if backends.members.len() > SHOWN {
+            shown.push(format!("and {} more", backends.members.len() - SHOWN));
         }
-        Target::Files(files) => format!("files in {}", files.root.display()),
-        Target::Redirect(base) => format!("a redirect to {}", base.as_deref().unwrap_or("https")),
+        shown.join(", ")
+    });
+    match &service.target {
+        Target::Backends(_) => backends.unwrap_or_default(),
+        Target::Files(files) => {
+            format!(
+                "files in {}{}",
+                files.root.display(),
+                backends.map(|it| format!(", then {it}")).unwrap_or_default()
+            )
+        }
+        Target::Redirect(redirect) if redirect.to == Redirect::HTTPS => "a redirect to https".into(),
+        Target::Redirect(redirect) => format!("a redirect to {}", redirect.to),
+        Target::Respond(respond) => format!("a fixed {}", respond.status),
         Target::Welcome => "the test page".into(),
         Target::Refuse => "refused".into(),
     }

@@ -10,7 +10,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use ahash::{AHashMap, RandomState};
 
+use super::disk_space::DiskSpace;
 use super::limits::Limits;
+use super::rates::RateTable;
 
 /// A pool may hold this many times the free descriptors. A client may hold only as many, so it cannot fill a pool.
 const POOL_SHARE: usize = 3;
@@ -23,6 +25,8 @@ pub struct Admission {
     /// The clients are in stripes, so that two shards seldom want one lock.
     clients: [Mutex<AHashMap<IpAddr, ClientCounts>>; 32],
     striping: RandomState,
+    pub rates: RateTable,
+    pub upload_space: DiskSpace,
 }
 
 #[derive(Default, PartialEq)]
@@ -45,7 +49,7 @@ pub struct DescriptorPermit(Arc<Admission>);
 pub struct ClientCharge(Option<(Arc<Admission>, IpAddr)>);
 
 /// The address that a client is counted under. An IPv6 client is a /64, since each has at least that.
-pub(super) fn client_key(client: IpAddr) -> IpAddr {
+pub fn client_key(client: IpAddr) -> IpAddr {
     match client {
         IpAddr::V4(_) => client,
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),

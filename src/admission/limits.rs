@@ -18,6 +18,8 @@ pub struct Limits {
     /// The file lookups that may be under way at once.
     pub lookups_per_shard: usize,
     pub idle_backends_per_shard: usize,
+    /// The bytes that buffered uploads may take on the disk.
+    pub buffered_uploads: u64,
 }
 
 impl Limits {

@@ -41,6 +41,8 @@ enum Command {
     Status(control::StatusArgs),
     /// List a running server's open connections
     Connections(control::ConnectionsArgs),
+    /// End the connections that match the filters
+    Close(control::ConnectionsArgs),
     /// Make a running server read its configuration again, and wait for the result
     Reload(control::Server),
     /// Replace a running server with the program now at its path, and wait for the result
@@ -96,7 +98,8 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => serve::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Status(args) => control::status(&args),
-        Command::Connections(args) => control::connections(args),
+        Command::Connections(args) => control::connections(&args),
+        Command::Close(args) => control::close(&args),
         Command::Reload(server) => control::reload(&server),
         Command::Upgrade(server) => control::upgrade(&server),
         Command::Backend(args) => control::backend(args),

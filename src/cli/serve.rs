@@ -111,7 +111,9 @@ impl Args {
             ..CertSource::new(path.clone())
         };
         let target = match &self.root {
-            Some(root) => Target::Files(Files { root: root.clone(), cache_control: None, precompressed: false }),
+            Some(root) => {
+                Target::Files(Files { root: root.clone(), cache_control: None, precompressed: false, fallback: None })
+            }
             None if self.backend.is_empty() => Target::Welcome,
             None => Target::Backends(Backends::new(self.backend.clone())),
         };

@@ -20,7 +20,7 @@ impl<'a> Hosts<'a> {
     pub fn new(listener: &'a Listener, names_of: impl Fn(&'a Route) -> &'a Vec<String>) -> Self {
         let mut hosts = Self { own: &listener.service, whole: HashMap::new(), with_paths: HashMap::new() };
         for route in listener.routes.iter().filter(|route| route.protocols.is_empty()) {
-            if route.paths.is_empty() {
+            if !route.is_chosen_by_request() {
                 for name in names_of(route) {
                     hosts.whole.entry(name).or_insert(route);
                 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -107,7 +108,7 @@ pub enum Mode {
     /// Decrypt, and pass the bytes on
     #[default]
     Relay,
-    /// Speak HTTP/2 and HTTP/1.x to clients, and HTTP/1.1 to backends
+    /// Speak HTTP/2 and HTTP/1.x to clients, and pass requests on to backends
     Http,
     /// The backend does its own TLS. Only a route can have this.
     #[value(skip)]
@@ -192,16 +193,69 @@ pub struct ClientAuth {
 
 /// What answers a connection after its handshake.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[expect(clippy::large_enum_variant, reason = "there is one for each route, and no connection holds it")]
+#[allow(clippy::large_enum_variant, reason = "there is one for each route, and no connection holds it")]
 pub enum Target {
     Backends(Backends),
     Files(Files),
-    /// Every request is sent to this scheme and authority, or with `None` to its own host over HTTPS.
-    Redirect(Option<String>),
+    Redirect(Redirect),
+    Respond(Respond),
     /// The built-in page of a bare `ringbolt serve`.
     Welcome,
     /// For a listener whose routes do all the work: a client that none of them claims is turned away.
     Refuse,
+}
+
+impl Target {
+    /// Returns the backends, also where they stand behind a root.
+    pub fn backends(&self) -> Option<&Backends> {
+        match self {
+            Self::Backends(backends) => Some(backends),
+            Self::Files(Files { fallback: Some(Fallback::Backends(backends)), .. }) => Some(backends),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Redirect {
+    /// This is a URL or a path, in which `{host}` stands for the request's host.
+    pub to: String,
+    pub status: u16,
+    pub keep_path: bool,
+}
+
+impl Redirect {
+    pub const HTTPS: &str = "https://{host}";
+}
+
+/// A reply that is the same for every request.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Respond {
+    pub status: u16,
+    pub body: Option<PageBody>,
+    pub content_type: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum PageBody {
+    File(PathBuf),
+    Text(String),
+}
+
+/// The timeouts that a listener or a route sets in place of the process's.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct OwnTimeouts {
+    pub connect: Option<Duration>,
+    pub response: Option<Duration>,
+    pub idle: Option<Duration>,
+}
+
+/// What answers a request that no file does.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Fallback {
+    /// This path is below the root, and has no leading slash.
+    File(String),
+    Backends(Arc<Backends>),
 }
 
 /// A folder that is served over HTTP.
@@ -210,6 +264,7 @@ pub struct Files {
     pub root: PathBuf,
     pub cache_control: Option<String>,
     pub precompressed: bool,
+    pub fallback: Option<Fallback>,
 }
 
 /// A pool of backends, and how connections to them are made.

@@ -3,9 +3,12 @@
 mod acme;
 mod algorithms;
 pub mod dialect;
+mod guards;
 mod hosts;
 mod listener;
 pub mod native;
+mod nginx;
+mod path_rule;
 pub mod paths;
 pub mod pkcs11;
 mod process;
@@ -16,8 +19,10 @@ pub mod watch;
 
 pub use acme::{Acme, AcmeChallenge, AcmeDirectory, AcmeName, ExternalAccount};
 pub use algorithms::{Aead, Cipher, Group, Version, cipher_by_id};
+pub use guards::{ForwardAuth, GUARD_KEYS, Guard, Guards, RateLimit};
 pub use hosts::Hosts;
 pub use listener::*;
+pub use path_rule::PathRule;
 pub use process::*;
 pub use schema::listener::{Listener, Route, Service};
 pub use schema::process::{Config, Log, Ocsp, Sessions, Timeouts};

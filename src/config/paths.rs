@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
-use super::listener::{CertSource, KeySource, Target};
+use super::guards::Guard;
+use super::listener::{CertSource, KeySource, PageBody, Respond, Target};
 use super::schema::listener::{Listener, Service};
 use super::schema::process::Config;
 
@@ -12,9 +13,9 @@ use super::schema::process::Config;
 pub enum NamedPath<'a> {
     /// A certificate file or folder. Its key, passphrase and staple files are also listed on their own.
     Certificate(&'a CertSource),
-    /// A private key, passphrase, PIN or ticket key file.
+    /// A private key, passphrase, PIN, ticket key or password file.
     Secret(&'a Path),
-    /// A CA, CRL or OCSP staple file.
+    /// A CA, CRL, OCSP staple or page.
     Public(&'a Path),
     Log(&'a Path),
     /// A folder to serve, as it was written.
@@ -46,15 +47,22 @@ impl Config {
                 paths.extend(auth.ca.iter().chain(&auth.pins).map(|path| NamedPath::Public(path)));
                 paths.extend(auth.crl.as_deref().map(NamedPath::Public));
             }
+            let auth = service.guards.forward_auth().map(|auth| &auth.backends);
+            for tls in service.target.backends().into_iter().chain(auth).filter_map(|backends| backends.tls.as_ref()) {
+                paths.extend(tls.ca.iter().chain(&tls.pins).map(|path| NamedPath::Public(path)));
+                paths.extend(tls.crl.as_deref().map(NamedPath::Public));
+                paths.extend(tls.cert.iter().flat_map(paths_of));
+            }
+            for guard in service.guards.iter() {
+                paths.extend(if let Guard::Password(path) = guard { Some(NamedPath::Secret(path)) } else { None });
+            }
+            paths.extend(service.error_pages.values().map(|path| NamedPath::Public(path)));
             match &service.target {
-                Target::Backends(backends) => {
-                    let Some(tls) = &backends.tls else { continue };
-                    paths.extend(tls.ca.iter().chain(&tls.pins).map(|path| NamedPath::Public(path)));
-                    paths.extend(tls.crl.as_deref().map(NamedPath::Public));
-                    paths.extend(tls.cert.iter().flat_map(paths_of));
-                }
                 Target::Files(files) => paths.push(NamedPath::Root(&files.root)),
-                Target::Redirect(_) | Target::Welcome | Target::Refuse => {}
+                Target::Respond(Respond { body: Some(PageBody::File(path)), .. }) => {
+                    paths.push(NamedPath::Public(path))
+                }
+                _ => {}
             }
         }
         paths

@@ -55,7 +55,7 @@ pub async fn offer(
 pub fn resume(connection: &TcpConnection, Detached { state, client, mut others }: Detached) -> (Stream, ActiveService) {
     let metrics = &connection.shard.metrics;
     let mut other = || others.pop().expect("a `Detached` has the descriptors that its state calls for");
-    connection.deadline.set(state.summary.time_left.min(connection.settings.timeouts.idle));
+    connection.deadline.set(state.summary.time_left.min(connection.idle_timeout()));
     let client = Stream::attach(state.client, client, metrics);
     let active = match state.service {
         ServiceState::Relay { backend, upload, download } => {

@@ -19,7 +19,7 @@ use crate::runtime::ring::{self, Socket};
 use crate::runtime::workers::Failed;
 use crate::service::connection::Connection;
 use crate::service::peer::PeerInfo;
-use crate::service::{challenges, close};
+use crate::service::{address_guards, challenges, close};
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::{Negotiated, TicketResult};
 use crate::tls::context::{ChosenGroups, HandshakeContext};
@@ -41,6 +41,7 @@ pub async fn run<'a>(
 ) -> Result<(Stream, &'a Service), Outcome> {
     let own_service = &frontend.services[RouteId::LISTENER];
     if own_service.tls.is_none() {
+        address_guards::check_relay(connection, &socket, own_service)?;
         return Ok((without_tls(socket, received), own_service));
     }
     connection.stage.set(Stage::Handshake);
@@ -72,6 +73,7 @@ pub async fn run<'a>(
         }
         let offered: Vec<&[u8]> = hello.protocols().collect();
         let HandshakeRoute { service, only_http1 } = routing::handshake::choose(frontend, name, &offered);
+        address_guards::check_relay(connection, &socket, service)?;
         if matches!(service.target, Target::Passthrough(_)) {
             return Ok((None, service));
         }

@@ -67,9 +67,10 @@ async fn open(
     let (mut client, service) = handshake::run(connection, socket, received, &frontend, &limiter, &mut peer).await?;
     drop(permit);
     connection.route.get_or_init(|| service.label.clone());
+    connection.set_idle_timeout(service.timeouts.idle);
     let active = match &service.target {
         Target::Relay(upstream) | Target::Passthrough(upstream) => {
-            let backend = relay::connect(connection, &mut client, upstream, &peer).await?;
+            let backend = relay::connect(connection, &mut client, upstream, &peer, service.timeouts.connect).await?;
             ActiveService::Relay(Relay::start(connection, backend))
         }
         Target::Http(_) => {

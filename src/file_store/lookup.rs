@@ -112,7 +112,7 @@ pub fn lookup(site: &Files, secrets: &Secrets, path: &[u8]) -> Found {
     }
 }
 
-fn content_type(name: &Path) -> String {
+pub fn content_type(name: &Path) -> String {
     let own = TYPES.iter().find(|(known, _)| name.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(known)));
     match own
         .map(|(_, kind)| *kind)

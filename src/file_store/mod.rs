@@ -9,10 +9,10 @@ mod site;
 mod version;
 mod watch;
 
-pub use cache::LookupCache;
+pub use cache::{Entry, LookupCache};
 #[cfg(test)]
 pub use lookup::lookup;
-pub use lookup::{Content, Found, Variant};
+pub use lookup::{Content, Found, Variant, content_type};
 pub use open_files::{OpenFile, OpenFiles};
 pub use secrets::Secrets;
 pub use site::{JobClasses, Site};

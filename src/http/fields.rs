@@ -184,6 +184,11 @@ impl Fields {
         self.entries.iter().map(|entry| entry.field(&self.text))
     }
 
+    /// The bytes that the lines take.
+    pub fn size(&self) -> usize {
+        self.text.len()
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }
@@ -194,6 +199,11 @@ impl Fields {
 
     pub fn values(&self, kind: Kind) -> impl DoubleEndedIterator<Item = &[u8]> {
         self.entries.iter().filter(move |entry| entry.kind == kind).map(|entry| entry.field(&self.text).value)
+    }
+
+    /// The values of a field that has no [`Kind`] of its own.
+    pub fn named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a [u8]> {
+        self.iter().filter(move |field| field.name.eq_ignore_ascii_case(name.as_bytes())).map(|field| field.value)
     }
 
     /// A value that is not text becomes one that matches nothing, which is the safe reading of every condition.
@@ -217,6 +227,11 @@ impl Fields {
 
     pub fn retain(&mut self, mut keep: impl FnMut(Field<'_>) -> bool) {
         self.entries.retain(|entry| keep(entry.field(&self.text)));
+    }
+
+    /// Removes the fields of these names, in every spelling that a gateway takes for the same.
+    pub fn remove(&mut self, names: &[impl AsRef<str>]) {
+        self.retain(|field| !names.iter().any(|name| is_same_variable(name.as_ref().as_bytes(), field.name)));
     }
 
     /// Removes the fields that concern one connection, with those that `Connection` names (RFC 9110, section 7.6.1).

@@ -1,5 +1,7 @@
 //! Rewrites a message for its next hop (RFC 9110, section 7.6).
 
+use std::sync::Arc;
+
 use ::http::{Method, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
@@ -33,19 +35,24 @@ pub struct RequestRules {
     pub set: Fields,
     /// Fields with these names pass from any client.
     pub pass: Vec<String>,
+    /// A service that decides who gets in sets these. A backend believes them on its open paths too.
+    pub reserved: Arc<[String]>,
 }
 
 impl RequestRules {
     fn passes(&self, name: &[u8], is_forwarder: bool) -> bool {
         // A forwarder may have overlooked the other spellings, and only our own handshake can verify a certificate.
         let may_claim = || is_forwarder && !name.eq_ignore_ascii_case(CLIENT_NAME.as_bytes());
-        (is_plain_name(name) && (!is_claim(name) || may_claim()))
+        let is_reserved = || self.reserved.iter().any(|reserved| is_same_variable(reserved.as_bytes(), name));
+        (is_plain_name(name) && (!is_claim(name) || may_claim()) && !is_reserved())
             || self.pass.iter().any(|listed| listed.as_bytes().eq_ignore_ascii_case(name))
     }
 }
 
 /// Afterwards the request has an `Upgrade` field only if the backend may switch protocols.
-pub fn prepare_request(request: &mut Request, sender: &Sender<'_>, rules: &RequestRules) {
+///
+/// `own` replaces fields of its names, as `rules.set` does. It comes last, so that it can fill in that one's placeholders.
+pub fn prepare_request(request: &mut Request, sender: &Sender<'_>, rules: &RequestRules, own: &Fields) {
     let upgrade = upgrade_offer(request);
     let takes_trailers = request.fields.lists(Kind::Te, "trailers");
     if request.length.is_empty() && expects_body(&request.method) {
@@ -76,6 +83,7 @@ pub fn prepare_request(request: &mut Request, sender: &Sender<'_>, rules: &Reque
         fields.push_display(CLIENT_NAME, utf8_percent_encode(name, IN_NAME));
     }
     fields.apply(&rules.set);
+    fields.apply(own);
     if let Some(protocols) = upgrade {
         fields.push("Upgrade", protocols);
         fields.push("Connection", "Upgrade");

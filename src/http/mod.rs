@@ -5,19 +5,22 @@
 //! disagree about where a message that we have sent ends.
 
 pub mod claims;
+pub mod coding;
 mod fields;
 pub mod forward;
 pub mod http1;
 pub mod http2;
 mod message;
 pub mod path;
+pub mod placeholders;
 mod request;
 mod response;
+pub mod spellings;
 #[cfg(test)]
 mod tests;
 
 pub use ::http::{Method, StatusCode};
-pub use fields::{Fields, Kind, MAX_HEAD};
+pub use fields::{Fields, Kind, MAX_HEAD, is_same_variable};
 pub use message::{BodyLength, Malformed};
 pub use request::{Request, Version};
 pub use response::Response;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use ::http::StatusCode;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, percent_decode_str, percent_encode};
 
 const MAX_PATH: usize = 4000;
 const IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -70,11 +70,11 @@ pub fn readings(path: &str) -> Result<[Vec<u8>; 3], Ambiguous> {
     }
     let without_parameters = segments().map(|(segment, _)| segment).collect::<Vec<_>>().join("/");
     let strict = percent_decode_str(&path.replace("%2f", "%252F").replace("%2F", "%252F")).collect();
-    Ok([strict, lenient_reading(path)?, lenient_reading(&without_parameters)?])
+    Ok([strict, lenient_reading(path.as_bytes())?, lenient_reading(without_parameters.as_bytes())?])
 }
 
-fn lenient_reading(path: &str) -> Result<Vec<u8>, Ambiguous> {
-    let decoded: Vec<u8> = percent_decode_str(path).collect();
+pub(super) fn lenient_reading(path: &[u8]) -> Result<Vec<u8>, Ambiguous> {
+    let decoded: Vec<u8> = percent_decode(path).collect();
     let mut reading = Vec::new();
     let mut ends_in_slash = false;
     for segment in decoded.split(|byte| matches!(byte, b'/' | b'\\')) {
@@ -98,10 +98,14 @@ pub fn prefixes(path: &[u8], max_length: usize) -> impl Iterator<Item = &[u8]> {
     (1..=path.len().min(max_length)).rev().filter(is_boundary).map(|end| &path[..end])
 }
 
-/// Removes the first `segments` from `target`. The result starts with a slash.
-pub fn strip_prefix(target: &str, segments: usize) -> String {
-    let (path, query) = target.split_at(target.find('?').unwrap_or(target.len()));
+/// Splits `target` after the first `segments` of its path.
+pub fn split_prefix(target: &[u8], segments: usize) -> (&[u8], &[u8]) {
+    let end = target.iter().position(|&byte| byte == b'?').unwrap_or(target.len());
+    target.split_at((0..end).filter(|&index| target[index] == b'/').nth(segments).unwrap_or(end))
+}
 
-    let rest = path.match_indices('/').nth(segments).map_or("/", |(start, _)| &path[start..]);
-    format!("{rest}{query}")
+/// Puts `prefix` in place of the first `segments` of `target`, with one slash between it and the rest.
+pub fn replace_prefix(target: &[u8], segments: usize, prefix: &str) -> Vec<u8> {
+    let rest = split_prefix(target, segments).1;
+    [if rest.starts_with(b"/") { prefix.trim_end_matches('/') } else { prefix }.as_bytes(), rest].concat()
 }

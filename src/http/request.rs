@@ -47,13 +47,23 @@ impl Request {
         fields: Fields,
         length: BodyLength,
     ) -> Result<Self, StatusCode> {
-        let (target, raw_target) = match String::from_utf8(target) {
+        let mut request = Self { method, authority, version, fields, length, ..Self::default() };
+        request.set_target(target);
+        request.validate()
+    }
+
+    /// Returns the earlier `target`.
+    pub fn set_target(&mut self, wire: Vec<u8>) -> String {
+        let target;
+        (target, self.raw_target) = match String::from_utf8(wire) {
             Ok(target) => (target, None),
             Err(error) => {
-                (percent_encode(error.as_bytes(), &AsciiSet::EMPTY).collect(), Some(error.into_bytes().into()))
+                let mut encoded = String::with_capacity(encoded_length(error.as_bytes()));
+                encoded.extend(percent_encode(error.as_bytes(), &AsciiSet::EMPTY));
+                (encoded, Some(error.into_bytes().into()))
             }
         };
-        Self { method, target, raw_target, authority, version, fields, length }.validate()
+        std::mem::replace(&mut self.target, target)
     }
 
     fn validate(mut self) -> Result<Self, StatusCode> {
@@ -68,6 +78,14 @@ impl Request {
         }
         self.fields.retain(|field| field.kind != Kind::Host);
         Ok(self)
+    }
+
+    /// Frees the fields if they are large, but for what [`Self::is_grpc`] needs. Returns how many bytes that was.
+    pub fn shed_large_fields(&mut self) -> Option<usize> {
+        const LARGE: usize = 2 << 10;
+        let size = Some(self.fields.size()).filter(|&size| size > LARGE)?;
+        self.fields = self.is_grpc().then_some(("content-type", "application/grpc")).into_iter().collect();
+        Some(size)
     }
 
     pub fn wire_target(&self) -> &[u8] {
@@ -107,6 +125,10 @@ impl Request {
             scheme.eq_ignore_ascii_case(b"ntlm") || scheme.eq_ignore_ascii_case(b"negotiate")
         })
     }
+}
+
+pub(super) fn encoded_length(target: &[u8]) -> usize {
+    target.len() + 2 * target.iter().filter(|byte| !byte.is_ascii()).count()
 }
 
 /// Returns the host, if `authority` is one with an optional port. It then holds nothing that is special in a URL.

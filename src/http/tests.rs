@@ -15,9 +15,10 @@ fn forwarded(head: &str, is_forwarder: bool) -> String {
     let rules = RequestRules {
         set: [("X-Tenant", "blue"), ("X-Gone", "")].into_iter().collect(),
         pass: vec!["api_key".into()],
+        ..RequestRules::default()
     };
     let sender = Sender { address: "10.0.0.1", is_tls: true, is_forwarder, certificate_name: Some("a\r\nb") };
-    forward::prepare_request(&mut request, &sender, &rules);
+    forward::prepare_request(&mut request, &sender, &rules, &Fields::default());
     let mut out = Vec::new();
     http1::write_request(&request, true, &mut out);
     String::from_utf8(out).unwrap().replace("\r\n", "|")
@@ -254,7 +255,7 @@ fn paths_have_a_strict_and_two_lenient_readings() {
     for (target, segments, rest) in
         [("/a/b/c?/d", 1, "/b/c?/d"), ("/a?q", 1, "/?q"), ("/%61/b/", 2, "/"), ("/a", 0, "/a")]
     {
-        assert_eq!(path::strip_prefix(target, segments), rest);
+        assert_eq!(path::replace_prefix(target.as_bytes(), segments, "/"), rest.as_bytes());
     }
 }
 

@@ -194,7 +194,7 @@ pub fn http_proxy(bytes: &[u8]) {
         let _ = crate::http::path::readings(request.path());
         claims::forwarded_client(&request.fields, ([0; 4], 0).into(), |_| true);
         let sender = Sender { address: "0.0.0.0", is_tls: true, is_forwarder: true, certificate_name: None };
-        forward::prepare_request(&mut request, &sender, &RequestRules::default());
+        forward::prepare_request(&mut request, &sender, &RequestRules::default(), &Default::default());
         http1::write_request(&request, true, &mut head);
         match RequestHead::parse(&head) {
             Ok(Some((RequestHead { request: again, .. }, taken))) => {

@@ -1,5 +1,6 @@
 //! A listener's configuration, loaded and ready to serve. It is immutable: a reload makes a new one.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -7,13 +8,15 @@ use ipnet::IpNet;
 use rustls::ServerConfig;
 
 use super::coalescing::Coalescing;
-use super::id::PerRoute;
-use super::routes::Routes;
+use super::guards::{Guard, GuardSet, HostGuards, PathGuards};
+use super::id::{PerRoute, RouteId};
+use super::routes::{HostMatch, Routes};
 use super::settings::Settings;
-use crate::config::{BackendReuse, Group};
+use crate::config::{BackendReuse, Group, Redirect, Timeouts};
 use crate::file_store::Site;
-use crate::http::Fields;
 use crate::http::forward::RequestRules;
+use crate::http::path::Ambiguous;
+use crate::http::{Fields, Request, StatusCode};
 use crate::pki::acme::Challenges;
 use crate::pki::certs::Chooser;
 use crate::tls::client_auth::ClientPolicy;
@@ -33,11 +36,24 @@ pub struct Frontend {
     pub services: PerRoute<Service>,
     /// Whether any service is [`HttpRoute::is_chosen_by_handshake`]. Without one, a request saves a lookup.
     pub has_handshake_routes: bool,
+    pub path_guards: PathGuards,
+    /// Whether any service has a guard.
+    pub has_guards: bool,
 }
 
 impl Frontend {
     pub fn is_forwarder(&self, address: IpAddr) -> bool {
         self.trusted_forwarders.iter().any(|network| network.contains(&address))
+    }
+
+    /// Returns what a request must pass, in that order. `route` is the one that it has chosen.
+    pub fn guards_of(&self, request: &Request, host: &HostMatch<'_>, route: RouteId) -> Result<Vec<&Guard>, Ambiguous> {
+        if !self.has_guards {
+            return Ok(Vec::new());
+        }
+        let [own, listener] = [host.route, RouteId::LISTENER].map(|route| &self.services[route].guards);
+        let serves_files = self.services[route].http().is_some_and(|it| matches!(it.handler, Handler::Files(..)));
+        self.path_guards.of_request(request, host, HostGuards { own, listener }, serves_files)
     }
 }
 
@@ -50,6 +66,9 @@ pub struct Service {
     /// This is `None` on a listener that takes plain TCP.
     pub tls: Option<ServiceTls>,
     pub target: Target,
+    /// A route that requests choose has only its own.
+    pub guards: GuardSet,
+    pub timeouts: Timeouts,
 }
 
 /// A digest of which client certificates are asked for. It is the same on every node.
@@ -101,17 +120,55 @@ pub struct HttpRoute {
     pub is_chosen_by_handshake: bool,
     /// Whether the route has a client policy of its own. Another route's CA proves nothing to its backends.
     pub asks_for_certificate: bool,
-    pub strip_path: bool,
+    /// This takes the place of the path that matched.
+    pub new_prefix: Option<String>,
     pub request_rules: RequestRules,
     pub response_headers: Fields,
+    /// Whether a value in the rules for requests or in `response_headers` has a placeholder.
+    pub has_placeholders: bool,
     pub backend_reuse: BackendReuse,
+    pub timeouts: Timeouts,
+    pub buffers_uploads: bool,
+    pub compresses: bool,
+    pub error_pages: ErrorPages,
     pub handler: Handler,
+}
+
+impl HttpRoute {
+    /// Returns a route that has nothing set.
+    pub fn new(label: Arc<str>, timeouts: Timeouts) -> Self {
+        Self {
+            label,
+            is_chosen_by_handshake: false,
+            asks_for_certificate: false,
+            new_prefix: None,
+            request_rules: RequestRules::default(),
+            response_headers: Fields::default(),
+            has_placeholders: false,
+            backend_reuse: BackendReuse::default(),
+            timeouts,
+            buffers_uploads: false,
+            compresses: false,
+            error_pages: ErrorPages::new(),
+            handler: Handler::NotFound,
+        }
+    }
 }
 
 pub enum Handler {
     Proxy(Upstream),
-    Files(Arc<Site>),
-    /// This holds the start of the new URL, or `None` for the same host over HTTPS.
-    Redirect(Option<String>),
+    /// The backends, if there are any, get what no file answers.
+    Files(Arc<Site>, Option<Upstream>),
+    Redirect(Redirect),
+    Respond(StatusCode, Page),
     NotFound,
 }
+
+/// A body that the configuration gives.
+#[derive(Clone)]
+pub struct Page {
+    pub content_type: Option<String>,
+    pub content: Arc<[u8]>,
+}
+
+pub type ErrorPages = BTreeMap<u16, Page>;

@@ -3,7 +3,7 @@
 use std::ops::Index;
 
 /// A route, by its place in the configuration. It means nothing outside its own frontend.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RouteId(u32);
 
 impl RouteId {
@@ -23,6 +23,10 @@ impl<T> PerRoute<T> {
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.0.iter()
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = RouteId> + use<T> {
+        (0..self.0.len() as u32).map(RouteId)
     }
 }
 

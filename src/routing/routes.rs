@@ -1,8 +1,13 @@
 //! Chooses a connection's route by SNI and ALPN, and a request's by host and path.
 
+use std::cmp::Reverse;
+
 use ahash::AHashMap;
 
 use super::id::{PerRoute, RouteId};
+use super::paths::{Conditions, PathTable};
+use crate::config::{PathRule, Route};
+use crate::http::Request;
 use crate::http::path::{self, Ambiguous};
 
 /// The tables that routes are looked up in. Routes must be added in the order of the configuration.
@@ -12,9 +17,9 @@ pub struct Routes {
     /// These are keyed by what follows `*.`.
     wildcard: AHashMap<String, Vec<RouteId>>,
     nameless: Vec<RouteId>,
-    /// The routes with paths, by their name as it is configured. Those with no name are under the empty one.
-    paths: AHashMap<String, AHashMap<Box<[u8]>, RouteId>>,
-    longest_path: usize,
+    /// The routes that requests choose, by their name as it is configured. Those with no name are under the empty one.
+    paths: AHashMap<String, PathTable<RouteId>>,
+    has_wildcard_paths: bool,
 }
 
 #[derive(Default)]
@@ -22,22 +27,43 @@ struct Entry {
     protocols: Vec<String>,
     /// Whether the route takes all paths of its hosts, so that the paths of less exact routes do not apply to them.
     takes_whole_host: bool,
+    conditions: Conditions,
+}
+
+/// How exactly a route names a host.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NameRank {
+    None,
+    Wildcard,
+    Exact,
+}
+
+/// The routes that a request's host leads to.
+pub struct HostMatch<'a> {
+    /// The route that a handshake for the host gets.
+    pub route: RouteId,
+    pub rank: NameRank,
+    host: &'a str,
+    wildcard: Option<String>,
+    takes_nameless: bool,
+}
+
+impl HostMatch<'_> {
+    /// The names whose paths apply to the host, the most exact first.
+    pub fn names(&self) -> impl Iterator<Item = (NameRank, &str)> {
+        let exact = Some(self.host).filter(|host| !host.is_empty() && !host.starts_with('*'));
+        let names = [exact, self.wildcard.as_deref(), self.takes_nameless.then_some("")];
+        let ranks = [NameRank::Exact, NameRank::Wildcard, NameRank::None];
+        ranks.into_iter().zip(names).filter_map(|(rank, name)| Some((rank, name?)))
+    }
 }
 
 /// The route of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RequestRoute {
     pub route: RouteId,
-    /// The route that a handshake for the request's host gets.
-    pub host_route: RouteId,
     /// How many segments of the path the route has matched.
     pub segments: usize,
-}
-
-impl RequestRoute {
-    pub fn whole_host(route: RouteId) -> Self {
-        Self { route, host_route: route, segments: 0 }
-    }
 }
 
 impl Default for Routes {
@@ -48,7 +74,7 @@ impl Default for Routes {
             wildcard: AHashMap::new(),
             nameless: Vec::new(),
             paths: AHashMap::new(),
-            longest_path: 0,
+            has_wildcard_paths: false,
         }
     }
 }
@@ -56,7 +82,7 @@ impl Default for Routes {
 impl Routes {
     /// A route with no `names` is chosen by its protocols alone.
     pub fn add(&mut self, names: &[String], protocols: &[String], takes_whole_host: bool) -> RouteId {
-        let route = self.entries.push(Entry { protocols: protocols.to_vec(), takes_whole_host });
+        let route = self.entries.push(Entry { protocols: protocols.to_vec(), takes_whole_host, ..Entry::default() });
         for name in names {
             match name.strip_prefix("*.") {
                 Some(parent) => self.wildcard.entry(parent.to_owned()).or_default().push(route),
@@ -70,54 +96,71 @@ impl Routes {
     }
 
     /// Adds a route that only requests can choose.
-    pub fn add_paths(&mut self, names: &[String], paths: &[String]) -> RouteId {
-        let route = self.entries.push(Entry::default());
-        for name in names.iter().map(String::as_str).chain(names.is_empty().then_some("")) {
-            self.paths
-                .entry(name.to_owned())
-                .or_default()
-                .extend(paths.iter().map(|path| (path.as_bytes().into(), route)));
+    pub fn add_paths(&mut self, route: &Route) -> RouteId {
+        let id = self.entries.push(Entry { conditions: Conditions::of(route), ..Entry::default() });
+        for name in route.names.iter().map(String::as_str).chain(route.names.is_empty().then_some("")) {
+            let table = self.paths.entry(name.to_owned()).or_default();
+            route.path_rules().into_iter().for_each(|rule| table.add(rule, id));
+            self.has_wildcard_paths |= name.starts_with('*');
         }
-        self.longest_path = paths.iter().map(String::len).fold(self.longest_path, usize::max);
-        route
+        id
     }
 
-    /// The host counts first: exact, then wildcard, then none. Within each, the longest path wins.
-    ///
-    /// It fails if a backend could read the path as another route's. `host` is in lower case.
-    pub fn choose_for_request(&self, host: &str, path: &str) -> Result<RequestRoute, Ambiguous> {
+    /// `host` is in lower case.
+    pub fn match_host<'a>(&self, host: &'a str) -> HostMatch<'a> {
         let host = host.strip_suffix('.').unwrap_or(host);
         let for_any_protocol = |routes: Option<&Vec<RouteId>>| self.best(routes?, &[]);
         let parent = host.split_once('.').map(|(_, parent)| parent);
-        let exact = for_any_protocol(self.exact.get(host));
-        let host_route = exact.or_else(|| for_any_protocol(self.wildcard.get(parent?))).unwrap_or(RouteId::LISTENER);
-        let whole_host = RequestRoute::whole_host(host_route);
+        let (route, rank) = (for_any_protocol(self.exact.get(host)).map(|route| (route, NameRank::Exact)))
+            .or_else(|| Some((for_any_protocol(self.wildcard.get(parent?))?, NameRank::Wildcard)))
+            .unwrap_or((RouteId::LISTENER, NameRank::None));
+        let is_open = !self.entries[route].takes_whole_host;
+        let parent = parent.filter(|_| self.has_wildcard_paths && (is_open || rank != NameRank::Exact));
+        HostMatch { route, rank, host, wildcard: parent.map(|parent| format!("*.{parent}")), takes_nameless: is_open }
+    }
+
+    /// The host counts first: exact, then wildcard, then none. Within each, the most exact path wins.
+    ///
+    /// It fails if a backend could read the path as another route's.
+    pub fn choose_for_request(&self, host: &HostMatch<'_>, request: &Request) -> Result<RequestRoute, Ambiguous> {
+        let whole_host = RequestRoute { route: host.route, segments: 0 };
+        let tables = || host.names().filter_map(|(_, name)| self.paths.get(name));
         if self.paths.is_empty() {
             return Ok(whole_host);
         }
-        let is_open = !self.entries[host_route].takes_whole_host;
-        let tables = [
-            self.paths.get(host),
-            parent.filter(|_| is_open || exact.is_none()).and_then(|parent| self.paths.get(&format!("*.{parent}"))),
-            self.paths.get("").filter(|_| is_open),
-        ];
-        if tables.iter().all(Option::is_none) {
-            return Ok(whole_host);
-        }
         let route_of = |path: &[u8]| {
-            let prefixes = || path::prefixes(path, self.longest_path);
-            let found =
-                tables.iter().flatten().find_map(|table| prefixes().find_map(|prefix| table.get_key_value(prefix)));
-            found.map_or(whole_host, |(prefix, &route)| {
-                let segments = prefix.split(|&byte| byte == b'/').filter(|segment| !segment.is_empty()).count();
-                RequestRoute { route, host_route, segments }
-            })
+            let found = tables().find_map(|table| {
+                let matches = table.matches(path).filter(|(_, route)| self.conditions(*route).are_met(request));
+                matches.max_by_key(|(rule, route)| (rule.rank(), self.conditions(*route).count(), Reverse(*route)))
+            });
+            found.map_or(whole_host, |(rule, route)| RequestRoute { route: *route, segments: rule.segments() })
         };
-        if path::is_plain(path) {
+        let path = request.path();
+        if path::is_plain(path) || tables().next().is_none() {
             return Ok(route_of(path.as_bytes()));
         }
         let [strict, others @ ..] = path::readings(path)?.map(|reading| route_of(&reading));
         if others.iter().all(|other| *other == strict) { Ok(strict) } else { Err(Ambiguous) }
+    }
+
+    pub fn conditions(&self, route: RouteId) -> &Conditions {
+        &self.entries[route].conditions
+    }
+
+    /// Returns a host of each kind that requests are told apart by, with repeats. The empty one stands for all others.
+    pub fn hosts(&self) -> impl Iterator<Item = String> {
+        let wildcards = self.wildcard.keys().map(|parent| format!("*.{parent}"));
+        self.exact.keys().chain(self.paths.keys()).cloned().chain(wildcards).chain([String::new()])
+    }
+
+    /// Returns a number that only the routes of this name share, if requests choose any of them.
+    pub fn id_of_paths(&self, name: &str) -> Option<usize> {
+        self.paths.get(name).map(|table| std::ptr::from_ref(table).addr())
+    }
+
+    /// Returns the rules that a request for the host can match.
+    pub fn rules_of(&self, host: &HostMatch<'_>) -> Vec<&(PathRule, RouteId)> {
+        host.names().filter_map(|(_, name)| self.paths.get(name)).flat_map(PathTable::iter).collect()
     }
 
     /// The names that routes claim exactly.
@@ -172,9 +215,13 @@ mod tests {
         let own = routes.add(&words("own.a.test"), &[], true);
         let certificate_only = routes.add(&words("shop.a.test"), &[], false);
         let [files, deep, api, version2] =
-            [("", "/s/"), ("", "/s/deep"), ("*.a.test", "/api"), ("own.a.test", "/api/v2/")]
-                .map(|(names, paths)| routes.add_paths(&words(names), &words(paths)));
-        let choose = |host, path| routes.choose_for_request(host, path).map(|chosen| (chosen.route, chosen.segments));
+            [("", "/s/"), ("", "/s/deep"), ("*.a.test", "/api"), ("own.a.test", "/api/v2/")].map(|(names, paths)| {
+                routes.add_paths(&Route { names: words(names), paths: words(paths), ..Route::default() })
+            });
+        let choose = |host, path: &str| {
+            let request = Request { target: path.into(), ..Request::default() };
+            routes.choose_for_request(&routes.match_host(host), &request).map(|chosen| (chosen.route, chosen.segments))
+        };
         for (host, path, route, segments) in [
             ("x", "/s", RouteId::LISTENER, 0),
             ("x", "/%73/a%2Fb", files, 1),

@@ -62,7 +62,7 @@ async fn with_idle_timeout<T>(
     stream: &mut Stream,
     mut poll: impl FnMut(&Context<'_>, &mut Stream) -> Poll<T>,
 ) -> Result<T, Reason> {
-    connection.deadline.set(connection.settings.timeouts.idle);
+    connection.deadline.set(connection.idle_timeout());
     poll_fn(|context| match connection.poll_idle(context, &[&stream.socket]) {
         Poll::Ready(reason) => Poll::Ready(Err(reason)),
         Poll::Pending => poll(context, stream).map(Ok),

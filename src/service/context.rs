@@ -24,6 +24,7 @@ use crate::upstream::http2::Links;
 use crate::upstream::idle::IdleBackends;
 
 const GATHER_BUDGET: usize = 64 << 20;
+const COMPRESS_BUDGET: usize = 128 << 20;
 const STREAM_BUDGET: usize = 96 << 20;
 
 /// Each request holds its frontend, and the `Rc` spares it an atomic that all shards share.
@@ -35,6 +36,7 @@ pub struct ProcessContext {
     pub kernel: KtlsSupport,
     pub disk: Arc<Workers>,
     pub signing: Arc<Workers>,
+    pub hashing: Arc<Workers>,
 }
 
 /// What one shard's connections share. It never leaves the shard's thread.
@@ -46,8 +48,9 @@ pub struct ShardContext {
     pub connector: Connector,
     pub idle_backends: Rc<IdleBackends>,
     pub links: Rc<Links>,
-    /// The memory for request bodies that are gathered to learn their length.
+    /// The memory for request bodies that are gathered to learn their length, or buffered.
     pub gather_budget: MemoryBudget,
+    pub compress_budget: MemoryBudget,
     /// The memory for the heads and the windows of HTTP/2 streams.
     pub stream_budget: MemoryBudget,
     pub is_draining: Cell<bool>,
@@ -70,6 +73,7 @@ impl ShardContext {
             metrics,
             idle_backends: Rc::default(),
             gather_budget: MemoryBudget::new(GATHER_BUDGET),
+            compress_budget: MemoryBudget::new(COMPRESS_BUDGET),
             stream_budget: MemoryBudget::new(STREAM_BUDGET),
             links: Rc::default(),
             is_draining: false.into(),
@@ -96,7 +100,7 @@ impl ShardContext {
         self.frontends.borrow().get(&listener).cloned()
     }
 
-    /// Returns the settings for a connection that has moved here. Its listener may be gone, but all have the same.
+    /// Returns the settings for a connection that has moved here. If its listener is gone, another's have to do.
     pub fn settings(&self, listener: SocketAddr) -> Option<Arc<Settings>> {
         let frontends = self.frontends.borrow();
         match frontends.get(&listener) {

@@ -2,6 +2,7 @@
 //!
 //! The types that every service needs are here too: one [`connection`], and the shard's [`context`].
 
+pub mod address_guards;
 pub mod challenges;
 pub mod close;
 pub mod connection;
@@ -10,3 +11,4 @@ pub mod http;
 pub mod pause;
 pub mod peer;
 pub mod relay;
+pub mod request_details;

@@ -25,6 +25,7 @@ pub async fn connect(
     client: &mut Stream,
     upstream: &Upstream,
     peer: &PeerInfo,
+    timeout: Duration,
 ) -> Result<Stream, Outcome> {
     connection.stage.set(Stage::Connect);
     let dial = Dial {
@@ -35,7 +36,7 @@ pub async fn connect(
         has_data: !client.buffered().is_empty(),
         protocol: peer.protocol.as_deref(),
         deadline: &connection.deadline,
-        timeout: connection.settings.timeouts.connect,
+        timeout,
         client_socket: Some(&client.socket),
     };
     match connection.shard.connector.connect(&dial, None, &mut Vec::new()).await {
@@ -59,7 +60,7 @@ pub struct Relay {
 
 impl Relay {
     pub fn start(connection: &TcpConnection, backend: Stream) -> Self {
-        connection.deadline.set(connection.settings.timeouts.idle);
+        connection.deadline.set(connection.idle_timeout());
         Self::resume(backend, FlowState::Open, FlowState::Open)
     }
 

@@ -11,14 +11,13 @@ pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Opti
     let descriptors = descriptors.min(1 << 30) as usize;
     let targets = || config.services().map(|service| &service.target);
     let serves_files = targets().any(|target| matches!(target, Target::Files(_)));
-    let per_connection = if targets().any(|target| matches!(target, Target::Backends(_))) { 2 } else { 1 };
+    let per_connection = if targets().any(|target| target.backends().is_some()) { 2 } else { 1 };
     let cached_files = config.limits.cached_files.unwrap_or((descriptors / 32).min(8192));
     let lookups_per_shard = ((descriptors / 256).min(4096) / shards).max(4);
     let serves_precompressed = targets().any(|target| matches!(target, Target::Files(files) if files.precompressed));
     let per_lookup = if serves_precompressed { 4 } else { usize::from(serves_files) };
     let looked_up = (cached_files + shards * lookups_per_shard) * per_lookup;
-    let is_checked =
-        |service: &Service| matches!(&service.target, Target::Backends(pool) if pool.health_check.is_some());
+    let is_checked = |service: &Service| service.target.backends().is_some_and(|pool| pool.health_check.is_some());
     let has_checks = config.services().any(is_checked);
     let checks = if has_checks { crate::upstream::monitor::max_open_checks(descriptors) } else { 0 };
     // These are reserved for rings, listeners, logs, scrapes, health checks, and files being reloaded.
@@ -40,6 +39,7 @@ pub fn derive(config: &Config, shards: usize, descriptors: u64) -> (Limits, Opti
         cached_files_per_shard: cached_files.div_ceil(shards),
         lookups_per_shard,
         idle_backends_per_shard: (budget / 8 / shards).clamp(1, 1024),
+        buffered_uploads: config.limits.buffered_uploads,
     };
     let warning = (connections > room).then(|| {
         format!("limits.connections is {connections}, but {descriptors} descriptors hold only {room}: raise `ulimit -Hn` or LimitNOFILE")

@@ -95,7 +95,12 @@ fn start_with(
     plan.must_still_serve(&inherited.certificate_files, &config)?;
     let shared = shared(&config, count)?;
     let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
-    let status = Arc::new(Status::new(planner.store.clone(), planner.registry.clone(), shards.clone()));
+    let status = Arc::new(Status::new(
+        planner.store.clone(),
+        planner.registry.clone(),
+        shared.admission.clone(),
+        shards.clone(),
+    ));
     if is_first {
         status.has_counters.get_or_init(|| ());
     }
@@ -173,7 +178,10 @@ fn shared(config: &Config, shards: usize) -> Result<Arc<ProcessContext>> {
     )?;
     let signing =
         Workers::start("signing", Size { threads: 2 * threads_per_class, threads_per_class, waiting_per_class: 1024 })?;
-    Ok(Arc::new(ProcessContext { admission: Arc::default(), kernel, disk, signing }))
+    // Guessing passwords can then take at most half as many CPUs as there are shards.
+    let hashing =
+        Workers::start("hashing", Size { threads: shards.div_ceil(2), threads_per_class: 1, waiting_per_class: 256 })?;
+    Ok(Arc::new(ProcessContext { admission: Arc::default(), kernel, disk, signing, hashing }))
 }
 
 fn start_shards(

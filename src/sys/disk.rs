@@ -25,6 +25,8 @@ pub enum FileRole {
     Passphrase,
     TicketKeys,
     Staple,
+    Passwords,
+    Page,
 }
 
 impl FileRole {
@@ -42,6 +44,8 @@ impl FileRole {
             Self::Passphrase => (1, "a passphrase file"),
             Self::TicketKeys => (1, "a ticket key file"),
             Self::Staple => (1, "an OCSP response"),
+            Self::Passwords => (16, "a password file"),
+            Self::Page => (4, "a page"),
         }
     }
 

@@ -76,6 +76,7 @@ catalog! {
     REQUEST_DURATION Histogram "ringbolt_request_duration_seconds"
         "Time from the head of a request to the end of its reply.",
     REQUEST_FAILURES Counter "ringbolt_request_failures_total" "HTTP requests that failed or were cut off, by reason.",
+    REFUSALS Counter "ringbolt_refusals_total" "Requests and connections that a guard has refused, by reason.",
     LISTENER_CONNECTIONS Counter "ringbolt_listener_connections_total" "Client connections accepted, by listener.",
     LISTENER_OPEN Gauge "ringbolt_listener_connections_open" "Client connections that are open now, by listener.",
     LISTENER_BYTES Counter "ringbolt_listener_bytes_total" "Plaintext bytes from and to clients, by listener.",

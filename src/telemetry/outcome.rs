@@ -83,6 +83,7 @@ reasons! {
     Probe "probe" None "the client left without sending a byte",
     Idle "idle_timeout" None "nothing moved for timeouts.idle",
     Shutdown "shutdown" Ringbolt "the drain deadline passed",
+    Closed "closed" None "an operator has ended it with `ringbolt close`",
     MoveFailed "move_failed" Ringbolt "the new process ended just as it was given this connection",
     Panic "panic" Ringbolt "Ringbolt has a bug; please report the message above",
 
@@ -92,6 +93,16 @@ reasons! {
     StreamLimit "stream_limit" Client "shed: its HTTP/2 streams are too many, or hold too much memory",
     HandshakeLimit "handshake_limit" Ringbolt "shed: it was the oldest handshake when limits.handshakes was reached",
     SigningQueue "signing_queue" Ringbolt "shed: too many handshakes are waiting for this key to sign",
+
+    Denied "denied" Client "refused: its address is in deny",
+    NotAllowed "not_allowed" Client "refused: its address is not in allow",
+    RateLimited "rate_limited" Client "refused: it is over its rate_limit",
+    BodyTooLarge "body_too_large" Client "refused: its body is over max_body",
+    NoPassword "no_password" Client "refused: it has given no password",
+    WrongPassword "wrong_password" Client "refused: its user or its password is wrong",
+    AuthRefused "auth_refused" Client "refused by forward_auth",
+    PasswordQueue "password_queue" Ringbolt "shed: too many passwords are waiting to be checked",
+    UploadSpace "upload_space" Ringbolt "an upload could not be buffered",
 
     ProxyHeader "proxy_header" Client "no valid PROXY header, which accept_proxy requires",
     ProxyUntrusted "proxy_untrusted" Client "this address is not in trusted_proxies",
@@ -129,6 +140,17 @@ reasons! {
 impl Reason {
     pub const SHED: [Self; 4] = [Self::ConnectionLimit, Self::ClientLimit, Self::HandshakeLimit, Self::SigningQueue];
 
+    /// Those by which a guard turns a client away.
+    pub const REFUSALS: [Self; 7] = [
+        Self::Denied,
+        Self::NotAllowed,
+        Self::RateLimited,
+        Self::BodyTooLarge,
+        Self::NoPassword,
+        Self::WrongPassword,
+        Self::AuthRefused,
+    ];
+
     /// Those that can end a handshake.
     pub const HANDSHAKE: [Self; 15] = [
         Self::ProxyHeader,
@@ -163,6 +185,7 @@ impl Reason {
     /// Everyday endings, which only the debug log mentions.
     pub fn is_routine(self) -> bool {
         matches!(self, Self::Completed | Self::Probe | Self::Idle | Self::ClientReset | Self::Shutdown)
+            || matches!(self, Self::NoPassword | Self::AuthRefused)
     }
 }
 

@@ -91,6 +91,7 @@ enum CounterKey {
     Handshake(u16, Option<KeyExchangeGroup>, bool),
     Ended(Stage, Reason),
     Failure(Reason),
+    Refusal(Reason),
     Response(u16),
 }
 
@@ -129,6 +130,7 @@ impl ShardMetrics {
         for (stage, reason) in Reason::ALARMING {
             metrics.ending(stage, reason, 0);
         }
+        Reason::REFUSALS.into_iter().for_each(|reason| metrics.refusal(reason, 0));
         [500, 503].into_iter().for_each(|status| metrics.responses(status, 0));
         metrics
     }
@@ -186,11 +188,23 @@ impl ShardMetrics {
         self.ending(stage, reason, 1);
         if reason == Reason::Probe {
             self.probes.increment(1);
+        } else if Reason::REFUSALS.contains(&reason) {
+            self.refusal(reason, 1);
         } else if matches!(stage, Stage::Accept | Stage::Preamble | Stage::Handshake)
-            && !matches!(reason, Reason::Shutdown | Reason::Panic)
+            && !matches!(reason, Reason::Shutdown | Reason::Closed | Reason::Panic)
         {
             self.failure(reason, 1);
         }
+    }
+
+    pub fn count_if_refusal(&self, reason: Reason) {
+        if reason != Reason::Completed && Reason::REFUSALS.contains(&reason) {
+            self.refusal(reason, 1);
+        }
+    }
+
+    fn refusal(&self, reason: Reason, count: u64) {
+        self.add(CounterKey::Refusal(reason), count, || self.counter(REFUSALS, &[("reason", reason.name())]));
     }
 
     fn failure(&self, reason: Reason, count: u64) {

@@ -29,6 +29,9 @@ impl From<Error> for TlsError {
 impl fmt::Display for TlsError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Protocol(error) if **error == InvalidMessage::InvalidContentType.into() => {
+                f.write_str("what it sent is not TLS")
+            }
             Self::Protocol(error) => error.fmt(f),
             Self::ClosedInHandshake => f.write_str("it closed in the middle of the handshake"),
             Self::Internal => f.write_str("the record layer failed"),

@@ -150,7 +150,7 @@ impl Checker {
             Ok(()) => {
                 check.status.set_failing(false);
                 // A check that only connects passes on a port that accepts and closes.
-                let reply_ejection = &check.member.endpoint.reply_ejection;
+                let reply_ejection = check.member.endpoint.reply_ejection(check.member.protocols);
                 let is_shown =
                     |ejection: &&Ejection| check.spec.gets_reply() || !std::ptr::eq(*ejection, reply_ejection);
                 for ejection in check.member.ejections().filter(is_shown) {

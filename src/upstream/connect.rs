@@ -117,7 +117,7 @@ impl Connector {
     ) -> Result<(Stream, Pick), Outcome> {
         let started = Instant::now();
         let mut outcome =
-            Outcome::because(Reason::BackendUnreachable, "each is drained, or its host name has no address yet");
+            Outcome::because(Reason::BackendUnreachable, "each is drained, has no weight, or has no address yet");
         while may_try_again(dial, tried.len())
             && let Some(pick) = first.take().or_else(|| dial.upstream.pool.pick(dial.client, tried, deadline::now()))
         {
@@ -162,7 +162,12 @@ impl Connector {
 
     /// Tells the backend's health that it has closed a new connection without a reply.
     pub fn report_no_reply(&self, pick: &Pick) {
-        self.mark_down(pick, FailureKind::Reply, Reason::BackendReset, CLOSED_WITHOUT_REPLY.into());
+        self.report_unusable(pick, CLOSED_WITHOUT_REPLY);
+    }
+
+    /// Tells the backend's health that it takes connections, and does not serve on them.
+    pub fn report_unusable(&self, pick: &Pick, cause: &str) {
+        self.mark_down(pick, FailureKind::Reply, Reason::BackendReset, cause.into());
     }
 
     /// Fails if no other backend would do better. Our own lack says nothing about a backend's health.
@@ -213,8 +218,7 @@ impl Connector {
     async fn try_backend(&self, pick: &Pick, dial: &Dial<'_>, phase: &Cell<FailureKind>) -> Result<Stream, TryError> {
         let speaks_first = dial.has_data || !dial.header.is_empty() || dial.upstream.tls.is_some();
         // A request that cannot be repeated must not be the one to find out that a backend still closes at once.
-        let waits_for_close =
-            dial.purpose == Purpose::UnrepeatableRequest && pick.lease.endpoint().reply_ejection.is_ejected();
+        let waits_for_close = dial.purpose == Purpose::UnrepeatableRequest && pick.reply_ejection().is_ejected();
         let socket = self.open(pick.lease.endpoint(), speaks_first && !waits_for_close).await?;
         socket.write(dial.header);
         if waits_for_close && closes_soon(&socket).await {

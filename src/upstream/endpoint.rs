@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use socket2::SockAddr;
 
 use super::health::Ejection;
-use crate::http::{StatusCode, Version};
+use crate::http::{Response, Version};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
@@ -26,13 +26,22 @@ pub struct Endpoint {
     pub label: String,
     /// A failed connect ejects the address for every route.
     pub(super) ejection: Ejection,
-    /// So does a connection that closes without an HTTP reply. A connect alone does not show that this has ended.
-    pub(super) reply_ejection: Ejection,
+    /// A connection that brings no HTTP reply ejects it for the routes of the same [`Protocols`]. A connect alone does not
+    /// show that this has ended.
+    reply_ejections: [Ejection; 4],
     speaks_http10: AtomicBool,
+    is_gunicorn: AtomicBool,
     pub(super) is_drained: AtomicBool,
     open: AtomicU32,
     pub(super) connects_ok: AtomicU64,
     pub(super) connects_failed: AtomicU64,
+}
+
+/// How a pool speaks to its backends.
+#[derive(Clone, Copy, Default)]
+pub struct Protocols {
+    pub is_tls: bool,
+    pub is_http2: bool,
 }
 
 impl Endpoint {
@@ -46,7 +55,8 @@ impl Endpoint {
             address,
             label,
             ejection: Ejection::default(),
-            reply_ejection: Ejection::default(),
+            reply_ejections: Default::default(),
+            is_gunicorn: false.into(),
             speaks_http10: false.into(),
             is_drained: false.into(),
             open: 0.into(),
@@ -65,10 +75,23 @@ impl Endpoint {
         self.speaks_http10.load(Relaxed)
     }
 
+    /// Returns whether it is known to take chunks, while Django behind it reads none of them.
+    pub fn may_ignore_chunks(&self) -> bool {
+        self.is_gunicorn.load(Relaxed)
+    }
+
+    pub(super) fn reply_ejection(&self, protocols: Protocols) -> &Ejection {
+        &self.reply_ejections[2 * usize::from(protocols.is_tls) + usize::from(protocols.is_http2)]
+    }
+
     /// Learns from a final reply. Some servers of HTTP/1.1 give their errors in HTTP/1.0, so those say nothing.
-    pub fn note_reply(&self, version: Version, status: StatusCode) {
+    pub fn note_reply(&self, version: Version, response: &Response) {
+        let is_gunicorn = response.fields.named("server").any(|server| server.starts_with(b"gunicorn"));
+        if is_gunicorn != self.may_ignore_chunks() {
+            self.is_gunicorn.store(is_gunicorn, Relaxed);
+        }
         let is_http10 = version == Version::Http10;
-        if is_http10 != self.speaks_http10() && (!is_http10 || status.as_u16() < 400) {
+        if is_http10 != self.speaks_http10() && (!is_http10 || response.status.as_u16() < 400) {
             self.speaks_http10.store(is_http10, Relaxed);
         }
     }

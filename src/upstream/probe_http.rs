@@ -57,7 +57,7 @@ impl Dialogue {
             Version::Http1 { head, .. } => {
                 head.extend_from_slice(bytes);
                 if let Some(head) = final_status_line(head)? {
-                    endpoint.note_reply(head.version, head.response.status);
+                    endpoint.note_reply(head.version, &head.response);
                     self.status = Some(head.response.status);
                 }
                 return Ok(());

@@ -16,11 +16,11 @@ use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 
 use super::dns::{self, HostPort};
-use super::endpoint::{Address, Endpoint};
+use super::endpoint::{Address, Endpoint, Protocols};
 use super::health::{CheckStatus, Ejection};
 use super::pool::{Member, Pool, TlsPeer};
 use crate::config::paths::inside_chroot;
-use crate::config::{Backend, BackendAddress, BackendTls, Backends, SendProxy};
+use crate::config::{Backend, BackendAddress, BackendProtocol, BackendTls, Backends, SendProxy};
 
 /// TLS sessions kept for each backend. With room for a single name, the store of rustls would keep nothing.
 const SESSIONS: usize = 32;
@@ -214,7 +214,16 @@ impl BackendRegistry {
                     };
                     shared(&mut state.checks, key)
                 });
-                members.push(Member { endpoint, weight: backend.weight, backup: backend.backup, check, tls });
+                let protocols =
+                    Protocols { is_tls: tls.is_some(), is_http2: group.settings.protocol == BackendProtocol::Http2 };
+                members.push(Member {
+                    endpoint,
+                    weight: backend.weight,
+                    backup: backend.backup,
+                    check,
+                    tls,
+                    protocols,
+                });
             }
         }
         group.pool.set_members(members);

@@ -1,4 +1,4 @@
-//! Lists open connections. A shard is asked for a batch at a time, so that it goes on serving, and only the oldest
+//! Lists or ends open connections. A shard is asked for a batch at a time, so that it goes on serving, and only the oldest
 //! matches are kept.
 
 use std::net::SocketAddr;
@@ -62,13 +62,30 @@ struct Search {
     network: Option<IpNet>,
     /// All ages are taken at this time, so that batches can be compared.
     now: Instant,
+    closes: bool,
 }
 
 pub fn list(status: &Status, query: Query) -> Result<Listing> {
+    search(status, query, false)
+}
+
+/// Ends all the connections that match, and lists them.
+pub fn close(status: &Status, query: Query) -> Result<Listing> {
+    let has_filter = [&query.client, &query.name, &query.route, &query.backend].iter().any(|filter| filter.is_some());
+    ensure!(
+        has_filter || query.min_age_seconds.is_some(),
+        "this would end every connection: add a filter, such as --client"
+    );
+    let filters = serde_json::to_string(&query)?;
+    search(status, query, true)
+        .inspect(|listing| log::info!("an operator closes {} connections: {filters}", listing.matched))
+}
+
+fn search(status: &Status, query: Query, closes: bool) -> Result<Listing> {
     let limit = query.limit.unwrap_or(DEFAULT_LIMIT);
     ensure!(limit <= MAX_LIMIT, "at most {MAX_LIMIT} connections can be listed: lower the limit, and use a filter");
     let network = query.client.as_deref().map(parse_network).transpose()?;
-    let search = Arc::new(Search { query, network, now: Instant::now() });
+    let search = Arc::new(Search { query, network, now: Instant::now(), closes });
     let in_old_processes = status.old_processes().connections();
     let mut listing = Listing { in_old_processes, ..Listing::default() };
     for (index, shard) in status.shards.iter().enumerate() {
@@ -112,6 +129,9 @@ impl Search {
                 batch.matched += 1;
                 if cutoff.is_none_or(|cutoff| self.age(connection) > cutoff) {
                     batch.connections.push(self.row(connection));
+                }
+                if self.closes {
+                    connection.close_by_operator();
                 }
             }
         });

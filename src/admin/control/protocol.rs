@@ -19,6 +19,7 @@ const MAX_REQUEST: u64 = 4096;
 pub enum Request {
     Status,
     Connections(Query),
+    Close(Query),
     Reload,
     Upgrade,
     Drain { backend: String },

@@ -73,6 +73,7 @@ impl Handler {
             Err(error) => Reply::Error(format!("{error:#}")),
             Ok(Request::Status) => Reply::of(Ok(self.status.snapshot())),
             Ok(Request::Connections(query)) => Reply::of(connections::list(&self.status, query)),
+            Ok(Request::Close(query)) => Reply::of(connections::close(&self.status, query)),
             Ok(Request::Reload) => self.wait_for(ControlRequest::Reload, evictable),
             Ok(Request::Upgrade) => self.wait_for(ControlRequest::Upgrade, evictable),
             Ok(Request::Drain { backend }) => {

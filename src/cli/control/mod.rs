@@ -1,4 +1,4 @@
-//! The commands that talk to a running server: `status`, `connections`, `reload`, `upgrade` and `backend`.
+//! The commands that talk to a running server: `status`, `connections`, `close`, `reload`, `upgrade` and `backend`.
 
 mod text;
 
@@ -85,16 +85,25 @@ pub fn status(args: &StatusArgs) -> Result<()> {
     args.server.show(&Request::Status, args.json, text::status)
 }
 
-pub fn connections(args: ConnectionsArgs) -> Result<()> {
-    let query = Query {
-        client: args.client,
-        name: args.name,
-        route: args.route,
-        backend: args.backend,
-        min_age_seconds: args.older_than.map(|age| age.as_secs_f64()),
-        limit: Some(args.limit),
-    };
-    args.server.show(&Request::Connections(query), args.json, text::connections)
+pub fn connections(args: &ConnectionsArgs) -> Result<()> {
+    args.server.show(&Request::Connections(args.query()), args.json, text::connections)
+}
+
+pub fn close(args: &ConnectionsArgs) -> Result<()> {
+    args.server.show(&Request::Close(args.query()), args.json, text::closed)
+}
+
+impl ConnectionsArgs {
+    fn query(&self) -> Query {
+        Query {
+            client: self.client.clone(),
+            name: self.name.clone(),
+            route: self.route.clone(),
+            backend: self.backend.clone(),
+            min_age_seconds: self.older_than.map(|age| age.as_secs_f64()),
+            limit: Some(self.limit),
+        }
+    }
 }
 
 pub fn reload(server: &Server) -> Result<()> {

@@ -61,10 +61,12 @@ pub fn status(snapshot: &Snapshot) -> String {
         };
         [names, certificate.not_after.clone(), certificate.key.clone(), certificate.file.clone()]
     });
+    let refusals = snapshot.refusals.iter().filter(|(_, count)| **count > 0);
     [
         summary,
         section(["LISTENER", "ROUTE", "TARGET"], routes),
         section(["BACKEND", "STATE", "OPEN", "WHY"], backends.collect()),
+        section(["REFUSED", "COUNT"], refusals.map(|(reason, count)| [reason.clone(), count.to_string()]).collect()),
         section(["CERTIFICATE", "EXPIRES", "KEY", "FILE"], certificates.collect()),
     ]
     .concat()
@@ -101,6 +103,14 @@ pub fn connections(listing: &Listing) -> String {
         text += &format!("Not listed, because they are still in old processes: {}\n", listing.in_old_processes);
     }
     text
+}
+
+pub fn closed(listing: &Listing) -> String {
+    let old = match listing.in_old_processes {
+        0 => String::new(),
+        count => format!("Not looked at, because they are still in old processes: {count}\n"),
+    };
+    format!("Connections closed: {}\n{old}", listing.matched)
 }
 
 /// Gives the two largest units.

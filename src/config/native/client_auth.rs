@@ -1,7 +1,8 @@
 //! Turns the `client_` keys into a [`ClientAuth`]. No mistake in them may leave a service open.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use super::folders::Folders;
 use crate::config::ClientAuth;
 use crate::config::schema::listener::{ClientVerify, ServiceKeys};
 
@@ -10,17 +11,19 @@ pub fn restricts(keys: &ServiceKeys) -> bool {
     keys.client_ca.is_some() || keys.client_pins.is_some() || keys.client_names.is_some()
 }
 
-pub fn read(keys: &ServiceKeys, folder: &Path) -> Result<Option<ClientAuth>, String> {
+pub fn read(keys: &ServiceKeys, folders: Folders<'_>) -> Result<Option<ClientAuth>, String> {
     let is_unset = !restricts(keys) && keys.client_crl.is_none() && keys.client_verify.is_none();
     if is_unset || keys.client_verify == Some(ClientVerify::None) {
         return Ok(None);
     }
     // With an empty path, a route drops a file of its listener's.
-    let file = |path: &Option<PathBuf>| path.as_ref().filter(|it| !it.as_os_str().is_empty()).map(|it| folder.join(it));
+    let file = |key, path: &Option<PathBuf>| {
+        path.as_ref().filter(|it| !it.as_os_str().is_empty()).map(|it| folders.of(key).join(it))
+    };
     let auth = ClientAuth {
-        ca: file(&keys.client_ca),
-        crl: file(&keys.client_crl),
-        pins: file(&keys.client_pins),
+        ca: file("client_ca", &keys.client_ca),
+        crl: file("client_crl", &keys.client_crl),
+        pins: file("client_pins", &keys.client_pins),
         names: keys.client_names.clone().unwrap_or_default(),
         required: keys.client_verify != Some(ClientVerify::Optional),
     };

@@ -4,10 +4,10 @@ use super::error::Remark;
 use crate::config::schema::listener::ServiceKeys;
 use crate::config::schema::process::File;
 use crate::config::schema::{Need, Table};
-use crate::config::{BackendAddress, Config, Listener, Mode, Route, SendProxy, Target};
+use crate::config::{BackendAddress, Config, Guard, Listener, Mode, Route, SendProxy, Target, nginx};
 
 /// A route adds its own to these keys of its listener, and replaces any other.
-const MERGED_KEYS: [&str; 2] = ["request_headers", "response_headers"];
+const MERGED_KEYS: [&str; 4] = ["request_headers", "response_headers", "error_pages", "max_body"];
 
 /// A listener's own service or one of its routes, which may use a key.
 #[derive(Clone, Copy)]
@@ -62,10 +62,10 @@ impl User<'_> {
     fn meets(self, need: Need) -> bool {
         let Self { config, listener, route } = self;
         let service = route.map_or(&listener.service, |route| &route.service);
-        let pool = if let Target::Backends(pool) = &service.target { Some(pool) } else { None };
+        let pool = service.target.backends();
         let has_root = matches!(service.target, Target::Files(_));
         let is_http = service.mode == Mode::Http;
-        let has_paths = route.is_some_and(|route| !route.paths.is_empty());
+        let has_paths = route.is_some_and(Route::is_chosen_by_request);
         let has_handshake = listener.tls.is_some() && !has_paths && service.mode != Mode::Passthrough;
         match need {
             Need::AccessLog => config.log.access.is_some(),
@@ -88,6 +88,11 @@ impl User<'_> {
             Need::Root => has_root,
             Need::Requests => is_http || has_root,
             Need::HttpBackends => is_http && pool.is_some(),
+            Need::GuardedBackends
+                if is_http && listener.services().any(|it| it.guards.iter().any(Guard::keeps_out)) =>
+            {
+                true
+            }
             // A route without a destination guards the listener's path routes too, for its own hosts.
             Need::GuardedBackends if has_paths => {
                 let guards_it = |other: &Route| {
@@ -119,11 +124,18 @@ pub fn in_values(file: &File) -> Vec<Remark> {
 fn in_service(keys: &ServiceKeys, place: &str) -> Vec<Remark> {
     let mut remarks = Vec::new();
     let mut add = |key: &str, cause: &str| remarks.push(Remark { key: format!("{place}{key}"), cause: cause.into() });
-    if keys.redirect.as_ref().is_some_and(|redirect| !redirect.0.has_sound_host()) {
+    let rules = [("request_headers", &keys.request_headers), ("response_headers", &keys.response_headers)];
+    for (key, rules) in rules {
+        rules.iter().flatten().filter_map(|(_, value)| nginx::variable_in(value)).for_each(|cause| add(key, &cause));
+    }
+    let redirect = keys.redirect.as_ref().map(|redirect| &redirect.0.to.0);
+    if let Some(cause) = redirect.and_then(|to| nginx::variable_in(&to.0)) {
+        add("redirect", &cause);
+    } else if redirect.is_some_and(|to| !to.has_sound_host()) {
         add(
             "redirect",
             "no client can follow this redirect: write a host name or address, with no user, and a port from 1 to \
-             65535 if any, as in \"https://example.com:8443\"",
+             65535 if any, as in \"https://example.com:8443\", or \"https://{host}:8443\" for the same host",
         );
     }
     let check = keys.health_check.as_ref().and_then(|switch| switch.0.as_ref());

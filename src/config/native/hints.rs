@@ -1,6 +1,7 @@
 //! Rewords the errors of `toml` and serde so that they say what to write instead.
 
 use super::error::ConfigError;
+use crate::config::nginx;
 use crate::config::schema::process::File;
 
 const ARRAYS: [&str; 2] = ["listener", "listener.route"];
@@ -15,6 +16,19 @@ pub fn explain(error: &toml::de::Error, text: &str) -> ConfigError {
         span: error.span(),
         cause: better_message(error.message()).unwrap_or_else(|| error.message().into()),
     })
+}
+
+pub fn explain_included(error: &toml::de::Error) -> ConfigError {
+    let cause = match error.message() {
+        message
+            if message.ends_with("expected `route`")
+                || message.contains("expected a sequence") && message.contains("map") =>
+        {
+            "an included file holds only routes: start each with [[route]]".into()
+        }
+        message => better_message(message).unwrap_or_else(|| message.into()),
+    };
+    ConfigError { span: error.span(), cause }
 }
 
 /// The parser's own error for such a header speaks of maps and sequences, and may point at another line.
@@ -45,6 +59,9 @@ fn better_message(message: &str) -> Option<String> {
     let wrong: String = wrong.chars().take(64).collect::<String>().to_lowercase();
     let known: Vec<&str> = known.split('`').skip(1).step_by(2).collect();
     let is_key = complaint.starts_with("unknown field");
+    if let Some(ours) = nginx::directive(&wrong).filter(|_| is_key) {
+        return Some(format!("{complaint}`: it is nginx's, so write {ours}"));
+    }
     if is_key && !known.contains(&wrong.as_str()) && is_top_level_key(&wrong) {
         return Some(format!("{complaint}`: it is a top-level key, so move it above the first [table]"));
     }

@@ -51,6 +51,10 @@ pub fn check_service(service: &Service) -> Result<(), String> {
         }
         (Mode::Http, _) => return Ok(()),
         (_, Target::Redirect(_)) => "redirect needs mode = \"http\": set that, or remove the mode",
+        (_, Target::Respond(_)) => "respond needs mode = \"http\": set that, or remove the mode",
+        (_, target @ Target::Files(_)) if target.backends().is_some() => {
+            "fallback = \"backends\" needs mode = \"http\": add that"
+        }
         (Mode::Passthrough, Target::Backends(backends)) if backends.tls.is_some() => {
             "a passthrough's backend does its own TLS: set backend_tls = false"
         }

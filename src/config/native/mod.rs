@@ -1,12 +1,18 @@
-//! Reads Ringbolt's own TOML file. Relative paths start at the file's folder, and no other file is opened.
+//! Reads Ringbolt's own TOML file. Relative paths start at the file's folder, and only included files are opened.
 
 mod acme;
+mod backends;
 mod client_auth;
 mod error;
 mod faults;
+mod folders;
+mod guards;
 mod hints;
 mod http;
 mod listener;
+mod selection;
+mod sources;
+mod target;
 #[cfg(test)]
 mod tests;
 
@@ -17,15 +23,16 @@ use anyhow::Context;
 
 use self::error::{ConfigError, Remark};
 pub(super) use self::faults::remove_unused;
+use self::sources::Sources;
 use super::schema::process::File;
 pub use super::schema::values::ListenAddress;
 use super::schema::values::Value;
 use super::{Config, Ktls, Loaded, text};
-use crate::sys::disk::Disk;
+use crate::sys::disk::{Disk, LocalDisk};
 
 pub fn load(path: &Path, disk: &dyn Disk) -> anyhow::Result<Loaded> {
     let bytes = disk.read(path).with_context(|| format!("cannot read the configuration {}", path.display()))?;
-    read(&text::decode(&bytes), path)
+    read(&text::decode(&bytes), path, disk)
 }
 
 /// Reads only `admin.socket`, so that a mistake elsewhere in the file does not keep an operator from the server.
@@ -39,17 +46,17 @@ pub fn control_socket(path: &Path, disk: &dyn Disk) -> anyhow::Result<Option<Pat
 
 /// Reads `text` as if it were the file at `path`, and leaves out what stops no server.
 pub fn parse(text: &str, path: &Path) -> anyhow::Result<Config> {
-    read(text, path).map(|loaded| loaded.config)
+    read(text, path, &LocalDisk).map(|loaded| loaded.config)
 }
 
-pub(super) fn read(text: &str, path: &Path) -> anyhow::Result<Loaded> {
-    let mut file: File = toml::from_str(text).map_err(|error| hints::explain(&error, text).locate(text, path))?;
-    let config = config(&file, path.parent().unwrap_or(Path::new(""))).map_err(|error| error.locate(text, path))?;
-    let config = Config { file_with_pin: super::pkcs11::mentions_pin(text).then(|| path.into()), ..config };
-    let warnings = Remark::locate_all(renamed_keys(&file), text, path);
+pub(super) fn read(text: &str, path: &Path, disk: &dyn Disk) -> anyhow::Result<Loaded> {
+    let (sources, mut file) = Sources::read(text, path, disk)?;
+    let config = config(&file, &sources).map_err(|error| sources.locate(error))?;
+    let config = Config { files_with_pin: sources.files_with_pin(), ..config };
+    let warnings = sources.locate_all(renamed_keys(&file));
     let mut faults = remove_unused(&mut file, &config);
     faults.extend(faults::in_values(&file));
-    Ok(Loaded { config, warnings, faults: Remark::locate_all(faults, text, path) })
+    Ok(Loaded { config, warnings, faults: sources.locate_all(faults) })
 }
 
 fn renamed_keys(file: &File) -> Vec<Remark> {
@@ -59,7 +66,8 @@ fn renamed_keys(file: &File) -> Vec<Remark> {
     stored.map(|(index, _)| Remark { key: format!("listener.{index}.trusted_proxies"), cause: CAUSE.into() }).collect()
 }
 
-fn config(file: &File, folder: &Path) -> Result<Config, ConfigError> {
+fn config(file: &File, sources: &Sources) -> Result<Config, ConfigError> {
+    let folder = sources.folder_at(0);
     let ktls = Ktls::default();
     let admin = file.admin.clone().unwrap_or_default();
     let mut config = Config {
@@ -80,7 +88,7 @@ fn config(file: &File, folder: &Path) -> Result<Config, ConfigError> {
     };
     let mut addresses = HashSet::new();
     for table in file.listener.iter().flatten() {
-        let listener = listener::read(table, folder)?;
+        let listener = listener::read(table, sources)?;
         if listener.address.port() != 0 && !addresses.insert(listener.address) {
             let cause = format!("an earlier listener has {} too: merge the two, with routes", listener.address);
             return Err(ConfigError::at(table.span())(cause));

@@ -2,6 +2,7 @@ use std::path::Path;
 
 use super::{parse, read};
 use crate::config::*;
+use crate::sys::disk::LocalDisk;
 
 const SAMPLE: &str = r#"
 shards = 2
@@ -104,7 +105,7 @@ fn only_private_networks_may_send_a_proxy_header_by_default() {
 /// Reads a listener in the HTTP mode, whose own `keys` start on line 6.
 fn http_listener(keys: &str) -> anyhow::Result<Loaded> {
     let text = format!("[[listener]]\naddress = ':443'\ncerts = ['a.pem']\nmode = 'http'\nbackends = ['a:1']\n{keys}");
-    read(&text, Path::new("r.toml"))
+    read(&text, Path::new("r.toml"), &LocalDisk)
 }
 
 #[test]
@@ -156,7 +157,8 @@ fn assert_faults(top: &str, keys: &str) {
         format!("{top};[[listener]];address = ':443';{keys}").replace("ROUTE", "[[listener.route]]").replace(';', "\n");
     let marked = text.lines().zip(1..).filter(|(line, _)| line.ends_with("#!"));
     let expected: Vec<String> = marked.map(|(_, number)| number.to_string()).collect();
-    let faults = read(&text, Path::new("r.toml")).unwrap_or_else(|error| panic!("{error} in\n{text}")).faults;
+    let faults =
+        read(&text, Path::new("r.toml"), &LocalDisk).unwrap_or_else(|error| panic!("{error} in\n{text}")).faults;
     let found: Vec<&str> = faults.iter().map(|fault| fault.split(':').nth(1).unwrap()).collect();
     assert_eq!(found, expected, "{faults:#?} in\n{text}");
 }
@@ -224,7 +226,8 @@ fn a_redirect_needs_a_host_that_a_client_can_reach() {
         "1.2.3.256",
     ] {
         let file = format!("[[listener]]\naddress = ':80'\ntls = false\nredirect = 'https://{host}/a'");
-        let message = read(&file, Path::new("r.toml")).map_or_else(|error| error.to_string(), |it| it.faults.concat());
+        let message = read(&file, Path::new("r.toml"), &LocalDisk)
+            .map_or_else(|error| error.to_string(), |it| it.faults.concat());
         assert!(message.starts_with("r.toml:4: "), "{host}: {message}");
     }
     assert_faults("", "certs = ['a'];root = 'w';ROUTE;names = ['a'];redirect = 'https://:8443' #!");

@@ -3,17 +3,20 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use super::table::{listener_settings, table};
+use super::backends::{BackendTable, BackendTlsTable, CertTable, HealthCheckTable};
+use super::sites::{ForwardAuthTable, RateLimitTable, RedirectTable, RespondTable, RouteTimeoutsTable};
+use super::table::listener_settings;
 use super::values::*;
 use crate::config::acme::AcmeName;
 use crate::config::algorithms::{Cipher, Group, Version};
+use crate::config::guards::Guards;
 use crate::config::listener::*;
+use crate::config::path_rule::PathRule;
 use crate::config::shared_list::SharedList;
 
 listener_settings! {
@@ -23,8 +26,10 @@ listener_settings! {
         /// Request headers that reach the backend although they would be dropped. The names keep their written case.
         pass_headers: Vec<String> as Vec<Parsed<PassedHeader>> = Vec::new() => HttpBackends,
         backend_reuse: BackendReuse as BackendReuse = BackendReuse::default() => HttpBackends,
-        /// The backend tells hosts apart, so other hosts may reach it although this service requires a certificate.
+        /// The backend tells hosts apart, so other hosts may reach it although this service is guarded.
         shared_backend: bool as bool = false => GuardedBackends,
+        buffer_uploads: bool as bool = false => HttpBackends,
+        compress: bool as bool = false => Requests,
     }
     fields {
         /// The first is the default. With none, a TLS listener makes up a self-signed one.
@@ -35,6 +40,10 @@ listener_settings! {
         pub mode: Mode = Mode::Relay,
         pub request_headers: HeaderRules = Vec::new(),
         pub response_headers: HeaderRules = Vec::new(),
+        /// A route that requests choose has only its own. It inherits the others when a request comes.
+        pub guards: Guards = Guards::default(),
+        pub error_pages: BTreeMap<u16, PathBuf> = BTreeMap::new(),
+        pub timeouts: OwnTimeouts = OwnTimeouts::default(),
     }
     keys_before {
         certs: Vec<TextOrTable<CertTable>> => Certificate,
@@ -50,6 +59,7 @@ listener_settings! {
         root: PathBuf,
         cache_control: Parsed<WireText> => Root,
         precompressed: bool => Root,
+        fallback: String => Root,
         alpn: Vec<Parsed<WireText>> => Alpn,
         client_verify: ClientVerify => Tls,
         client_ca: PathBuf => ClientAuth,
@@ -57,7 +67,16 @@ listener_settings! {
         client_pins: PathBuf => ClientAuth,
         client_names: Vec<String> => ClientAuth,
         mode: Mode,
-        redirect: Parsed<Redirect>,
+        redirect: TextOrTable<RedirectTable>,
+        respond: RespondTable,
+        error_pages: BTreeMap<String, PathBuf> => Requests,
+        timeouts: RouteTimeoutsTable,
+        allow: Vec<Parsed<Network>>,
+        deny: Vec<Parsed<Network>>,
+        rate_limit: OrOff<RateLimitTable>,
+        max_body: Bytes => Requests,
+        password_file: PathBuf,
+        forward_auth: Switch<ForwardAuthTable>,
         request_headers: BTreeMap<String, String> => HttpBackends,
         response_headers: BTreeMap<String, String> => Requests,
     }
@@ -96,6 +115,7 @@ listener_settings! {
         versions: Vec<Parsed<Version>> => Tls,
         ciphers: Vec<Parsed<Cipher>> => Tls,
         groups: Vec<Parsed<Group>> => Tls,
+        include: Vec<PathBuf>,
         route: Vec<Spanned<RouteTable>>,
     }
 
@@ -104,15 +124,21 @@ listener_settings! {
     pub struct Route in RouteTable {
         /// Lower case, exact or `*.` wildcard. A route with neither names nor protocols takes its certificates' names.
         names: Vec<String> as Vec<Parsed<RouteName>> = Vec::new(),
-        /// If not empty, the route takes only requests below these paths, and has no part in the handshake.
+        /// With these or the next three, requests choose the route, and it has no part in the handshake.
         paths: Vec<String> as Vec<Parsed<RoutePath>> = Vec::new(),
+        exact_paths: Vec<String> as Vec<Parsed<ExactPath>> = Vec::new(),
+        methods: Vec<String> as Vec<Parsed<MethodName>> = Vec::new(),
+        /// A value is exact, or ends in `*`.
+        headers: BTreeMap<String, String> as BTreeMap<String, String> = BTreeMap::new(),
         /// Whether the path that matched is removed from the request.
         strip_path: bool as bool = false,
+        /// This takes the place of the path that matched.
+        replace_path: Option<String> as Parsed<NewPath> = None,
     }
     fields {
         /// If not empty, the client must offer one of these by ALPN.
         pub protocols: Vec<String> = Vec::new(),
-        /// Whether the route itself names `backends`, `root` or `redirect`. Otherwise its target is its listener's.
+        /// Whether the route itself names a destination. Otherwise its target is its listener's.
         pub has_destination: bool = true,
         /// What the route left out has been filled in from its listener.
         pub service: Service = Service::default(),
@@ -148,16 +174,44 @@ impl Route {
 
     /// Says whether the names in the route's certificates choose it.
     pub fn is_chosen_by_certs(&self) -> bool {
-        self.names.is_empty() && self.protocols.is_empty() && self.paths.is_empty()
+        self.names.is_empty() && self.protocols.is_empty() && !self.is_chosen_by_request()
+    }
+
+    pub fn is_chosen_by_request(&self) -> bool {
+        !self.paths.is_empty() || !self.exact_paths.is_empty() || self.has_conditions()
+    }
+
+    pub fn has_conditions(&self) -> bool {
+        !self.methods.is_empty() || !self.headers.is_empty()
+    }
+
+    /// A route that only methods or headers choose takes every path.
+    pub fn path_rules(&self) -> Vec<PathRule> {
+        let exact = self.exact_paths.iter().cloned().map(PathRule::Exact);
+        let rules: Vec<_> = self.paths.iter().map(|pattern| PathRule::of(pattern)).chain(exact).collect();
+        if rules.is_empty() && self.has_conditions() { vec![PathRule::of("/")] } else { rules }
+    }
+
+    /// What takes the place of the path that matched, if anything does.
+    pub fn new_prefix(&self) -> Option<&str> {
+        self.replace_path.as_deref().or(self.strip_path.then_some("/"))
     }
 
     /// Names the route in messages and metrics, by the first of what chooses it.
     pub fn label(&self) -> String {
         let certificate = || {
-            self.service.certs.first().filter(|_| self.paths.is_empty()).map(|source| source.cert.display().to_string())
+            self.service
+                .certs
+                .first()
+                .filter(|_| !self.is_chosen_by_request())
+                .map(|source| source.cert.display().to_string())
         };
         let name = self.names.first().or(self.protocols.first()).cloned().or_else(certificate);
-        name.unwrap_or_default() + self.paths.first().map_or("", String::as_str)
+        let path = self.paths.first().or(self.exact_paths.first()).map_or("", String::as_str);
+        let header = self.headers.iter().next().map(|(name, value)| format!("{name}={value}"));
+        let conditions: Vec<_> = self.methods.first().cloned().into_iter().chain(header).collect();
+        let conditions = if conditions.is_empty() { String::new() } else { format!("[{}]", conditions.join(",")) };
+        name.unwrap_or_default() + path + &conditions
     }
 }
 
@@ -168,79 +222,4 @@ pub enum ClientVerify {
     Required,
     Optional,
     None,
-}
-
-/// One entry of `certs`.
-#[derive(Clone, PartialEq, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct CertTable {
-    pub cert: PathBuf,
-    pub key: Option<String>,
-    pub passphrase_file: Option<PathBuf>,
-    pub ocsp_file: Option<PathBuf>,
-}
-
-impl FromStr for CertTable {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if text.is_empty() {
-            return Err("the path is empty: name a certificate file or a folder".into());
-        }
-        Ok(Self { cert: text.into(), key: None, passphrase_file: None, ocsp_file: None })
-    }
-}
-
-impl Spelled for CertTable {
-    fn text(&self) -> String {
-        self.cert.display().to_string()
-    }
-}
-
-/// One entry of `backends`.
-#[derive(Clone, PartialEq, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct BackendTable {
-    pub address: Parsed<BackendAddress>,
-    pub weight: Option<Count<1, 1000>>,
-    pub backup: Option<bool>,
-}
-
-impl FromStr for BackendTable {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        Ok(Self { address: Parsed(text.parse()?), weight: None, backup: None })
-    }
-}
-
-impl Spelled for BackendTable {
-    fn text(&self) -> String {
-        self.address.0.text()
-    }
-}
-
-table! {
-    /// The `health_check` table.
-    pub struct HealthCheckTable {
-        path: Parsed<WireText>,
-        host: Parsed<WireText>,
-        interval: Period,
-        timeout: Period,
-    }
-}
-
-table! {
-    /// The `backend_tls` table.
-    pub struct BackendTlsTable {
-        verify: bool,
-        ca: PathBuf,
-        crl: PathBuf,
-        pins: PathBuf,
-        name: Parsed<WireText>,
-        cert: TextOrTable<CertTable>,
-        alpn: Vec<Parsed<WireText>>,
-        versions: Vec<Parsed<Version>>,
-        ciphers: Vec<Parsed<Cipher>>,
-    }
 }

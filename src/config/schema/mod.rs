@@ -11,9 +11,11 @@
 //! useless key all follow from it. Only keys that combine into one setting, as the `client_` keys do, also have code in
 //! `native`, and in `dialect::writer` if a dialect can set them.
 
+pub mod backends;
 pub mod listener;
 mod need;
 pub mod process;
+pub mod sites;
 mod table;
 pub mod values;
 

@@ -22,7 +22,7 @@ pub enum Need {
     /// Ringbolt reads the requests, in the HTTP mode or for a root.
     Requests,
     HttpBackends,
-    /// In the HTTP mode, a required client certificate guards backends.
+    /// In the HTTP mode, a required client certificate or a guard stands before backends.
     GuardedBackends,
 }
 
@@ -46,7 +46,7 @@ impl Need {
             Self::Requests => "in a relay: add mode = \"http\", or remove it",
             Self::HttpBackends => "without backends and mode = \"http\": move it to where both are, or remove it",
             Self::GuardedBackends => {
-                "without backends, mode = \"http\" and a required client certificate: move it to the route that has \
+                "without backends, mode = \"http\" and a guard or a required client certificate: move it to the route that has \
                  those, or remove it"
             }
         }

@@ -11,6 +11,7 @@ use super::listener::{Listener, ListenerTable};
 use super::table::{settings, table};
 use super::values::*;
 use crate::config::acme::{Acme, AcmeChallenge, AcmeDirectory};
+use crate::config::listener::OwnTimeouts;
 use crate::config::process::{AccessFormat, Facility, Ktls, KtlsMode, LogLevel};
 
 settings! {
@@ -37,8 +38,8 @@ settings! {
         pub ocsp: Ocsp = Ocsp::default(),
         pub acme: Option<Acme> = None,
         pub listeners: Vec<Listener> = Vec::new(),
-        /// The configuration file itself, if it holds a token's PIN.
-        pub file_with_pin: Option<PathBuf> = None,
+        /// The files of the configuration itself that hold a token's PIN.
+        pub files_with_pin: Vec<PathBuf> = Vec::new(),
     }
     keys_after {
         ktls: KtlsMode,
@@ -94,6 +95,13 @@ settings! {
     }
 }
 
+impl Timeouts {
+    pub fn with(self, own: OwnTimeouts) -> Self {
+        let connect = own.connect.unwrap_or(self.connect);
+        Self { connect, response: own.response.unwrap_or(self.response), idle: own.idle.unwrap_or(self.idle), ..self }
+    }
+}
+
 settings! {
     /// The limits of the whole process. What is not set is drawn from the descriptor limit.
     #[derive(Clone, Copy, Debug, PartialEq)]
@@ -102,6 +110,8 @@ settings! {
         connections_per_client: Option<usize> as Count<1> = None,
         handshakes: Option<usize> as Count<1> = None,
         cached_files: Option<usize> as Count<0> = None,
+        /// The most that the files of `buffer_uploads` may take together.
+        buffered_uploads: u64 as Bytes = 4 << 30,
     }
 }
 

@@ -4,6 +4,7 @@ use std::io::Write as _;
 
 use serde::{Deserialize, Serialize};
 
+use super::head::{mask, unmask};
 use crate::http::fields::{Fields, MAX_FIELDS, MAX_HEAD};
 use crate::http::message::{BodyLength, Malformed};
 use crate::http::request::Version;
@@ -199,11 +200,13 @@ fn chunk_size(line: &[u8]) -> Option<u64> {
 }
 
 fn trailers(section: &[u8]) -> Option<Fields> {
+    let masked = mask(section);
     let mut headers = [httparse::EMPTY_HEADER; MAX_FIELDS];
-    let httparse::Status::Complete((length, headers)) = httparse::parse_headers(section, &mut headers).ok()? else {
+    let httparse::Status::Complete((length, headers)) = httparse::parse_headers(&masked, &mut headers).ok()? else {
         return None;
     };
-    (length == section.len()).then(|| Fields::from_parsed(headers, length))
+    let fields = headers.iter().map(|header| (header.name, unmask(header.value, &masked, section).trim_ascii()));
+    (length == section.len()).then(|| fields.collect())
 }
 
 /// Frames content for HTTP/1.x, and refuses any that does not fit the declared length.

@@ -41,3 +41,15 @@ impl HeadReader {
         Ok(Some((head, length - before)))
     }
 }
+
+/// httparse refuses control bytes in a value and a target that is not UTF-8, which other servers take. So it is shown a
+/// byte in their place that is allowed there, and nowhere else.
+pub(super) fn mask(bytes: &[u8]) -> Vec<u8> {
+    let is_masked = |byte: u8| !byte.is_ascii() || (byte.is_ascii_control() && !b"\0\t\r\n".contains(&byte));
+    bytes.iter().map(|&byte| if is_masked(byte) { b'(' } else { byte }).collect()
+}
+
+/// Returns the bytes that a `part` of `masked` stands for.
+pub(super) fn unmask<'a>(part: &[u8], masked: &[u8], bytes: &'a [u8]) -> &'a [u8] {
+    if part.is_empty() { &[] } else { &bytes[part.as_ptr().addr() - masked.as_ptr().addr()..][..part.len()] }
+}

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use ::http::{Method, StatusCode};
 
 use super::body::Framing;
-use super::head::Head;
+use super::head::{Head, mask, unmask};
 use crate::http::fields::{Fields, Kind, MAX_FIELDS, MAX_HEAD, trim};
 use crate::http::message::BodyLength;
 use crate::http::request::{Request, Version};
@@ -26,10 +26,7 @@ impl Head for RequestHead {
     fn parse(bytes: &[u8]) -> Result<Option<(Self, usize)>, StatusCode> {
         let bytes = &bytes[..bytes.len().min(MAX_HEAD)];
         parse_masked(bytes, bytes).or_else(|status| {
-            // httparse refuses control bytes in a value and a target that is not UTF-8, which other servers take. So it
-            // is shown a byte in their place that is allowed there, and nowhere else.
-            let is_masked = |byte: u8| !byte.is_ascii() || (byte.is_ascii_control() && !b"\0\t\r\n".contains(&byte));
-            let masked: Vec<u8> = bytes.iter().map(|&byte| if is_masked(byte) { b'(' } else { byte }).collect();
+            let masked = mask(bytes);
             if masked == bytes { Err(status) } else { parse_masked(&masked, bytes) }
         })
     }
@@ -37,10 +34,7 @@ impl Head for RequestHead {
 
 /// Finds the head's parts in `masked`, and takes them from the same places in `bytes`.
 fn parse_masked(masked: &[u8], bytes: &[u8]) -> Result<Option<(RequestHead, usize)>, StatusCode> {
-    let original = |part: &[u8]| match part {
-        [] => &[],
-        _ => &bytes[part.as_ptr().addr() - masked.as_ptr().addr()..][..part.len()],
-    };
+    let original = |part: &[u8]| unmask(part, masked, bytes);
     let mut headers = [MaybeUninit::uninit(); MAX_FIELDS];
     let mut head = httparse::Request::new(&mut []);
     let head_length = match head.parse_with_uninit_headers(masked, &mut headers) {

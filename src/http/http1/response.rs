@@ -11,7 +11,7 @@ use crate::http::message::{BodyLength, Malformed};
 use crate::http::request::{Request, Version};
 use crate::http::response::{MAX_FIELDS, MAX_HEAD, Response};
 
-const NOT_HTTP: Malformed = Malformed("its reply is not well-formed HTTP/1.x");
+const NOT_HTTP: Malformed = Malformed("its reply is not well-formed HTTP/1.x; check backend_protocol and backend_tls");
 
 #[derive(Debug)]
 pub struct ResponseHead {

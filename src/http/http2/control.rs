@@ -80,6 +80,7 @@ impl Core {
 
     /// Sections 6.9 and 6.9.1.
     fn on_window_update(&mut self, id: StreamId, increment: i32) -> Received<'static> {
+        self.window_updates = self.window_updates.wrapping_add(1);
         if id == 0 {
             self.send_window = self.send_window.checked_add(increment).ok_or_else(window_overflow)?;
             return if increment == 0 { Err(protocol_error(EMPTY_UPDATE)) } else { Ok(None) };

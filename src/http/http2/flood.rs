@@ -18,6 +18,8 @@ const MAX_CREDIT: u32 = 1 << 20;
 const CREDIT_PER_FRAME: u32 = 4;
 /// A browser cancels all its streams when its user leaves a page.
 const MAX_RESETS: u32 = 512;
+/// A client may go on cancelling at this rate, as one does that reads only the first message of each call.
+const RESETS_PER_SECOND: f32 = 100.0;
 /// Resets of older streams are bounded by the limit on streams, and gRPC ends long calls that way.
 const YOUNG: Duration = Duration::from_secs(1);
 
@@ -26,11 +28,12 @@ pub struct Flood {
     credit: u32,
     restored_at: Duration,
     resets: u32,
+    resets_reduced_at: Duration,
 }
 
 impl Flood {
     pub fn new(now: Duration) -> Self {
-        Self { credit: BASE_CREDIT, restored_at: now, resets: 0 }
+        Self { credit: BASE_CREDIT, restored_at: now, resets: 0, resets_reduced_at: now }
     }
 
     /// Takes note of a frame, in either direction, with `bytes` of a message.
@@ -49,8 +52,12 @@ impl Flood {
     }
 
     /// Takes note of a stream that the peer has reset, or has made us reset, before its reply was whole.
-    pub fn count_reset(&mut self, age: Duration) -> Result<(), ConnectionError> {
-        self.resets += u32::from(age < YOUNG);
+    pub fn count_reset(&mut self, opened: Duration, now: Duration) -> Result<(), ConnectionError> {
+        let earned = (now.saturating_sub(self.resets_reduced_at).as_secs_f32() * RESETS_PER_SECOND) as u32;
+        if earned > 0 {
+            (self.resets, self.resets_reduced_at) = (self.resets.saturating_sub(earned), now);
+        }
+        self.resets += u32::from(now.saturating_sub(opened) < YOUNG);
         match self.resets > MAX_RESETS {
             true => Err(ErrorCode::ENHANCE_YOUR_CALM.because("it cancels its HTTP/2 streams")),
             false => Ok(()),

@@ -5,7 +5,7 @@ use ::http::{Method, StatusCode};
 use super::error::BadHead::{self, Malformed, Refused};
 use crate::http::fields::{self, Fields, Kind, MAX_FIELDS, MAX_HEAD};
 use crate::http::message::BodyLength;
-use crate::http::request::{Request, Version};
+use crate::http::request::{Request, Version, encoded_length};
 use crate::http::response::{self, Response};
 
 /// These are the limits of HTTP/1.1, and a head is measured as that version would write it.
@@ -61,7 +61,9 @@ impl Head {
 
     /// The bytes that the head keeps.
     pub fn size(&self) -> usize {
-        if self.fault.is_some() { 0 } else { self.size }
+        // A target that is not UTF-8 is kept in two forms.
+        let second_target = self.path.as_deref().filter(|path| !path.is_ascii()).map_or(0, encoded_length);
+        if self.fault.is_some() { 0 } else { self.size + second_target }
     }
 
     pub fn fail(&mut self, fault: BadHead) {
@@ -144,9 +146,16 @@ impl Head {
             (Some(method), Some(()), Some(path), None) if method != Method::CONNECT => (method, path),
             _ => return Err(Malformed(BAD_PSEUDO)),
         };
+        // HTTP/1.1 counts the host as a field.
+        if fields.len() == self.limits.fields && !fields.has(Kind::Host) {
+            return Err(Refused(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE));
+        }
         let authority = self.authority.or_else(|| fields.texts(Kind::Host).next().map(str::to_owned));
         let authority = authority.filter(|authority| !authority.is_empty()).ok_or(Malformed(BAD_PSEUDO))?;
-        if !fields.texts(Kind::Host).all(|host| host.eq_ignore_ascii_case(&authority)) {
+        if !fields
+            .texts(Kind::Host)
+            .all(|host| without_default_port(host).eq_ignore_ascii_case(without_default_port(&authority)))
+        {
             return Err(Malformed("its Host is not its :authority"));
         }
         let length = match BodyLength::from_values(fields.values(Kind::ContentLength)) {
@@ -185,6 +194,10 @@ impl Head {
             Ok((fields, self.size as u32))
         }
     }
+}
+
+fn without_default_port(authority: &str) -> &str {
+    authority.strip_suffix(":443").unwrap_or(authority)
 }
 
 fn cause(fault: BadHead) -> &'static str {

@@ -8,7 +8,7 @@ use crate::http::fields::Fields;
 const MIN_PIECE: usize = 1024;
 
 #[derive(Default)]
-pub struct Inbox {
+pub struct ReceiveBuffer {
     pieces: VecDeque<Vec<u8>>,
     /// This much of the first piece has been read.
     position: usize,
@@ -17,7 +17,7 @@ pub struct Inbox {
     has_ended: bool,
 }
 
-impl Inbox {
+impl ReceiveBuffer {
     pub fn push(&mut self, mut content: &[u8], is_last: bool) {
         if let Some(last) = self.pieces.back_mut() {
             let fitting;

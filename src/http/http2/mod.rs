@@ -33,6 +33,6 @@ mod windows;
 pub use error::{BadHead, ConnectionError, ErrorCode, Reset};
 pub use event::Event;
 pub use frame::{FULL_DATA, StreamId};
-pub use inbox::Inbox;
+pub use inbox::ReceiveBuffer;
 pub use inflow::Growth;
 pub use state::{Core, Intake, MAX_STREAMS};

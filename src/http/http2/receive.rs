@@ -69,6 +69,8 @@ impl Core {
                     *input = &input[count..];
                     self.reading =
                         if count == left as usize { Reading::Header } else { Reading::Skip(left - count as u32) };
+                    // What is discarded is never consumed, and may have taken the last of the window.
+                    self.refill_connection();
                     None
                 }
             };
@@ -199,7 +201,7 @@ impl Core {
         let is_cut_short = self.is_server && stream.is_sending;
         stream.mark_reset();
         if is_cut_short {
-            self.flood.count_reset(self.now.saturating_sub(stream.opened))?;
+            self.flood.count_reset(stream.opened, self.now)?;
         }
         Ok(Some(Event::Reset { stream: stream.id, reset }))
     }

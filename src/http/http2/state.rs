@@ -27,6 +27,9 @@ pub struct Core {
     pub output: Vec<u8>,
     #[serde(skip)]
     pub intake: Intake,
+    /// How many WINDOW_UPDATE frames have come, which show that the peer is reading.
+    #[serde(skip)]
+    pub window_updates: u32,
     pub(super) is_server: bool,
     /// This counts from the start of the connection.
     pub(super) now: Duration,
@@ -163,6 +166,7 @@ impl Core {
         Self {
             output,
             intake: Intake::Accept,
+            window_updates: 0,
             is_server,
             now,
             reading: if is_server { Reading::Preface } else { Reading::Header },
@@ -187,6 +191,14 @@ impl Core {
     /// `now` counts from the start of the connection.
     pub fn set_time(&mut self, now: Duration) {
         self.now = now;
+    }
+
+    pub fn time(&self) -> Duration {
+        self.now
+    }
+
+    pub fn age_of(&self, id: StreamId) -> Option<Duration> {
+        Some(self.now.saturating_sub(self.streams[self.find(id)?].opened))
     }
 
     pub fn is_peer_leaving(&self) -> bool {
@@ -216,6 +228,15 @@ impl Core {
     /// The memory that the user holds for the open streams, apart from what their windows have grown by.
     pub fn memory(&self) -> usize {
         self.head_bytes as usize + self.inflow.held_beyond_growth()
+    }
+
+    /// Says that the user has freed `bytes` of a stream's head.
+    pub fn release_head(&mut self, id: StreamId, bytes: usize) {
+        if let Some(stream) = self.find(id).map(|index| &mut self.streams[index]) {
+            let freed = stream.head_bytes.saturating_sub(STREAM_OVERHEAD).min(bytes as u32);
+            stream.head_bytes -= freed;
+            self.head_bytes -= freed;
+        }
     }
 
     pub fn stream_count(&self) -> usize {

@@ -10,10 +10,10 @@ use super::per_direction::PerDirection;
 use super::requests::ActiveRequests;
 use crate::admission::ConnectionPermit;
 use crate::routing::settings::Settings;
-use crate::runtime::deadline::{self, Deadline};
+use crate::runtime::deadline::{self, Deadline, Interrupt};
 use crate::service::context::ShardContext;
 use crate::telemetry::listener::ListenerMetrics;
-use crate::telemetry::outcome::Stage;
+use crate::telemetry::outcome::{Reason, Stage};
 use crate::telemetry::shard::{Direction, Negotiated, TransferMethod};
 use crate::upstream::endpoint::Lease;
 
@@ -39,6 +39,8 @@ pub struct Connection {
     pub requests: ActiveRequests,
     pub(super) bytes: PerDirection<Cell<u64>>,
     pub(super) is_offloaded: Cell<bool>,
+    pub(super) idle_timeout: Cell<Duration>,
+    pub(super) is_closed_by_operator: Cell<bool>,
 }
 
 impl Connection {
@@ -56,6 +58,8 @@ impl Connection {
             listener_metrics,
             requests: ActiveRequests::default(),
             deadline: Deadline::after(settings.timeouts.handshake),
+            idle_timeout: settings.timeouts.idle.into(),
+            is_closed_by_operator: false.into(),
             shard,
             settings,
             started: deadline::now(),
@@ -83,6 +87,30 @@ impl Connection {
         if let Some(permit) = self.permit.borrow_mut().as_mut() {
             permit.count_backend();
         }
+    }
+
+    /// This is the listener's, or that of the route which the connection is relayed on or was opened for.
+    pub fn idle_timeout(&self) -> Duration {
+        self.idle_timeout.get()
+    }
+
+    pub fn set_idle_timeout(&self, timeout: Duration) {
+        self.idle_timeout.set(timeout);
+    }
+
+    /// Returns `timeout` unless it is the listener's, which a new process knows for itself.
+    pub fn as_own_idle(&self, timeout: Duration) -> Option<Duration> {
+        Some(timeout).filter(|&timeout| timeout != self.settings.timeouts.idle)
+    }
+
+    /// Ends the connection at once, as the end of a drain does.
+    pub fn close_by_operator(&self) {
+        self.is_closed_by_operator.set(true);
+        self.deadline.interrupter().interrupt(Interrupt::Stopped);
+    }
+
+    pub fn true_reason(&self, reason: Reason) -> Reason {
+        if reason == Reason::Shutdown && self.is_closed_by_operator.get() { Reason::Closed } else { reason }
     }
 
     pub fn age(&self) -> Duration {

@@ -69,6 +69,7 @@ impl TcpConnection {
             bytes: PerDirection::from_fn(|direction| summary.bytes[direction].into()),
             ..Connection::open(shard, settings, summary.client, Some(permit))
         };
+        connection.set_idle_timeout(summary.own_idle.unwrap_or(connection.idle_timeout()));
         if let Some(lease) = backend {
             connection.set_backend(lease);
         }
@@ -92,6 +93,7 @@ impl TcpConnection {
             offload: self.handover.status(),
             age: self.age(),
             time_left: self.deadline.time_left(),
+            own_idle: self.as_own_idle(self.idle_timeout()),
         }
     }
 
@@ -131,7 +133,7 @@ impl TcpConnection {
             return Poll::Ready(Reason::Shutdown);
         }
         let quiet = sockets.iter().map(|socket| socket.since_peer_took_data()).min();
-        match quiet.and_then(|quiet| self.settings.timeouts.idle.checked_sub(quiet)).filter(|left| !left.is_zero()) {
+        match quiet.and_then(|quiet| self.idle_timeout().checked_sub(quiet)).filter(|left| !left.is_zero()) {
             Some(left) => {
                 self.deadline.set(left);
                 Poll::Pending
@@ -144,7 +146,7 @@ impl TcpConnection {
     pub fn finish(&self, outcome: Outcome) {
         if self.move_status.get() != MoveStatus::Moved {
             self.end_pause(MoveStatus::Staying);
-            self.report(&outcome);
+            self.report(&Outcome { reason: self.true_reason(outcome.reason), ..outcome });
         }
         self.count_closed();
     }

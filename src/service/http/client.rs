@@ -26,9 +26,9 @@ pub enum Gone {
 
 /// Reads one request's body, and writes its reply.
 ///
-/// A reply is one call of `begin`, content by any of the three ways to send, and one `finish`. The caller waits for
-/// space before it sends, and sends no more than that and in all exactly the length that it has declared. A reply that is not finished is cut off
-/// visibly. After an error, the client can be told no more.
+/// A reply is one call of `begin`, content by any of the three ways to send, and its end: a last `send`, or `finish`. The
+/// caller waits for space before it sends, and sends no more than that and in all exactly the length that it has
+/// declared. A reply without its end is cut off visibly. After an error, the client can be told no more.
 pub trait Client {
     /// Reads at most `limit` bytes of the request's body into `buffer`, which is the shard's plaintext buffer.
     fn poll_body(
@@ -83,6 +83,14 @@ pub trait Client {
 
     /// Call this before waiting for anything but the client.
     fn flush(&mut self) -> Result<(), Outcome>;
+
+    /// Flushes what a filter has held back too. Call this before waiting for the reply's source, and after its end.
+    fn poll_flush(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Outcome>> {
+        Poll::Ready(self.flush())
+    }
+
+    /// Says that this many bytes of the request's head have been freed.
+    fn release_head(&mut self, _bytes: usize) {}
 
     /// Returns whether the reply must pause now, so that its connection can move. Call it only where the reply can.
     fn must_pause(&self, _: &Context<'_>) -> bool {

@@ -16,16 +16,22 @@ impl RequestError {
         Self { outcome: outcome.into(), status: Some(status) }
     }
 
-    /// An everyday refusal, such as a 404, which counts as a completed request.
-    pub fn refusal(status: StatusCode) -> Self {
+    /// An everyday error, such as a 404, which counts as a completed request.
+    pub fn routine(status: StatusCode) -> Self {
         Self::new(Reason::Completed, status)
     }
 }
 
-/// After a failure on the client's side, only a client that has sent a bad body can still be answered.
+/// After a failure on the client's side, the client can still be answered only if the failure concerns its body.
 impl From<Outcome> for RequestError {
     fn from(outcome: Outcome) -> Self {
-        Self { status: (outcome.reason == Reason::BadRequest).then_some(StatusCode::BAD_REQUEST), outcome }
+        let status = match outcome.reason {
+            Reason::BadRequest => Some(StatusCode::BAD_REQUEST),
+            Reason::BodyTooLarge => Some(StatusCode::PAYLOAD_TOO_LARGE),
+            Reason::UploadSpace => Some(StatusCode::SERVICE_UNAVAILABLE),
+            _ => None,
+        };
+        Self { outcome, status }
     }
 }
 

@@ -1,4 +1,4 @@
-//! One request's state, and its one entry in the access log and the metrics.
+//! One request's state, and the replies that we make ourselves.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -6,19 +6,20 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use serde_json::Value;
-
 use super::client::Client;
 use super::error::RequestError;
 use super::filters::Filtered;
 use super::grpc;
 use super::session::Session;
 use crate::admission::ClientCharge;
-use crate::http::{Request, Response, StatusCode, Version};
-use crate::routing::frontend::{Handler, HttpRoute};
+use crate::config::Timeouts;
+use crate::http::coding::Accepted;
+use crate::http::{BodyLength, Fields, Request, Response, StatusCode, Version, placeholders};
+use crate::routing::frontend::{ErrorPages, Handler, HttpRoute, Page};
 use crate::runtime::deadline::{self, Deadline, Interrupt};
 use crate::service::connection::{Connection, ListedRequest};
 use crate::service::pause::state::RequestSummary;
+use crate::service::request_details::RequestDetails;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::upstream::endpoint::Endpoint;
 
@@ -36,10 +37,16 @@ pub struct Exchange<'a, C> {
     pub is_forwarded: bool,
     /// This is the target as the client sent it, if a rewrite has changed it.
     pub original_target: Option<String>,
-    /// This is kept only for the logs.
-    backend: Option<Arc<Endpoint>>,
+    /// The steps have these to tell a backend. They replace the client's fields of the same names.
+    pub own_fields: Fields,
+    /// These two are the listener's until there is a route.
+    pub timeouts: &'a Timeouts,
+    pub error_pages: Option<&'a ErrorPages>,
+    /// These two are kept only where they are used.
+    pub(super) backend: Option<Arc<Endpoint>>,
+    pub(super) details: Option<Box<RequestDetails>>,
     route_label: Option<&'a Arc<str>>,
-    started: Instant,
+    pub(super) started: Instant,
 }
 
 impl<'a, C> Exchange<'a, C> {
@@ -54,7 +61,11 @@ impl<'a, C> Exchange<'a, C> {
             connection,
             session,
             deadline,
+            details: connection.settings.access_log.map(|_| RequestDetails::of(&request)),
             request,
+            own_fields: Fields::default(),
+            timeouts: &connection.settings.timeouts,
+            error_pages: None,
             client: Filtered::new(client),
             client_address: connection.client.get(),
             is_forwarded: false,
@@ -85,6 +96,7 @@ impl<'a, C> Exchange<'a, C> {
         exchange.client.status = summary.status.and_then(|status| status.try_into().ok());
         exchange.client_address = summary.client.unwrap_or(exchange.client_address);
         exchange.route_label = Some(route);
+        exchange.details = summary.details.clone().or(exchange.details);
         exchange.started = deadline::before_now(summary.age);
         exchange
     }
@@ -93,6 +105,30 @@ impl<'a, C> Exchange<'a, C> {
     pub fn set_route(&mut self, route: &'a HttpRoute) {
         self.route_label = Some(&route.label);
         self.client.route = Some(route);
+        self.error_pages = Some(&route.error_pages);
+        if std::mem::replace(&mut self.timeouts, &route.timeouts).idle != route.timeouts.idle {
+            self.deadline.set(route.timeouts.idle);
+        }
+        if route.has_placeholders {
+            let rules = self.fill(&route.response_headers);
+            self.client.set_response_headers(rules);
+        }
+        if route.compresses {
+            let charge = self.connection.shard.compress_budget.charge(self.client_address.ip());
+            self.client.offer_compression(Accepted::by(&self.request), charge);
+        }
+    }
+
+    /// Fills in the placeholders of header rules.
+    pub fn fill(&mut self, rules: &Fields) -> Fields {
+        let id = &self.details.get_or_insert_with(|| RequestDetails::of(&self.request)).id;
+        placeholders::fill(rules, self.client_address.ip(), self.request.host(), id)
+    }
+
+    pub fn set_user(&mut self, name: &[u8]) {
+        if let Some(details) = &mut self.details {
+            details.set_user(name);
+        }
     }
 
     /// Names the backend in the list of connections and in the access log.
@@ -123,17 +159,45 @@ impl<'a, C> Exchange<'a, C> {
 impl<C: Client> Exchange<'_, C> {
     /// Sends the head of a reply of our own, for which the request's body is not read. Returns whether a body follows.
     pub fn begin(&mut self, response: &mut Response) -> Result<bool, Outcome> {
-        if self.client.route.is_some_and(|route| matches!(route.handler, Handler::Files(_))) {
+        if self.client.route.is_some_and(|route| matches!(route.handler, Handler::Files(..))) {
             self.connection.shard.metrics.response(response.status.as_u16());
         }
         let has_body = response.has_body(&self.request.method);
         self.client.abandon_body();
+        self.release_head();
         self.client.begin(response, has_body).map(|()| has_body)
     }
 
-    /// Sends a reply of our own, whose body is `text`.
-    pub async fn reply(&mut self, mut response: Response, text: &str) -> Result<(), Outcome> {
-        if self.begin(&mut response)? { self.send_all(text.as_bytes()).await } else { Ok(()) }
+    /// Frees a large head once its reply begins, so that a slow reply holds no room that the next request needs.
+    pub fn release_head(&mut self) {
+        if let Some(bytes) = self.request.shed_large_fields() {
+            self.client.release_head(bytes);
+        }
+    }
+
+    /// Sends a reply of our own. The route's page for its status, if there is one, takes the place of `content`.
+    pub async fn reply(&mut self, mut response: Response, content: &[u8]) -> Result<(), Outcome> {
+        let page = self.error_pages.and_then(|pages| pages.get(&response.status.as_u16()));
+        let content = page.map_or(content, |page| describe(&mut response, page));
+        if self.begin(&mut response)? { self.send_all(content).await } else { Ok(()) }
+    }
+
+    /// A `respond` without a body gets the page for its status, if there is one.
+    pub async fn respond(&mut self, status: StatusCode, page: &Page) -> Result<(), Outcome> {
+        self.error_pages.take_if(|_| !page.content.is_empty());
+        let mut response = Response::new(status, BodyLength::None);
+        let content = describe(&mut response, page);
+        self.reply(response, content).await
+    }
+
+    /// Sends what the filters still hold of a whole reply.
+    pub async fn flush_filters(&mut self) -> Result<(), Outcome> {
+        self.deadline.set(self.timeouts.idle);
+        poll_fn(|context| match self.poll_idle(context) {
+            Poll::Ready(reason) => Poll::Ready(Err(reason.into())),
+            Poll::Pending => self.client.poll_flush(context),
+        })
+        .await
     }
 
     pub async fn refuse(&mut self, status: StatusCode) -> Result<(), Outcome> {
@@ -143,7 +207,7 @@ impl<C: Client> Exchange<'_, C> {
         if must_start_afresh && self.request.version != Version::Http2 {
             self.client.end_connection();
         }
-        self.deadline.set(self.connection.settings.timeouts.idle);
+        self.deadline.set(self.timeouts.idle);
         if self.request.is_grpc() {
             let begun = self.begin(&mut grpc::refusal(status));
             // The logs and the metrics show the failure, not the 200 that carries it.
@@ -151,7 +215,7 @@ impl<C: Client> Exchange<'_, C> {
             return begun.map(drop);
         }
         let (response, text) = Response::plain(status);
-        self.reply(response, &text).await
+        self.reply(response, text.as_bytes()).await
     }
 
     /// Sends the rest of the reply from memory.
@@ -184,54 +248,20 @@ impl<C: Client> Exchange<'_, C> {
         if ready!(self.deadline.poll(context)) == Interrupt::Stopped {
             return Poll::Ready(Reason::Shutdown);
         }
-        let left = self.connection.settings.timeouts.idle.saturating_sub(self.client.since_progress());
+        let left = self.timeouts.idle.saturating_sub(self.client.since_progress());
         self.deadline.set(left);
         if left.is_zero() { Poll::Ready(Reason::Idle) } else { Poll::Pending }
     }
+}
 
-    /// Returns what [`Self::resume`] needs.
-    pub fn summary(&self) -> RequestSummary {
-        RequestSummary {
-            method: self.request.method.to_string(),
-            target: self.sent_target().to_owned(),
-            authority: self.request.authority.clone(),
-            version: self.request.version,
-            route: self.route_label.map(ToString::to_string).unwrap_or_default(),
-            status: self.client.status.map(|status| status.as_u16()),
-            bytes: self.client.bytes(),
-            age: deadline::now().saturating_duration_since(self.started),
-            client: Some(self.client_address).filter(|&address| address != self.connection.client.get()),
-        }
+/// Makes the head that of `page`, and returns its content.
+fn describe<'a>(response: &mut Response, page: &'a Page) -> &'a [u8] {
+    if !matches!(response.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) {
+        response.length = BodyLength::Known(page.content.len() as u64);
     }
-
-    /// Logs and counts the request.
-    pub fn report(&self, reason: Reason) {
-        thread_local! {
-            static NO_ROUTE: Arc<str> = "none".into();
-        }
-        let status = self.client.status.map(|status| status.as_u16());
-        let metrics = &self.connection.listener_metrics;
-        let count = |label: &Arc<str>| metrics.request(label, status, reason, self.started.elapsed());
-        self.route_label.map_or_else(|| NO_ROUTE.with(count), count);
-
-        if self.connection.settings.access_log.is_none() {
-            return;
-        }
-        let request = &self.request;
-        // A request that could not be read has no target.
-        let clipped = |text: &str| Value::from((!request.target.is_empty()).then(|| format!("{text:.1024}")));
-        let bytes = self.client.bytes();
-        let fields = [
-            ("method", clipped(request.method.as_str())),
-            ("path", clipped(self.sent_target())),
-            ("status", status.into()),
-            ("bytes_out", bytes.outbound.into()),
-            ("bytes_in", bytes.inbound.into()),
-            ("host", clipped(&request.authority)),
-            ("protocol", request.version.name().into()),
-            ("route", self.route_label.map(|label| &**label).into()),
-            ("backend", self.backend.as_ref().map(|backend| backend.label.as_str()).into()),
-        ];
-        self.connection.log_access("request", self.client_address, self.started, reason, fields);
+    response.fields.remove(&["content-type"]);
+    if let Some(content_type) = &page.content_type {
+        response.fields.push("Content-Type", content_type);
     }
+    &page.content
 }

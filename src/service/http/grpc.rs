@@ -14,10 +14,12 @@ pub fn trailers(status: StatusCode) -> Fields {
     const UNIMPLEMENTED: u8 = 12;
     const INTERNAL: u8 = 13;
     const UNAVAILABLE: u8 = 14;
+    const UNAUTHENTICATED: u8 = 16;
     let code = match status.as_u16() {
         408 | 504 => DEADLINE_EXCEEDED,
+        401 => UNAUTHENTICATED,
         403 => PERMISSION_DENIED,
-        411 | 431 => RESOURCE_EXHAUSTED,
+        411 | 413 | 429 | 431 => RESOURCE_EXHAUSTED,
         404 | 405 | 501 => UNIMPLEMENTED,
         421 | 502 | 503 => UNAVAILABLE,
         _ => INTERNAL,

@@ -1,7 +1,7 @@
 //! Answers HTTP requests. Start reading at [`steps`], which shows a request's way in one function.
 //!
 //! ```text
-//!  versions ─► Client ─► route ─► guards ─► rewrite ─► handlers ─┬─ files, redirect
+//!  versions ─► Client ─► route ─► guards ─► rewrite ─► handlers ─┬─ files, respond, redirect
 //!                ▲                                               └─ proxy ─► Backend
 //!                └─────────────────── filters ◄──────────────────┘
 //! ```
@@ -26,6 +26,7 @@ mod grpc;
 mod guards;
 pub mod handlers;
 mod paused;
+mod report;
 mod rewrite;
 mod route;
 mod session;

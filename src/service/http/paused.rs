@@ -5,8 +5,9 @@ use std::os::fd::OwnedFd;
 use super::client::Client;
 use super::exchange::Exchange;
 use super::handlers::files::Download;
-use super::handlers::{ProxiedReply, Unfinished};
+use super::handlers::{PausedProxyReply, Unfinished};
 use super::session::Session;
+use crate::config::OwnTimeouts;
 use crate::http::http1::Framing;
 use crate::runtime::deadline::Deadline;
 use crate::service::connection::{Connection, Served};
@@ -20,7 +21,7 @@ pub struct PausedRequest {
 
 /// What an HTTP/1.x client needs besides, to carry on.
 #[derive(Clone, Copy)]
-pub struct Http1Reply {
+pub struct Http1Framing {
     pub keep_alive: bool,
     /// This is the framing of what is left.
     pub framing: Framing,
@@ -32,9 +33,9 @@ impl PausedRequest {
     }
 
     /// Gives the request back if there is no descriptor for a copy of its file.
-    pub async fn save(self: Box<Self>, http1: Option<Http1Reply>) -> Result<(ReplyState, OwnedFd), Box<Self>> {
-        let Http1Reply { keep_alive, framing } =
-            http1.unwrap_or(Http1Reply { keep_alive: true, framing: Framing::None });
+    pub async fn save(self: Box<Self>, http1: Option<Http1Framing>) -> Result<(ReplyState, OwnedFd), Box<Self>> {
+        let Http1Framing { keep_alive, framing } =
+            http1.unwrap_or(Http1Framing { keep_alive: true, framing: Framing::None });
         match self.reply {
             Unfinished::Download(ref download) => match download.save(keep_alive, &self.summary) {
                 Ok((state, file)) => Ok((ReplyState::Download(Box::new(state)), file)),
@@ -55,7 +56,7 @@ impl PausedRequest {
             },
             ReplyState::Proxied(state) => {
                 let summary = state.request.clone();
-                Self { reply: Unfinished::Proxied(ProxiedReply::resume(connection, *state, descriptor)), summary }
+                Self { reply: Unfinished::Proxied(PausedProxyReply::resume(connection, *state, descriptor)), summary }
             }
         })
     }
@@ -69,7 +70,10 @@ impl PausedRequest {
         client: &mut C,
     ) -> Result<Option<Box<Self>>, Outcome> {
         let route = self.summary.route.as_str().into();
+        let timeouts =
+            connection.settings.timeouts.with(OwnTimeouts { idle: self.summary.own_idle, ..Default::default() });
         let mut exchange = Exchange::resume(connection, session, deadline, &self.summary, &route, client);
+        exchange.timeouts = &timeouts;
         let served = match &mut self.reply {
             Unfinished::Download(download) => download.send(&mut exchange).await,
             Unfinished::Proxied(reply) => reply.send(&mut exchange).await,

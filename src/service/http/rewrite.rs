@@ -5,9 +5,12 @@ use super::route::ChosenRoute;
 use crate::http::path;
 
 pub fn apply<C>(exchange: &mut Exchange<'_, C>, chosen: &ChosenRoute<'_>) {
-    if chosen.route.strip_path {
-        let stripped = path::strip_prefix(&exchange.request.target, chosen.segments);
-        exchange.original_target = Some(std::mem::replace(&mut exchange.request.target, stripped));
-        exchange.request.raw_target = None;
+    let Some(new_prefix) = &chosen.route.new_prefix else { return };
+    let request = &mut exchange.request;
+    let prefix = path::split_prefix(request.target.as_bytes(), chosen.segments).0;
+    if !prefix.is_empty() {
+        exchange.own_fields.push("X-Forwarded-Prefix", prefix);
     }
+    let target = path::replace_prefix(request.wire_target(), chosen.segments, new_prefix);
+    exchange.original_target = Some(request.set_target(target));
 }

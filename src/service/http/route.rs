@@ -6,6 +6,7 @@ use super::error::RequestError;
 use super::exchange::Exchange;
 use crate::http::{StatusCode, Version, claims};
 use crate::routing::frontend::{Frontend, HttpRoute, Service};
+use crate::routing::guards::Guard;
 use crate::routing::routes::RequestRoute;
 use crate::telemetry::outcome::Reason;
 
@@ -18,6 +19,8 @@ pub struct ChosenRoute<'a> {
     pub host_service: &'a Service,
     /// How many segments of the path the route has matched.
     pub segments: usize,
+    /// What the request must pass, in that order.
+    pub guards: Vec<&'a Guard>,
 }
 
 /// Behind a trusted forwarder, the client is whom that names. Every later step goes by this one address.
@@ -36,20 +39,23 @@ pub fn choose<'a, C>(exchange: &mut Exchange<'_, C>, frontend: &'a Frontend) -> 
         exchange.request.authority = name.map_or_else(|| exchange.session.destination.to_string(), str::to_owned);
     }
     if let Some((service, route)) = by_handshake(exchange, frontend) {
-        return Ok(ChosenRoute { route, service, host_service: service, segments: 0 });
+        let guards = service.guards.iter().map(|guard| &**guard).collect();
+        return Ok(ChosenRoute { route, service, host_service: service, segments: 0, guards });
     }
     let request = &exchange.request;
     let host = match request.host() {
         host if host.bytes().any(|byte| byte.is_ascii_uppercase()) => Cow::Owned(host.to_ascii_lowercase()),
         host => Cow::Borrowed(host),
     };
-    let RequestRoute { route, host_route, segments } = (frontend.routes.choose_for_request(&host, request.path()))
-        .map_err(|_| RequestError::new(Reason::AmbiguousPath, StatusCode::BAD_REQUEST))?;
+    let ambiguous = |_| RequestError::new(Reason::AmbiguousPath, StatusCode::BAD_REQUEST);
+    let host = frontend.routes.match_host(&host);
+    let RequestRoute { route, segments } = frontend.routes.choose_for_request(&host, request).map_err(ambiguous)?;
+    let guards = frontend.guards_of(request, &host, route).map_err(ambiguous)?;
     let service = &frontend.services[route];
     // RFC 9110, section 15.5.20: on 421 a browser tries again, with a handshake of this host's own.
     let route = service.http().filter(|route| !route.is_chosen_by_handshake);
-    let route = route.ok_or_else(|| RequestError::refusal(StatusCode::MISDIRECTED_REQUEST))?;
-    Ok(ChosenRoute { route, service, host_service: &frontend.services[host_route], segments })
+    let route = route.ok_or_else(|| RequestError::routine(StatusCode::MISDIRECTED_REQUEST))?;
+    Ok(ChosenRoute { route, service, host_service: &frontend.services[host.route], segments, guards })
 }
 
 /// A request that could not be read has a route only if its handshake decides that.

@@ -6,6 +6,7 @@ use super::exchange::Exchange;
 use super::handlers::{self, Answered};
 use super::{challenge, grpc, guards, rewrite, route};
 use crate::http::StatusCode;
+use crate::routing::RouteId;
 use crate::routing::frontend::Frontend;
 use crate::telemetry::outcome::{Outcome, Reason};
 
@@ -18,11 +19,12 @@ pub async fn answer<'a, C: Client>(
     frontend: Option<&'a Frontend>,
     refusal: Option<StatusCode>,
 ) -> Result<Answered, Outcome> {
+    exchange.error_pages = frontend.and_then(|it| it.services[RouteId::LISTENER].http()).map(|own| &own.error_pages);
     let stepped = match (refusal, frontend) {
         (None, Some(frontend)) => take_steps(exchange, frontend).await,
         (None, None) => {
             exchange.client.end_connection();
-            Err(RequestError::refusal(StatusCode::MISDIRECTED_REQUEST))
+            Err(RequestError::routine(StatusCode::MISDIRECTED_REQUEST))
         }
         (Some(status), _) => {
             if let Some(route) = frontend.and_then(|frontend| route::of_unread_request(exchange, frontend)) {
@@ -32,19 +34,25 @@ pub async fn answer<'a, C: Client>(
             Err(RequestError::new(if is_late { Reason::RequestTimeout } else { Reason::BadRequest }, status))
         }
     };
-    let result = match stepped {
+    let mut result = match stepped {
         Ok(answered) => Ok(answered),
         Err(RequestError { outcome, status: Some(status) }) if exchange.client.status.is_none() => {
-            exchange.refuse(status).await.map(|()| Answered::Whole(outcome))
+            Box::pin(exchange.refuse(status)).await.map(|()| Answered::Whole(outcome))
         }
         Err(RequestError { outcome, status: Some(status) }) if exchange.request.is_grpc() => {
             exchange.client.finish(&grpc::trailers(status)).map(|()| Answered::Whole(outcome))
         }
         Err(error) => Err(error.outcome),
     };
+    if exchange.client.is_compressing() && result.is_ok() {
+        result = exchange.flush_filters().await.and(result);
+    }
     match &result {
         Ok(Answered::Whole(outcome)) | Err(outcome) => exchange.report(outcome.reason),
-        Ok(Answered::Upgraded(_)) => exchange.report(Reason::Completed),
+        Ok(Answered::Upgraded(_)) => {
+            exchange.connection.set_idle_timeout(exchange.timeouts.idle);
+            exchange.report(Reason::Completed);
+        }
         Ok(Answered::Paused(_)) => {}
     }
     result
@@ -59,8 +67,11 @@ async fn take_steps<'a, C: Client>(
     if let Some(answered) = challenge::answer(exchange, frontend, &chosen).await? {
         return Ok(answered);
     }
-    guards::check(exchange, frontend, &chosen)?;
+    guards::certificate::check(exchange, frontend, &chosen)?;
     exchange.set_route(chosen.route);
+    if let Some(answered) = guards::check(exchange, &chosen).await? {
+        return Ok(answered);
+    }
     rewrite::apply(exchange, &chosen);
     handlers::serve(exchange, chosen.route).await
 }

@@ -17,6 +17,7 @@ use crate::http::Version;
 use crate::http::http1::{BodyDecoder, Framing};
 use crate::http::http2::{Core, StreamId};
 use crate::service::connection::PerDirection;
+use crate::service::request_details::RequestDetails;
 use crate::telemetry::shard::Negotiated;
 use crate::transport::{End, StreamState};
 use crate::upstream::endpoint::Lease;
@@ -56,6 +57,9 @@ pub struct ConnectionSummary {
     pub offload: PerDirection<KtlsStatus>,
     pub age: Duration,
     pub time_left: Duration,
+    /// This is the route's idle timeout, if it has its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub own_idle: Option<Duration>,
 }
 
 /// Where one direction stands with kernel TLS.
@@ -167,6 +171,11 @@ pub struct RequestSummary {
     /// This is the client that a trusted forwarder has named.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client: Option<SocketAddr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<Box<RequestDetails>>,
+    /// This is the route's idle timeout, if it has its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub own_idle: Option<Duration>,
 }
 
 impl ConnectionState {

@@ -37,6 +37,7 @@ impl Relay {
             admission: Arc::default(),
             kernel: Default::default(),
             disk: workers.clone(),
+            hashing: workers.clone(),
             signing: workers,
         };
         let address = ([127, 0, 0, 1], 1).into();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use crate::config::{BackendAddress, Backends, Config, Listener, Mode, Service, Target};
+use crate::config::{BackendAddress, Backends, Config, Listener, Mode, Service};
 use crate::pki::trust::names::matches_host;
 
 /// A backend's address, in the one form that all its spellings share.
@@ -102,7 +102,7 @@ fn comes_back<'a>(
     let mut seen = HashSet::new();
     let mut visited = HashSet::new();
     while let Some(service) = pending.pop() {
-        let Target::Backends(backends) = &service.target else { continue };
+        let Some(backends) = service.target.backends() else { continue };
         if !visited.insert((&backends.members, &backends.tls)) {
             continue;
         }

@@ -9,21 +9,13 @@ use std::path::PathBuf;
 use std::ptr;
 
 use super::addresses;
-use super::addresses::Destination;
+use super::resources::{self, Resource};
 use crate::config::{
     CertSource, ClientAuth, Config, Hosts, Listener, Mode, ProxyField, Route, SendProxy, Service, SharedList, Target,
 };
-use crate::http::path::is_hidden;
 
 /// The names in the certificates of the routes that are chosen by those.
 pub type CertificateNames<'a> = HashMap<&'a SharedList<CertSource>, Vec<String>>;
-
-/// A backend or a root that a client can reach.
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Resource {
-    Backend(Destination),
-    Root(PathBuf),
-}
 
 /// A listener's own service, or one of its routes.
 #[derive(Clone, Copy)]
@@ -120,7 +112,7 @@ fn by_another_route(config: &Config, mut entries: Vec<EntryPoint<'_>>) -> Option
     }
     entries.into_iter().filter(|entry| entry.required_policy.is_some()).find_map(|protected| {
         let resources = protected.resources(config);
-        let mut users = resources.iter().flat_map(Resource::with_enclosing).filter_map(|it| index.get(&it));
+        let mut users = resources.iter().flat_map(|it| it.with_enclosing("/")).filter_map(|(it, _)| index.get(&it));
         let open = users.find_map(|users| users.bypass_of(protected))?;
         let fix = match protected.service.target {
             Target::Backends(_) if protected.is_http() && open.is_http() => {
@@ -200,7 +192,7 @@ impl<'a> EntryPoint<'a> {
     }
 
     fn by_handshake(listener: &'a Listener) -> impl Iterator<Item = Self> {
-        let routes = listener.routes.iter().filter(|route| route.paths.is_empty()).map(Some);
+        let routes = listener.routes.iter().filter(|route| !route.is_chosen_by_request()).map(Some);
         std::iter::once(None).chain(routes).map(move |route| Self::new(listener, route))
     }
 
@@ -232,7 +224,7 @@ impl<'a> EntryPoint<'a> {
     }
 
     fn tells_backend(self) -> bool {
-        let Target::Backends(backends) = &self.service.target else { return false };
+        let Some(backends) = self.service.target.backends() else { return false };
         let has_state = |field: &ProxyField| match field {
             ProxyField::Tls | ProxyField::ClientCn | ProxyField::ClientCert => true,
             ProxyField::Alpn | ProxyField::Sni => false,
@@ -251,14 +243,7 @@ impl<'a> EntryPoint<'a> {
     }
 
     fn resources(self, config: &Config) -> Vec<Resource> {
-        match &self.service.target {
-            Target::Backends(backends) => {
-                let members = backends.members.iter();
-                members.flat_map(|member| addresses::destinations(&member.address)).map(Resource::Backend).collect()
-            }
-            Target::Files(files) => vec![Resource::Root(addresses::resolved(&config.outside_chroot(&files.root)))],
-            Target::Redirect(_) | Target::Welcome | Target::Refuse => Vec::new(),
-        }
+        resources::of(&self.service.target, config)
     }
 
     fn name(self) -> String {
@@ -266,20 +251,5 @@ impl<'a> EntryPoint<'a> {
         let Some(route) = self.route else { return listener };
         let under = self.guard.map(|guard| format!(" under {}", guard.label())).unwrap_or_default();
         format!("the route for {}{under} on {listener}", route.label())
-    }
-}
-
-impl Resource {
-    /// A root is also served by each root above it, unless a hidden folder lies between them.
-    fn with_enclosing(&self) -> Vec<Self> {
-        let Self::Root(root) = self else { return vec![self.clone()] };
-        let mut roots = Vec::new();
-        for folder in root.ancestors() {
-            roots.push(Self::Root(folder.into()));
-            if folder.file_name().is_some_and(|name| is_hidden(name.as_encoded_bytes())) {
-                break;
-            }
-        }
-        roots
     }
 }

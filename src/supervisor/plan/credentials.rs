@@ -233,7 +233,11 @@ impl<'a> Loader<'a> {
     }
 
     fn skip(&mut self, path: &Path, problem: String) {
-        self.warnings.push(format!("{problem} (skipped; what it last held, if anything, stays in use)"));
+        self.note_problem(path, problem, "what it last held, if anything, stays in use");
+    }
+
+    pub fn note_problem(&mut self, path: &Path, problem: String, effect: &str) {
+        self.warnings.push(format!("{problem} (skipped; {effect})"));
         self.problems.insert(path.into(), problem);
     }
 
@@ -348,7 +352,8 @@ impl<'a> Loader<'a> {
         self.parse(path, FileRole::TicketKeys, FileKeys::parse)
     }
 
-    fn parse<T>(&mut self, path: &Path, role: FileRole, parse: impl Fn(&Path, &[u8]) -> Result<T>) -> Result<T> {
+    /// A file that has changed and gone bad gives its last good contents.
+    pub fn parse<T>(&mut self, path: &Path, role: FileRole, parse: impl Fn(&Path, &[u8]) -> Result<T>) -> Result<T> {
         let read = self.disk.read_as(path, role).with_context(|| format!("cannot read {}", path.display()));
         let (parsed, bytes) = match (
             read.and_then(|bytes| Ok((parse(path, &bytes)?, Arc::new(bytes)))),

@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use super::addresses;
 use super::auth_bypass::{self, CertificateNames};
 use super::credentials::{Loader, PlanReason, TrustFiles};
-use crate::config::{Cipher, Config, Listener, Mode, Target, Tls, Version};
+use crate::config::{Cipher, Config, Listener, Mode, Tls, Version};
 use crate::pki::certs::Certificate;
 use crate::pki::trust::{CrlStatus, Trust};
 use crate::pki::x509::date;
@@ -66,7 +66,7 @@ impl Review {
     fn listener(&mut self, listener: &Listener, loader: &mut Loader<'_>) -> Result<bool> {
         let place = format!("listener {}", listener.address);
         for service in listener.services() {
-            if let Target::Backends(backends) = &service.target
+            if let Some(backends) = service.target.backends()
                 && let Some(tls) = &backends.tls
             {
                 self.tls13(&format!("backend_tls of {place}"), &tls.versions, &tls.ciphers);
@@ -94,7 +94,7 @@ impl Review {
         for route in listener.routes.iter().filter(|route| route.service.mode != Mode::Passthrough) {
             let is_covered = |name: &str| {
                 names[&route.service.certs].covers(name)
-                    || (!route.paths.is_empty() && names.values().any(|index| index.covers(name)))
+                    || (route.is_chosen_by_request() && names.values().any(|index| index.covers(name)))
             };
             for name in route.names.iter().filter(|name| !is_covered(name)) {
                 self.warnings.push(format!(

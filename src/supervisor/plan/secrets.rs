@@ -25,7 +25,7 @@ pub fn collect(config: &Config, certificates: &[Arc<Certificate>], disk: &dyn Di
     }));
     let acme_storage = config.acme.as_ref().map(|acme| config.outside_chroot(&acme.storage));
     named.extend(acme_storage.as_deref());
-    named.extend(config.file_with_pin.as_deref());
+    named.extend(config.files_with_pin.iter().map(|path| path.as_path()));
     for path in named {
         if let Ok(stamp) = disk.stat_unwatched(path) {
             secrets.add_inode(stamp.inode());

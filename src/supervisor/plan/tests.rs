@@ -108,7 +108,7 @@ fn own_certificate(number: usize) -> String {
 fn site_ids(plan: &Plan) -> Vec<u64> {
     let sites = plan.frontends[0].services.iter().filter_map(|service| match &service.target {
         Target::Http(route) => match &route.handler {
-            Handler::Files(site) => Some(site.id),
+            Handler::Files(site, _) => Some(site.id),
             _ => None,
         },
         _ => None,

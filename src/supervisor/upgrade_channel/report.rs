@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use crate::admin::scrape::Status;
+use crate::admission::Spent;
 use crate::telemetry::registry::registry;
 use crate::telemetry::series::{Samples, Series};
 use crate::upstream::endpoint::{Endpoint, Lease};
@@ -18,6 +20,9 @@ pub struct Report {
     gauges: Samples,
     increases: Samples,
     backends: Vec<BackendReport>,
+    /// Only the first report has these, so that no client gets a new budget with the new process.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    rates: Vec<Spent>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -35,6 +40,7 @@ pub type Leases = HashMap<String, Vec<Lease>>;
 pub struct Reporter {
     computed_totals: HashMap<Series, f64>,
     backends: Vec<(Arc<Endpoint>, Connects)>,
+    rates: Vec<Spent>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -47,7 +53,11 @@ impl Reporter {
     /// The backends are listed once, since there may be many thousands. So the process must gain no more of them.
     pub fn new(status: &Status) -> Self {
         let backends = status.registry.endpoints().into_iter().map(|endpoint| (endpoint, Connects::default()));
-        Self { computed_totals: HashMap::new(), backends: backends.collect() }
+        Self {
+            computed_totals: HashMap::new(),
+            backends: backends.collect(),
+            rates: status.admission.rates.spent(Instant::now()),
+        }
     }
 
     /// Counters can be left for a later report, so that they do not lengthen the pause of the next batch.
@@ -56,6 +66,7 @@ impl Reporter {
             pid: std::process::id(),
             increases: if with_counters { self.increases(status) } else { Vec::new() },
             backends: self.backends(),
+            rates: std::mem::take(&mut self.rates),
             connections: status.own_connections(),
             gauges: registry().open_connections(),
         }
@@ -99,6 +110,7 @@ impl Report {
 
     pub fn apply(self, status: &Status, leases: &mut Leases) {
         registry().inherit(self.increases);
+        status.admission.rates.inherit(self.rates, Instant::now());
         let mut earlier = std::mem::take(leases);
         for backend in self.backends {
             let Some(endpoint) = status.registry.endpoint(&backend.address) else { continue };

@@ -7,7 +7,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
@@ -106,6 +106,15 @@ impl Registry {
         // Sorting is slow, and a shard may be waiting for the lock.
         drop(tables);
         Scrape { numbers: numbers.into_iter().collect(), histograms: histograms.into_iter().collect(), routes }
+    }
+
+    /// Returns a counter's sum for each value of one label.
+    pub fn sums(&self, metric: Metric, label: &str) -> BTreeMap<String, u64> {
+        let mut sums = BTreeMap::new();
+        for (series, total) in self.lock().counters.entries.iter().filter(|(series, _)| series.name == metric.name) {
+            *sums.entry(series.label(label).unwrap_or_default().to_owned()).or_default() += total.value() as u64;
+        }
+        sums
     }
 
     /// Returns this process's gauges of open connections, which a successor adds to its own.

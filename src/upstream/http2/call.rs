@@ -2,14 +2,19 @@
 
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
-use super::link::{CallFailure, CallState, Link};
+use super::link::{CallFailure, CallState, Link, RequestBody};
 use crate::http::http2::{ErrorCode, Growth, StreamId};
 use crate::http::{Fields, Request, Response};
 use crate::runtime::buffers::MAX_BATCH;
+use crate::runtime::deadline;
 
 /// Backends end a connection on which too many streams are cancelled, and other clients' requests with it.
 const MAX_CANCELLED: u32 = 100;
+/// A backend that has said nothing at all during a request this long may have vanished. If that request is given up,
+/// later ones get a new connection.
+const SILENCE: Duration = Duration::from_millis(250);
 
 /// Dropping it cancels a request that has not ended.
 pub struct Call {
@@ -17,19 +22,24 @@ pub struct Call {
     /// This is zero until the request has begun.
     id: StreamId,
     reads_before: u64,
+    started: Instant,
 }
 
 impl Call {
     /// The link must have room, and [`Self::begin`] must come before the task waits.
     pub fn new(link: Rc<Link>) -> Self {
         let reads_before = link.0.borrow().reads;
-        Self { link, id: 0, reads_before }
+        Self { link, id: 0, reads_before, started: deadline::now() }
     }
 
     pub fn begin(&mut self, request: &Request, is_tls: bool) {
         let mut link = self.link.0.borrow_mut();
         self.id = link.core.send_request(request, is_tls);
-        link.calls.push(CallState { id: self.id, ..CallState::default() });
+        link.calls.push(CallState {
+            id: self.id,
+            is_uploading: RequestBody::of(request) == RequestBody::Upload,
+            ..CallState::default()
+        });
         link.wake_task();
     }
 
@@ -56,6 +66,7 @@ impl Call {
         if link.call(self.id).failure.is_some() {
             return false;
         }
+        link.call(self.id).is_uploading &= trailers.is_none();
         link.core.send_data(self.id, content, trailers.is_some_and(Fields::is_empty));
         if let Some(trailers) = trailers.filter(|trailers| !trailers.is_empty()) {
             link.core.send_end(self.id, trailers);
@@ -99,12 +110,6 @@ impl Call {
         }
         Ok((count, trailers))
     }
-
-    /// A backend that has said nothing for a whole timeout may have vanished, so later requests get a new connection.
-    pub fn retire_link_if_silent(&self) {
-        let mut link = self.link.0.borrow_mut();
-        link.is_retired |= link.reads == self.reads_before;
-    }
 }
 
 impl Drop for Call {
@@ -115,7 +120,8 @@ impl Drop for Call {
         link.core.close(self.id, ErrorCode::CANCEL);
         link.calls.retain(|call| call.id != self.id);
         link.cancelled += u32::from(link.core.output.len() > unsent && !is_answered);
-        link.is_retired |= link.cancelled >= MAX_CANCELLED;
+        let is_silent = link.reads == self.reads_before && deadline::now() >= self.started + SILENCE;
+        link.is_retired |= link.cancelled >= MAX_CANCELLED || is_silent;
         if link.calls.is_empty() || !link.core.output.is_empty() {
             link.wake_task();
         }

@@ -6,8 +6,8 @@ use std::fmt;
 use std::rc::Rc;
 use std::task::Waker;
 
-use crate::http::http2::{Core, ErrorCode, Event, Inbox, Reset, StreamId};
-use crate::http::{Request, Response};
+use crate::http::http2::{Core, ErrorCode, Event, ReceiveBuffer, Reset, StreamId};
+use crate::http::{BodyLength, Request, Response};
 
 /// More requests get a further connection, so that one lost packet does not hold up too many.
 const MAX_CALLS: usize = 128;
@@ -32,11 +32,33 @@ pub(super) struct LinkState {
 pub(super) struct CallState {
     pub id: StreamId,
     pub heads: VecDeque<Response>,
-    pub inbox: Inbox,
+    pub inbox: ReceiveBuffer,
     pub failure: Option<CallFailure>,
     pub waker: Option<Waker>,
     /// Whether it waits for the connection's window or its socket.
     pub awaits_room: bool,
+    /// Whether it is still sending a [`RequestBody::Upload`].
+    pub is_uploading: bool,
+}
+
+/// What a request's body asks of its connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RequestBody {
+    None,
+    /// This is a small body, or the messages of a gRPC call.
+    Small,
+    Upload,
+}
+
+impl RequestBody {
+    pub fn of(request: &Request) -> Self {
+        match request.length {
+            length if length.is_empty() => Self::None,
+            BodyLength::Known(..=16_384) => Self::Small,
+            _ if request.is_grpc() => Self::Small,
+            _ => Self::Upload,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -69,9 +91,11 @@ impl Link {
     }
 
     /// Some backends let one upload that they do not read use up the connection's window, so a body avoids that.
-    pub(super) fn has_room(&self, has_body: bool) -> bool {
+    /// h2o reads only one upload at a time on a connection, so two never share one.
+    pub(super) fn has_room(&self, body: RequestBody) -> bool {
         let link = self.0.borrow();
-        let has_window = !has_body || link.core.connection_window() > 0;
+        let is_behind_upload = body == RequestBody::Upload && link.calls.iter().any(|call| call.is_uploading);
+        let has_window = body == RequestBody::None || (link.core.connection_window() > 0 && !is_behind_upload);
         !link.is_retired && link.calls.len() < MAX_CALLS && link.core.has_room_for_stream() && has_window
     }
 

@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 
 use ahash::AHashMap;
 
-use super::link::Link;
+use super::link::{Link, RequestBody};
 use super::task;
 use crate::http::http2::Core;
 use crate::runtime::executor;
@@ -58,9 +58,8 @@ pub struct Connecting<'a> {
 }
 
 impl Links {
-    pub fn find(&self, key: LinkKey, has_body: bool) -> Found<'_> {
-        if let Some(link) =
-            self.open.borrow().get(&key).and_then(|links| links.iter().find(|link| link.has_room(has_body)))
+    pub fn find(&self, key: LinkKey, body: RequestBody) -> Found<'_> {
+        if let Some(link) = self.open.borrow().get(&key).and_then(|links| links.iter().find(|link| link.has_room(body)))
         {
             return Found::Link(link.clone());
         }

@@ -9,6 +9,6 @@ mod links;
 mod task;
 
 pub use call::Call;
-pub use link::{CallFailure, Link};
+pub use link::{CallFailure, Link, RequestBody};
 pub use links::{Found, LinkKey, Links};
-pub use task::{Greeting, greet};
+pub use task::{PrefaceResult, greet};

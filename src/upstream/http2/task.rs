@@ -18,37 +18,41 @@ const STREAM_WINDOW: u32 = 16 << 10;
 const MAX_UNSENT: usize = 8 << 20;
 
 /// How a backend has answered our preface.
-pub enum Greeting {
+pub enum PrefaceResult {
     Ready(Box<Core>),
     Unusable(&'static str),
     Closed,
 }
 
 /// Sends the preface, and waits for the backend's SETTINGS. The caller bounds the time.
-pub async fn greet(stream: &mut Stream) -> Greeting {
+pub async fn greet(stream: &mut Stream) -> PrefaceResult {
     let mut core = Box::new(Core::client(STREAM_WINDOW));
     if stream.write(&std::mem::take(&mut core.output)).is_err() {
-        return Greeting::Closed;
+        return PrefaceResult::Closed;
     }
+    let started = deadline::now();
     let failure = poll_fn(|context| {
         ready!(stream.poll_readable(context));
+        core.set_time(deadline::now() - started);
         buffers::with_plaintext(|buffer| {
             let mut input = match stream.read(buffer, SMALL_BATCH) {
                 Ok(Received::Data(count)) => &buffer[..count],
                 Ok(Received::Nothing) => return stream.read_again(context),
-                Ok(Received::End(_)) | Err(_) => return Poll::Ready(Some(Greeting::Closed)),
+                Ok(Received::End(_)) | Err(_) => return Poll::Ready(Some(PrefaceResult::Closed)),
             };
             match core.receive(&mut input) {
                 Ok(Some(_)) => stream.unread(input),
                 Ok(None) => return stream.read_again(context),
                 Err(_) => {
-                    return Poll::Ready(Some(Greeting::Unusable("it does not speak HTTP/2; check backend_protocol")));
+                    return Poll::Ready(Some(PrefaceResult::Unusable(
+                        "it does not speak HTTP/2; check backend_protocol",
+                    )));
                 }
             }
-            Poll::Ready((!core.has_room_for_stream()).then_some(Greeting::Unusable("it allows no HTTP/2 stream")))
+            Poll::Ready((!core.has_room_for_stream()).then_some(PrefaceResult::Unusable("it allows no HTTP/2 stream")))
         })
     });
-    failure.await.unwrap_or(Greeting::Ready(core))
+    failure.await.unwrap_or(PrefaceResult::Ready(core))
 }
 
 /// Fails the requests that are left when a connection's task ends, even by a panic.
@@ -65,7 +69,8 @@ impl Drop for Ending<'_> {
 
 pub async fn run(link: &Link, mut backend: Box<BackendConnection>) {
     let mut ending = Ending(link, "its connection has ended".into());
-    let mut task = Task { started: deadline::now(), idle: Deadline::after(MAX_IDLE), is_idle: false, goaway: None };
+    let started = deadline::before_now(link.0.borrow().core.time());
+    let mut task = Task { started, idle: Deadline::after(MAX_IDLE), is_idle: false, goaway: None };
     match poll_fn(|context| task.poll(context, &mut link.0.borrow_mut(), &mut backend.stream)).await {
         Ok(()) => backend.close(),
         Err(cause) => ending.1 = task.goaway.map_or(cause, |code| format!("it ended the connection with {code}")),

@@ -1,7 +1,7 @@
 //! The three balancing algorithms. None allocates.
 //!
 //! Each takes a function that ranks a member, or gives `None` for one that must not be chosen. Other threads change
-//! health at any time, so two calls of it may disagree. Weights are at least 1.
+//! health at any time, so two calls of it may disagree. A member that has a rank has a weight.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::net::IpAddr;

@@ -16,7 +16,7 @@ use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 
 use self::balance::{Members, Rank, Turns};
-use super::endpoint::{Endpoint, Lease};
+use super::endpoint::{Endpoint, Lease, Protocols};
 use super::health::{Cause, CheckStatus, Ejection};
 use crate::config::Balance;
 
@@ -35,6 +35,7 @@ pub struct Member {
     pub backup: bool,
     pub check: Option<Arc<CheckStatus>>,
     pub tls: Option<Arc<TlsPeer>>,
+    pub protocols: Protocols,
 }
 
 /// What a pool needs to speak TLS to one address.
@@ -62,7 +63,7 @@ impl Member {
     }
 
     pub(super) fn ejections(&self) -> impl Iterator<Item = &Ejection> {
-        ejections(&self.endpoint, &self.tls)
+        ejections(&self.endpoint, &self.tls, self.protocols)
     }
 
     /// Says why the member is down, if it is.
@@ -73,12 +74,21 @@ impl Member {
     }
 
     fn pick(&self) -> Pick {
-        Pick { lease: Lease::take(&self.endpoint), tls: self.tls.clone(), fails_check: self.fails_check() }
+        Pick {
+            lease: Lease::take(&self.endpoint),
+            tls: self.tls.clone(),
+            protocols: self.protocols,
+            fails_check: self.fails_check(),
+        }
     }
 }
 
-fn ejections<'a>(endpoint: &'a Endpoint, tls: &'a Option<Arc<TlsPeer>>) -> impl Iterator<Item = &'a Ejection> {
-    [&endpoint.ejection, &endpoint.reply_ejection].into_iter().chain(tls.as_ref().map(|peer| &*peer.ejection))
+fn ejections<'a>(
+    endpoint: &'a Endpoint,
+    tls: &'a Option<Arc<TlsPeer>>,
+    protocols: Protocols,
+) -> impl Iterator<Item = &'a Ejection> {
+    [&endpoint.ejection, endpoint.reply_ejection(protocols)].into_iter().chain(tls.as_ref().map(|peer| &*peer.ejection))
 }
 
 impl balance::Candidate for Member {
@@ -112,6 +122,7 @@ pub enum FailureKind {
 pub struct Pick {
     pub lease: Lease,
     pub tls: Option<Arc<TlsPeer>>,
+    protocols: Protocols,
     fails_check: bool,
 }
 
@@ -127,7 +138,8 @@ impl Pick {
 
     /// Records that the backend serves, and returns whether that has brought it up again.
     pub fn served(&self) -> bool {
-        let cleared = ejections(self.lease.endpoint(), &self.tls).filter(|ejection| ejection.clear()).count();
+        let cleared =
+            ejections(self.lease.endpoint(), &self.tls, self.protocols).filter(|ejection| ejection.clear()).count();
         cleared > 0 && self.is_up()
     }
 
@@ -137,7 +149,7 @@ impl Pick {
         let was_up = self.is_up();
         endpoint.connects_failed.fetch_add(1, Relaxed);
         let ejection = match (kind, &self.tls) {
-            (FailureKind::Reply, _) => &endpoint.reply_ejection,
+            (FailureKind::Reply, _) => self.reply_ejection(),
             (FailureKind::Tls, Some(peer)) => {
                 // The address took the connection, so other pools may use it again.
                 endpoint.ejection.clear();
@@ -149,8 +161,12 @@ impl Pick {
         ejection.eject(now) && was_up
     }
 
+    pub(super) fn reply_ejection(&self) -> &Ejection {
+        self.lease.endpoint().reply_ejection(self.protocols)
+    }
+
     fn is_up(&self) -> bool {
-        !self.fails_check && !ejections(self.lease.endpoint(), &self.tls).any(Ejection::is_ejected)
+        !self.fails_check && !ejections(self.lease.endpoint(), &self.tls, self.protocols).any(Ejection::is_ejected)
     }
 }
 
@@ -167,13 +183,13 @@ impl Pool {
         self.members.load_full()
     }
 
-    /// Chooses a member that is neither drained nor in `tried`, or returns `None` if there is none.
+    /// Chooses a member that has a weight and is neither drained nor in `tried`, or returns `None` if there is none.
     ///
     /// Healthy backends come first, then healthy backups, then those marked down, because a mark can be out of date.
     pub fn pick(&self, client: IpAddr, tried: &[Arc<Endpoint>], now: Instant) -> Option<Pick> {
         let rank = |member: &Member| {
             let is_tried = tried.iter().any(|endpoint| Arc::ptr_eq(endpoint, &member.endpoint));
-            (!is_tried && !member.endpoint.is_drained())
+            (!is_tried && member.weight > 0 && !member.endpoint.is_drained())
                 .then(|| Rank { is_down: !member.is_usable(now), is_backup: member.backup })
         };
         let members = self.members.load();

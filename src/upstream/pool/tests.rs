@@ -11,7 +11,14 @@ fn pool(balance: Balance, weights: &[u32]) -> Pool {
     let pool = Pool::new(balance);
     let member = |(port, &weight): (u16, &u32)| {
         let endpoint = Arc::new(Endpoint::new(&Address::Tcp((Ipv4Addr::LOCALHOST, port).into())).unwrap());
-        Member { endpoint, weight: weight.max(1), backup: weight == 0, check: Some(Arc::default()), tls: None }
+        Member {
+            endpoint,
+            weight: weight.max(1),
+            backup: weight == 0,
+            check: Some(Arc::default()),
+            tls: None,
+            protocols: Default::default(),
+        }
     };
     pool.set_members((0..).zip(weights).map(member).collect());
     pool
@@ -81,7 +88,14 @@ fn a_tls_failure_ejects_for_one_pool_and_a_connect_failure_for_all() {
             TlsPeer { name: name.try_into().unwrap(), sessions: Resumption::disabled(), ejection: Arc::default() };
         let pool = Pool::new(Balance::RoundRobin);
         let tls = Some(Arc::new(peer));
-        pool.set_members(vec![Member { endpoint: endpoint.clone(), weight: 1, backup: false, check: None, tls }]);
+        pool.set_members(vec![Member {
+            endpoint: endpoint.clone(),
+            weight: 1,
+            backup: false,
+            check: None,
+            tls,
+            protocols: Default::default(),
+        }]);
         pool
     });
     let now = Instant::now();

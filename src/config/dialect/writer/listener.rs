@@ -6,9 +6,8 @@ use anyhow::Result;
 use toml::Spanned;
 
 use crate::config::schema::Table;
-use crate::config::schema::listener::{
-    BackendTable, BackendTlsTable, CertTable, ClientVerify, HealthCheckTable, ListenerTable, RouteTable, ServiceKeys,
-};
+use crate::config::schema::backends::{BackendTable, BackendTlsTable, CertTable, HealthCheckTable};
+use crate::config::schema::listener::{ClientVerify, ListenerTable, RouteTable, ServiceKeys};
 use crate::config::schema::values::{Bytes, Count, Parsed, Period, Switch, TextOrTable, Value, optional};
 use crate::config::*;
 
@@ -73,7 +72,7 @@ fn service(service: &Service) -> Result<ServiceKeys> {
             precompressed: Some(files.precompressed),
             ..ServiceKeys::default()
         },
-        Target::Redirect(_) | Target::Welcome | Target::Refuse => ServiceKeys::default(),
+        Target::Redirect(_) | Target::Respond(_) | Target::Welcome | Target::Refuse => ServiceKeys::default(),
     };
     keys.certs = Some(service.certs.iter().map(cert).collect::<Result<_>>()?);
     keys.alpn = Some(Value::write(&service.alpn)?);

@@ -116,7 +116,11 @@ fn any_configuration_reads_back_the_same_from_any_folder() {
         let text = toml::to_string(&file(&config).unwrap()).unwrap();
         assert_eq!(parse(&text, "/elsewhere/out.toml"), config, "{text}");
         let printed = write(&config).unwrap();
-        assert_eq!(native::read(&printed, Path::new("/out.toml")).unwrap().faults, [""; 0], "{printed}");
+        assert_eq!(
+            native::read(&printed, Path::new("/out.toml"), &crate::sys::disk::LocalDisk).unwrap().faults,
+            [""; 0],
+            "{printed}"
+        );
     };
     round_trip(EVERY_KEY);
     proptest!(seeded(200), |(kept in prop::collection::vec(any::<bool>(), EVERY_KEY.lines().count()))| {

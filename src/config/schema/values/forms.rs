@@ -153,3 +153,28 @@ impl<T: Serialize + Default + PartialEq> Serialize for Switch<T> {
         }
     }
 }
+
+/// What a [`TextOrTable`] takes, or `false` for none.
+#[derive(Clone, PartialEq)]
+pub struct OrOff<T>(pub Option<T>);
+
+impl<'de, T: Deserialize<'de> + FromStr<Err = String>> Deserialize<'de> for OrOff<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        const EXPECTED: &str = "a string in quotes, a table in braces, or false";
+        match any_value(deserializer, EXPECTED)? {
+            AnyValue::Flag(false) => Ok(Self(None)),
+            AnyValue::Text(text) => text.parse().map(|table| Self(Some(table))).map_err(D::Error::custom),
+            AnyValue::Table(table) => Ok(Self(Some(table))),
+            _ => Err(D::Error::custom(format!("expected {EXPECTED}"))),
+        }
+    }
+}
+
+impl<T: Serialize> Serialize for OrOff<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.0 {
+            Some(table) => table.serialize(serializer),
+            None => serializer.serialize_bool(false),
+        }
+    }
+}

@@ -2,10 +2,14 @@
 
 mod forms;
 mod numbers;
+mod paths;
+mod rate;
 mod simple;
 mod texts;
 
-pub use forms::{Parsed, Spelled, Switch, TextOrTable, Value, optional};
+pub use forms::{OrOff, Parsed, Spelled, Switch, TextOrTable, Value, optional};
 pub use numbers::{Bytes, Count, Delay, DelayOrNever, Period, TicketPeriod};
+pub use paths::{ExactPath, MethodName, NewPath, RedirectTarget, RoutePath};
+pub use rate::Rate;
 pub use simple::{PathOrDash, SendProxyValue};
-pub use texts::{FRAMING_HEADERS, ListenAddress, Network, PassedHeader, Redirect, RouteName, RoutePath, WireText};
+pub use texts::{FRAMING_HEADERS, ListenAddress, Network, PassedHeader, RouteName, WireText};

@@ -126,6 +126,18 @@ impl<'de> Deserialize<'de> for Bytes {
     }
 }
 
+impl Value for Bytes {
+    type Setting = u64;
+
+    fn read(&self, _: &Path) -> u64 {
+        self.0
+    }
+
+    fn write(setting: &u64) -> anyhow::Result<Self> {
+        Ok(Self(*setting))
+    }
+}
+
 fn size(text: &str) -> Option<u64> {
     let digits = text.trim_end_matches(|c: char| !c.is_ascii_digit());
     let shift = match text[digits.len()..].trim().to_ascii_lowercase().as_str() {

@@ -1,5 +1,6 @@
 //! Flags, words from a fixed list, and paths.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -26,7 +27,7 @@ macro_rules! verbatim {
     )*};
 }
 
-verbatim!(bool, String, LogLevel, AccessFormat, BackendReuse);
+verbatim!(bool, String, LogLevel, AccessFormat, BackendReuse, BTreeMap<String, String>);
 
 impl Value for PathBuf {
     type Setting = Self;

@@ -1,6 +1,6 @@
 //! The values that are written as a string with a grammar of its own.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -35,9 +35,11 @@ macro_rules! wrappers {
     )*};
 }
 
+pub(super) use wrappers;
+
 wrappers! {
     ListenAddress(SocketAddr), RouteName(String), Network(IpNet), WireText(String), PassedHeader(String),
-    RoutePath(String), AcmeName(String), AcmeDirectory(String)
+    AcmeName(String), AcmeDirectory(String)
 }
 
 /// For settings that parse themselves, each with the way to spell it.
@@ -121,7 +123,7 @@ impl FromStr for BackendAddress {
     }
 }
 
-fn is_host_name(text: &str) -> bool {
+pub(super) fn is_host_name(text: &str) -> bool {
     rustls::pki_types::DnsName::try_from(text).is_ok()
 }
 
@@ -201,61 +203,5 @@ impl FromStr for PassedHeader {
         Err(format!(
             "pass_headers cannot have {text}, since a backend would take it for Ringbolt's own {read_as}: {fix}"
         ))
-    }
-}
-
-/// A path prefix that a route claims, without escapes.
-#[derive(Clone)]
-pub struct RoutePath(pub String);
-
-impl FromStr for RoutePath {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let has_dots = text.split('/').any(|segment| matches!(segment, "." | ".."));
-        if text.starts_with('/') && !has_dots && !text.contains("//") && !text.contains(['?', '#', '%', '*', ';', '\\'])
-        {
-            return Ok(Self(text.to_owned()));
-        }
-        Err(format!("{text:?} is not a path prefix: write it like \"/static/\", with no wildcard, query or escape"))
-    }
-}
-
-/// Where a redirect leads: a URL with no final slash, or `None` for the same host over HTTPS.
-#[derive(Clone)]
-pub struct Redirect(pub Option<String>);
-
-impl FromStr for Redirect {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.parse::<::http::Uri>() {
-            _ if text == "https" => Ok(Self(None)),
-            Ok(url) if matches!(url.scheme_str(), Some("http" | "https")) && !text.contains(['?', '#']) => {
-                Ok(Self(Some(text.trim_end_matches('/').to_owned())))
-            }
-            _ => Err(format!("{text:?} is no redirect: write \"https\", or a URL such as \"https://example.com\"")),
-        }
-    }
-}
-
-impl Spelled for Redirect {
-    fn text(&self) -> String {
-        self.0.as_deref().unwrap_or("https").into()
-    }
-}
-
-impl Redirect {
-    /// Says whether a client can follow it. Parsing lets more pass, since stored files must still load.
-    pub fn has_sound_host(&self) -> bool {
-        let Some(url) = &self.0 else { return true };
-        let authority = url.split('/').nth(2).unwrap_or_default();
-        let is_port =
-            |port: &str| port.bytes().all(|byte| byte.is_ascii_digit()) && port.parse().is_ok_and(|it: u16| it != 0);
-        let host = authority.rsplit_once(':').filter(|(_, port)| is_port(port)).map_or(authority, |(host, _)| host);
-        match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
-            Some(address) => address.parse::<Ipv6Addr>().is_ok(),
-            None => host.parse::<Ipv4Addr>().is_ok() || is_host_name(host),
-        }
     }
 }

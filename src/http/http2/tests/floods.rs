@@ -152,7 +152,7 @@ fn a_held_request_waits_with_all_that_follows_it() {
 
 #[test]
 fn an_inbox_gives_back_any_pieces_in_order() {
-    let (mut random, mut inbox) = (fastrand::Rng::with_seed(1), Inbox::default());
+    let (mut random, mut inbox) = (fastrand::Rng::with_seed(1), ReceiveBuffer::default());
     let (mut pushed, mut read) = (Vec::new(), Vec::<u8>::new());
     for _ in 0..2000 {
         let most = random.choice([2, 3000]).unwrap();

@@ -31,7 +31,7 @@ pub fn check<C: Client>(
             exchange.client.end_connection();
         }
     }
-    if is_met() { Ok(()) } else { Err(RequestError::refusal(StatusCode::MISDIRECTED_REQUEST)) }
+    if is_met() { Ok(()) } else { Err(RequestError::routine(StatusCode::MISDIRECTED_REQUEST)) }
 }
 
 /// Verifies the certificate anew. The client has proved in its handshake that it has the key.

@@ -1,7 +1,7 @@
 //! How a request ends if it does not fail.
 
 use super::files::Download;
-use super::proxy::ProxiedReply;
+use super::proxy::PausedProxyReply;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::transport::Stream;
 use crate::upstream::endpoint::Lease;
@@ -18,7 +18,7 @@ pub enum Answered {
 /// Where the rest of a reply comes from.
 pub enum Unfinished {
     Download(Download),
-    Proxied(ProxiedReply),
+    Proxied(PausedProxyReply),
 }
 
 impl Answered {

@@ -5,11 +5,11 @@
 
 mod answered;
 pub mod files;
-mod proxy;
+pub(super) mod proxy;
 mod redirect;
 
 pub use self::answered::{Answered, Unfinished, Upgraded};
-pub use self::proxy::ProxiedReply;
+pub use self::proxy::PausedProxyReply;
 use super::client::Client;
 use super::error::RequestError;
 use super::exchange::Exchange;
@@ -22,8 +22,13 @@ pub(super) async fn serve<C: Client>(
 ) -> Result<Answered, RequestError> {
     match &route.handler {
         Handler::Proxy(upstream) => proxy::serve(exchange, route, upstream).await,
-        Handler::Files(site) => files::serve(exchange, site).await,
-        Handler::Redirect(base) => redirect::serve(exchange, base.as_deref()).await,
-        Handler::NotFound => Err(RequestError::refusal(StatusCode::NOT_FOUND)),
+        Handler::Files(site, backends) => match (files::serve(exchange, site).await?, backends) {
+            (Some(answered), _) => Ok(answered),
+            (None, Some(upstream)) => Box::pin(proxy::serve(exchange, route, upstream)).await,
+            (None, None) => Err(RequestError::routine(StatusCode::NOT_FOUND)),
+        },
+        Handler::Redirect(to) => redirect::serve(exchange, to).await,
+        Handler::Respond(status, page) => Ok(exchange.respond(*status, page).await.map(|()| Answered::completed())?),
+        Handler::NotFound => Err(RequestError::routine(StatusCode::NOT_FOUND)),
     }
 }

@@ -203,7 +203,7 @@ impl Download {
         job: impl FnOnce(&File) -> T + Send + 'static,
     ) -> Result<T, Outcome> {
         let file = self.open.file.clone();
-        exchange.deadline.set(exchange.connection.settings.timeouts.idle);
+        exchange.deadline.set(exchange.timeouts.idle);
         let job = exchange.connection.shard.process.disk.run(self.open.classes.reads, move || job(&file));
         exchange
             .deadline

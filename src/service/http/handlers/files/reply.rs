@@ -5,6 +5,7 @@ use std::ops::Range;
 use ::http::Method;
 
 use crate::file_store::{Found, Variant};
+use crate::http::coding::quality;
 use crate::http::path::FilePath;
 use crate::http::{BodyLength, Kind, Request, Response, StatusCode};
 
@@ -65,18 +66,6 @@ fn negotiate<'a>(request: &Request, variants: &'a [Variant]) -> &'a Variant {
     let wanted = offers.filter(|&(offered, _)| offered > 0 && offered >= quality(request, "identity"));
     // Of equals `max_by_key` keeps the last, and we prefer the first.
     wanted.rev().max_by_key(|&(quality, _)| quality).map_or(&variants[0], |(_, variant)| variant)
-}
-
-/// The quality, in thousandths, that Accept-Encoding gives to `coding`.
-fn quality(request: &Request, coding: &str) -> u16 {
-    let listed = |wanted: &str| {
-        request.fields.texts(Kind::AcceptEncoding).flat_map(|line| line.split(',')).find_map(|item| {
-            let (name, parameter) = item.split_once(';').unwrap_or((item, "q=1"));
-            let quality = parameter.split_once('=').and_then(|(_, value)| value.trim().parse::<f32>().ok());
-            name.trim().eq_ignore_ascii_case(wanted).then(|| (quality.unwrap_or(0.0) * 1000.0) as u16)
-        })
-    };
-    listed(coding).or_else(|| listed("*")).unwrap_or(0)
 }
 
 /// Gives the range to send, or `None` for all, in the order of RFC 9110, section 13.2.2.

@@ -35,7 +35,7 @@ fn site() -> Site {
     symlink("../secret", root.join("up")).unwrap();
     symlink(folder.path().join("secret"), root.join("absolute")).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, root.join("fifo"), rustix::fs::Mode::RWXU).unwrap();
-    Site { _folder: folder, files: Files { root, cache_control: None, precompressed: true } }
+    Site { _folder: folder, files: Files { root, cache_control: None, precompressed: true, fallback: None } }
 }
 
 /// Returns the status, the range of the file that follows the head, and the head.

@@ -56,11 +56,11 @@ impl<'a> Dialer<'a> {
             has_data: true,
             protocol: Some(if self.upstream.protocol == BackendProtocol::Http2 { b"h2" } else { b"http/1.1" }),
             deadline: exchange.deadline,
-            timeout: connection.settings.timeouts.connect,
+            timeout: exchange.timeouts.connect,
             client_socket: None,
         };
         let connecting = connection.shard.connector.connect(&dial, pick, &mut self.tried);
-        let connected = unless_gone(&mut exchange.client, connecting).await?;
+        let connected = unless_client_fails(&mut exchange.client, connecting).await?;
         let (stream, pick) = connected.map_err(|outcome| match outcome.reason {
             Reason::Shutdown => outcome.into(),
             Reason::BackendProtocol | Reason::BackendReset => RequestError::new(outcome, StatusCode::BAD_GATEWAY),
@@ -70,8 +70,8 @@ impl<'a> Dialer<'a> {
     }
 }
 
-/// Gives `work` up once the client has gone.
-pub async fn unless_gone<T>(client: &mut impl Client, work: impl Future<Output = T>) -> Result<T, Outcome> {
+/// Gives `work` up once the client has reset its request or its connection.
+pub async fn unless_client_fails<T>(client: &mut impl Client, work: impl Future<Output = T>) -> Result<T, Outcome> {
     let mut work = pin!(work);
     poll_fn(|context| match client.poll_gone(context) {
         Poll::Ready(Gone::Failed(outcome)) => Poll::Ready(Err(outcome)),

@@ -13,7 +13,7 @@ use crate::runtime::deadline::{Deadline, Interrupt};
 use crate::runtime::ring;
 use crate::service::http::client::{BodyPart, Client};
 use crate::service::http::error::RequestError;
-use crate::telemetry::outcome::Reason;
+use crate::telemetry::outcome::{Outcome, Reason};
 
 const MAX_GATHERED: usize = 1 << 20;
 const MAX_READ: usize = SMALL_BATCH;
@@ -34,7 +34,7 @@ pub enum Gathered {
     Whole,
     /// The body is over the limit, or the client has used up its share of the memory.
     TooLarge,
-    Paused,
+    TimedOut,
 }
 
 impl<'a> GatheredBody<'a> {
@@ -50,29 +50,17 @@ impl<'a> GatheredBody<'a> {
         deadline: &Deadline,
         max_pause: Duration,
     ) -> Result<Gathered, RequestError> {
-        if request.expects_continue() {
-            client.send_interim(&Response::new(StatusCode::CONTINUE, BodyLength::None))?;
-            request.fields.retain(|field| field.kind != Kind::Expect);
-        }
+        send_continue(request, client)?;
         while self.trailers.is_none() {
             if !self.make_room() {
                 return Ok(Gathered::TooLarge);
             }
             deadline.set(max_pause);
-            let read = poll_fn(|context| {
-                buffers::with_plaintext(|buffer| {
-                    let (count, trailers) = match ready!(client.poll_body(context, buffer, SMALL_BATCH))? {
-                        BodyPart::More(count) => (count, None),
-                        BodyPart::Last(count, trailers) => (count, Some(trailers)),
-                    };
-                    self.content.extend_from_slice(&buffer[..count]);
-                    Poll::Ready(Ok::<_, RequestError>(trailers))
-                })
-            });
+            let read = read_part(client, |content| self.content.extend_from_slice(content));
             self.trailers = match deadline.race(read).await {
                 Ok(trailers) => trailers?,
                 Err(Interrupt::Stopped) => return Err(Reason::Shutdown.into()),
-                Err(_) => return Ok(Gathered::Paused),
+                Err(_) => return Ok(Gathered::TimedOut),
             };
             if self.trailers.is_none() {
                 // Yield, so that a fast client cannot monopolise the shard.
@@ -112,10 +100,34 @@ impl<'a> GatheredBody<'a> {
         }
         has_room
     }
+}
 
-    /// Gives the request the length of a body that is whole. Only chunks can carry trailers, so this drops any.
-    pub fn declare_length(&self, request: &mut Request) {
-        let has_body = !self.content.is_empty() || forward::expects_body(&request.method);
-        request.length = if has_body { BodyLength::Known(self.content.len() as u64) } else { BodyLength::None };
+/// Asks for the body of a client that waits for that. The backend then has no need to.
+pub fn send_continue(request: &mut Request, client: &mut impl Client) -> Result<(), Outcome> {
+    if request.expects_continue() {
+        client.send_interim(&Response::new(StatusCode::CONTINUE, BodyLength::None))?;
+        request.fields.retain(|field| field.kind != Kind::Expect);
     }
+    Ok(())
+}
+
+/// Gives `keep` the next part of the body, and returns the trailers if that was the last.
+pub async fn read_part(client: &mut impl Client, mut keep: impl FnMut(&[u8])) -> Result<Option<Fields>, Outcome> {
+    poll_fn(|context| {
+        buffers::with_plaintext(|buffer| {
+            let (count, trailers) = match ready!(client.poll_body(context, buffer, MAX_READ))? {
+                BodyPart::More(count) => (count, None),
+                BodyPart::Last(count, trailers) => (count, Some(trailers)),
+            };
+            keep(&buffer[..count]);
+            Poll::Ready(Ok(trailers))
+        })
+    })
+    .await
+}
+
+/// Gives the request the length of a body that is whole. Only chunks can carry trailers, so this drops any.
+pub fn declare_length(request: &mut Request, length: u64) {
+    let has_body = length > 0 || forward::expects_body(&request.method);
+    request.length = if has_body { BodyLength::Known(length) } else { BodyLength::None };
 }

@@ -4,6 +4,7 @@
 //! [`backend`] speaks the protocol, and [`transfer`] moves the bytes.
 
 mod backend;
+mod buffer;
 mod dial;
 mod error;
 mod gather;
@@ -17,7 +18,7 @@ mod transfer;
 mod upload;
 
 use self::dial::Dialer;
-pub use self::paused::ProxiedReply;
+pub use self::paused::PausedProxyReply;
 use super::answered::Answered;
 use crate::config::BackendProtocol;
 use crate::http::forward::{self, Sender};
@@ -33,13 +34,23 @@ pub async fn serve<C: Client>(
     upstream: &Upstream,
 ) -> Result<Answered, RequestError> {
     let Exchange { connection, session, .. } = *exchange;
+    // A gRPC call may wait for the reply before it ends.
+    let request = &exchange.request;
+    if route.buffers_uploads && !request.length.is_empty() && !request.is_grpc() {
+        Box::pin(buffer::take_whole(exchange, None)).await?;
+    }
+    if route.has_placeholders || !exchange.own_fields.is_empty() {
+        let rules =
+            if route.has_placeholders { &exchange.fill(&route.request_rules.set) } else { &route.request_rules.set };
+        exchange.own_fields.apply(rules);
+    }
     let sender = Sender {
         address: session.peer_ip(connection),
         is_tls: connection.negotiated.get().is_some(),
         is_forwarder: exchange.is_forwarded,
         certificate_name: session.certificate_name.as_deref().filter(|_| route.asks_for_certificate),
     };
-    forward::prepare_request(&mut exchange.request, &sender, &route.request_rules);
+    forward::prepare_request(&mut exchange.request, &sender, &route.request_rules, &exchange.own_fields);
     let listed = connection.requests.add(&route.label);
     let dialer = Dialer::new(route, upstream);
     match upstream.protocol {

@@ -4,12 +4,13 @@ use std::future::poll_fn;
 use std::time::Duration;
 
 use super::backend::{Http1Backend, Reuse};
+use super::buffer;
 use super::dial::Dialer;
 use super::error::at_backend;
-use super::gather::{Gathered, GatheredBody};
-use super::paused::ProxiedReply;
+use super::gather::{self, Gathered, GatheredBody};
+use super::paused::PausedProxyReply;
 use super::reuse::{CheckedOut, Checkout};
-use super::transfer::{Terms, Transfer, Transferred};
+use super::transfer::{Transfer, TransferSettings, Transferred};
 use crate::http::http1::BodyDecoder;
 use crate::http::{BodyLength, StatusCode};
 use crate::runtime::deadline;
@@ -30,7 +31,7 @@ pub async fn serve<C: Client>(
     listed: &ListedRequest<'_>,
 ) -> Result<Answered, RequestError> {
     let mut gathered = match exchange.request.length {
-        BodyLength::Unknown => Some(Box::pin(gather(exchange, dialer.upstream)).await?),
+        BodyLength::Unknown => Box::pin(gather(exchange, dialer.upstream)).await?,
         _ => None,
     };
     let charge = exchange.charge_descriptor()?;
@@ -61,7 +62,8 @@ pub async fn serve<C: Client>(
                 if backend.is_login() {
                     exchange.client.end_connection();
                 }
-                let reply = ProxiedReply::new(exchange.connection, backend.connection.stream, body, backend.pick.lease);
+                let reply =
+                    PausedProxyReply::new(exchange.connection, backend.connection.stream, body, backend.pick.lease);
                 return Ok(Answered::Paused(Box::new(Unfinished::Proxied(reply))));
             }
             Err(Failed { error, may_repeat: true }) => {
@@ -74,26 +76,30 @@ pub async fn serve<C: Client>(
     }
 }
 
-/// Gives the request its length if the body ends soon enough.
+/// Gives the request its length if the body ends soon enough, or if the application might read none of it otherwise.
 async fn gather<'a, C: Client>(
     exchange: &mut Exchange<'a, C>,
     upstream: &Upstream,
-) -> Result<GatheredBody<'a>, RequestError> {
+) -> Result<Option<GatheredBody<'a>>, RequestError> {
     let connection = exchange.connection;
     let needs_length = upstream.pool.members().iter().any(|member| member.endpoint.speaks_http10());
-    let timeout = connection.settings.timeouts.response;
+    let may_ignore_chunks = upstream.pool.members().iter().any(|member| member.endpoint.may_ignore_chunks());
+    let timeout = exchange.timeouts.response;
     let max_pause = if needs_length { timeout } else { MAX_GATHER_PAUSE.min(timeout) };
     let mut body = GatheredBody::new(connection.shard.gather_budget.charge(exchange.client_address.ip()));
     match body.gather(&mut exchange.request, &mut exchange.client, exchange.deadline, max_pause).await? {
         Gathered::Whole if needs_length || body.trailers.as_ref().is_some_and(|trailers| trailers.is_empty()) => {
-            body.declare_length(&mut exchange.request);
+            gather::declare_length(&mut exchange.request, body.content.len() as u64);
         }
-        Gathered::Paused if needs_length => {
+        Gathered::TimedOut if needs_length => {
             return Err(RequestError::new(Reason::RequestTimeout, StatusCode::REQUEST_TIMEOUT));
+        }
+        Gathered::TimedOut | Gathered::TooLarge if !needs_length && may_ignore_chunks => {
+            return buffer::take_whole(exchange, Some(body)).await.map(|()| None);
         }
         _ => {}
     }
-    Ok(body)
+    Ok(Some(body))
 }
 
 /// A try on one connection that has failed.
@@ -110,19 +116,23 @@ async fn attempt<'a, C: Client>(
 ) -> Result<(Transferred, Reuse, BodyDecoder), Failed> {
     let connection = exchange.connection;
     let connector = &connection.shard.connector;
-    let timeouts = &connection.settings.timeouts;
+    let timeouts = exchange.timeouts;
     let keep_alive = checkout.may_keep(exchange, backend);
     let CheckedOut { connection: socket, pick, is_reused, .. } = backend;
     let endpoint = pick.lease.endpoint();
     let started = deadline::now();
     let mut http1 = Http1Backend::new(&mut socket.stream, endpoint, keep_alive);
-    let terms = Terms { rules: &checkout.dialer.route.request_rules, timeouts, deadline: exchange.deadline };
-    let mut transfer = Transfer::start(&exchange.request, gathered, terms, &mut http1);
+    let settings =
+        TransferSettings { rules: &checkout.dialer.route.request_rules, timeouts, deadline: exchange.deadline };
+    let mut transfer = Transfer::start(&exchange.request, gathered, settings, &mut http1);
     let result = poll_fn(|context| {
         let had_head = http1.has_head();
         let polled = transfer.poll(context, &mut exchange.client, &mut http1);
         if !had_head && http1.has_head() {
             connector.report_reply(pick);
+        }
+        if polled.is_pending() && exchange.client.status.is_some() {
+            exchange.release_head();
         }
         polled
     });

@@ -7,10 +7,10 @@ use std::future::poll_fn;
 use std::rc::Rc;
 
 use super::backend::{Http2Backend, bad_reply, broken};
-use super::dial::{Dialer, unless_gone};
+use super::dial::{Dialer, unless_client_fails};
 use super::error::at_backend;
 use super::gather::GatheredBody;
-use super::transfer::{Terms, Transfer};
+use super::transfer::{Transfer, TransferSettings};
 use crate::config::BackendReuse;
 use crate::http::{Malformed, StatusCode};
 use crate::runtime::deadline::{self, Interrupt};
@@ -21,7 +21,7 @@ use crate::service::http::exchange::Exchange;
 use crate::service::http::window::WindowMemory;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::upstream::connect::Purpose;
-use crate::upstream::http2::{CallFailure, Found, Greeting, Link, LinkKey, greet};
+use crate::upstream::http2::{CallFailure, Found, Link, LinkKey, PrefaceResult, RequestBody, greet};
 use crate::upstream::idle::Scope;
 use crate::upstream::pool::Pick;
 
@@ -41,7 +41,8 @@ pub async fn serve<C: Client>(
         _ if is_personal => Some(session.own_backends_or_new(connection).scope()),
         _ => Some(Scope::Shared),
     };
-    let _charge = (scope != Some(Scope::Shared)).then(|| exchange.charge_descriptor()).transpose()?;
+    let takes_connection = scope != Some(Scope::Shared) || RequestBody::of(&exchange.request) == RequestBody::Upload;
+    let _charge = takes_connection.then(|| exchange.charge_descriptor()).transpose()?;
     let is_repeatable = exchange.request.method.is_idempotent() && exchange.request.length.is_empty();
     let client = exchange.client_address.ip();
     let mut kept = Some(GatheredBody::new(connection.shard.gather_budget.charge(client)));
@@ -58,16 +59,20 @@ pub async fn serve<C: Client>(
         let is_tls = dialer.upstream.tls.is_some();
         let mut backend = Http2Backend::new(link, is_tls, WindowMemory::new(connection, session), kept);
         let rules = &dialer.route.request_rules;
-        let terms = Terms { rules, timeouts: &connection.settings.timeouts, deadline: exchange.deadline };
-        let mut transfer = Transfer::start(&exchange.request, again, terms, &mut backend);
-        let transferred = poll_fn(|context| transfer.poll(context, &mut exchange.client, &mut backend)).await;
+        let settings = TransferSettings { rules, timeouts: exchange.timeouts, deadline: exchange.deadline };
+        let mut transfer = Transfer::start(&exchange.request, again, settings, &mut backend);
+        let transferred = poll_fn(|context| {
+            let polled = transfer.poll(context, &mut exchange.client, &mut backend);
+            if polled.is_pending() && exchange.client.status.is_some() {
+                exchange.release_head();
+            }
+            polled
+        });
+        let transferred = transferred.await;
         if backend.has_head() {
             connection.shard.connector.report_reply(&pick);
         }
         let Err(error) = transferred else { return Ok(()) };
-        if error.outcome.reason == Reason::BackendTimeout {
-            backend.retire_link_if_silent();
-        }
         let failure = backend.failure().filter(|_| error.outcome.reason == Reason::BackendReset && !backend.has_head());
         kept = backend.into_kept();
         match failure {
@@ -86,15 +91,16 @@ async fn find_link<C: Client>(
     scope: Option<Scope>,
 ) -> Result<(Rc<Link>, Pick), RequestError> {
     let links = &exchange.connection.shard.links;
-    let has_body = !exchange.request.length.is_empty();
+    let body = RequestBody::of(&exchange.request);
     let mut last_failure = None;
     while let Some(pick) = dialer.upstream.pool.pick(exchange.client_address.ip(), &dialer.tried, deadline::now()) {
         let key = |pick: &Pick| scope.map(|scope| LinkKey::new(scope, pick.lease.endpoint(), dialer.kind));
         // Requests that come while a connection is being made wait for that one.
         let connecting = loop {
-            match key(&pick).map(|key| links.find(key, has_body)) {
+            match key(&pick).map(|key| links.find(key, body)) {
                 Some(Found::Link(link)) => return Ok((link, pick)),
-                Some(Found::Wait(waiting)) => match unless_gone(&mut exchange.client, waiting.failure()).await? {
+                Some(Found::Wait(waiting)) => match unless_client_fails(&mut exchange.client, waiting.failure()).await?
+                {
                     Some(outcome) => break Err(outcome),
                     None => continue,
                 },
@@ -129,7 +135,7 @@ async fn find_link<C: Client>(
             break;
         }
     }
-    let none = || Outcome::because(Reason::BackendUnreachable, "each is drained, or its host name has no address yet");
+    let none = || Outcome::because(Reason::BackendUnreachable, "each is drained, has no weight, or has no address yet");
     Err(last_failure.unwrap_or_else(|| RequestError::new(none(), StatusCode::SERVICE_UNAVAILABLE)))
 }
 
@@ -143,21 +149,20 @@ async fn open_link<C: Client>(
     let shard = &exchange.connection.shard;
     let (mut backend, pick) = dialer.connect(exchange, Some(pick), Purpose::RepeatableRequest).await?;
     let endpoint = pick.lease.endpoint();
-    exchange.deadline.set(exchange.connection.settings.timeouts.connect);
-    let error = match unless_gone(&mut exchange.client, exchange.deadline.race(greet(&mut backend.stream))).await? {
-        Ok(Greeting::Ready(core)) => {
-            shard.connector.report_reply(&pick);
-            let key = scope.map(|scope| LinkKey::new(scope, endpoint, dialer.kind));
-            return Ok((shard.links.start(key, backend, core), pick));
-        }
-        Ok(Greeting::Unusable(cause)) => bad_reply(Malformed(cause)),
-        Err(Interrupt::Stopped) => return Err(Reason::Shutdown.into()),
-        Ok(Greeting::Closed) => {
-            shard.connector.report_no_reply(&pick);
-            broken("it closed without a reply; check that it speaks HTTP/2 on this port")
-        }
-        Err(_) => broken("it sent no HTTP/2 settings within timeouts.connect"),
-    };
+    exchange.deadline.set(exchange.timeouts.connect);
+    let error =
+        match unless_client_fails(&mut exchange.client, exchange.deadline.race(greet(&mut backend.stream))).await? {
+            Ok(PrefaceResult::Ready(core)) => {
+                shard.connector.report_reply(&pick);
+                let key = scope.map(|scope| LinkKey::new(scope, endpoint, dialer.kind));
+                return Ok((shard.links.start(key, backend, core), pick));
+            }
+            Ok(PrefaceResult::Unusable(cause)) => bad_reply(Malformed(cause)),
+            Err(Interrupt::Stopped) => return Err(Reason::Shutdown.into()),
+            Ok(PrefaceResult::Closed) => broken("it closed without a reply; check that it speaks HTTP/2 on this port"),
+            Err(_) => broken("it sent no HTTP/2 settings within timeouts.connect"),
+        };
+    shard.connector.report_unusable(&pick, error.outcome.detail.as_deref().unwrap_or_default());
     dialer.tried.push(endpoint.clone());
     Err(at_backend(error, &endpoint.label))
 }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 
 use super::backend::Http1Backend;
 use super::error::at_backend;
-use super::transfer::{Terms, Transfer, Transferred};
+use super::transfer::{Transfer, TransferSettings, Transferred};
 use crate::admission::DescriptorPermit;
 use crate::http::forward::RequestRules;
 use crate::http::http1::{BodyDecoder, Framing};
@@ -17,7 +17,7 @@ use crate::telemetry::outcome::Outcome;
 use crate::transport::Stream;
 use crate::upstream::endpoint::Lease;
 
-pub struct ProxiedReply {
+pub struct PausedProxyReply {
     stream: Stream,
     body: BodyDecoder,
     backend: String,
@@ -26,7 +26,7 @@ pub struct ProxiedReply {
     _permit: DescriptorPermit,
 }
 
-impl ProxiedReply {
+impl PausedProxyReply {
     pub(super) fn new(connection: &Connection, stream: Stream, body: BodyDecoder, lease: Lease) -> Self {
         let (backend, _permit) =
             (lease.endpoint().label.clone(), connection.shard.process.admission.count_descriptor());
@@ -52,8 +52,8 @@ impl ProxiedReply {
             exchange.set_backend(listed, lease.endpoint());
         }
         let rules = RequestRules::default();
-        let terms = Terms { rules: &rules, timeouts: &connection.settings.timeouts, deadline: exchange.deadline };
-        let mut transfer = Transfer::resume(&exchange.request, exchange.client.status.unwrap_or_default(), terms);
+        let settings = TransferSettings { rules: &rules, timeouts: exchange.timeouts, deadline: exchange.deadline };
+        let mut transfer = Transfer::resume(&exchange.request, exchange.client.status.unwrap_or_default(), settings);
         let mut backend = Http1Backend::resume(&mut self.stream, self.body.clone());
         let transferred = poll_fn(|context| transfer.poll(context, &mut exchange.client, &mut backend)).await;
         self.body = backend.into_body();

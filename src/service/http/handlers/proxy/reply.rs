@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 
 use super::backend::{Backend, bad_reply};
-use crate::http::{BodyLength, Kind, Malformed, Method, Request, Response, StatusCode, forward};
+use crate::http::{BodyLength, Fields, Kind, Malformed, Method, Request, Response, StatusCode, forward};
 use crate::runtime::buffers::{self, SMALL_BATCH};
 use crate::runtime::ring;
 use crate::service::http::client::{BodyPart, Client};
@@ -76,10 +76,7 @@ impl Reply {
         self.awaits_client = false;
         // The head, the content that came with it and the end of a small reply all leave in one turn.
         for attempt in 0.. {
-            if self.is_done {
-                return Ok(has_moved);
-            }
-            if backend.poll_readable(context).is_pending() {
+            if self.is_done || backend.poll_readable(context).is_pending() {
                 break;
             }
             if attempt == 3 || (attempt > 0 && self.is_bulk) {
@@ -87,15 +84,22 @@ impl Reply {
                 break;
             }
             let Poll::Ready(limit) = client.poll_space(context, self.is_bulk, backend.remaining())? else {
-                self.awaits_client = true;
-                return Ok(has_moved);
+                // The end of a reply needs no window, so it does not wait for one.
+                let framing = if self.status.is_some() { backend.read_framing()? } else { None };
+                self.awaits_client = framing.is_none();
+                match framing {
+                    Some(BodyPart::Last(_, trailers)) => self.finish(client, trailers)?,
+                    Some(BodyPart::More(_)) => {}
+                    None => return Ok(has_moved),
+                }
+                continue;
             };
             has_moved |= match self.status {
                 None => self.move_head(client, backend)?,
                 Some(_) => self.move_content(client, backend, limit)?,
             };
         }
-        client.flush()?;
+        self.awaits_client = client.poll_flush(context)?.is_pending();
         Ok(has_moved)
     }
 
@@ -155,12 +159,18 @@ impl Reply {
         };
         let bulk = limit.clamp(SMALL_BATCH / 8, SMALL_BATCH / 2);
         self.is_bulk = matches!(part, Some(BodyPart::More(count)) if count >= bulk);
-        let Some(BodyPart::Last(_, mut trailers)) = part else { return Ok(part.is_some()) };
+        let Some(BodyPart::Last(_, trailers)) = part else { return Ok(part.is_some()) };
         if !has_finished {
-            forward::prepare_response_trailers(&mut trailers);
-            client.finish(&trailers)?;
+            self.finish(client, trailers)?;
         }
         self.is_done = true;
         Ok(true)
+    }
+
+    fn finish(&mut self, client: &mut impl Client, mut trailers: Fields) -> Result<(), RequestError> {
+        forward::prepare_response_trailers(&mut trailers);
+        client.finish(&trailers)?;
+        self.is_done = true;
+        Ok(())
     }
 }

@@ -130,7 +130,7 @@ impl<'a> Checkout<'a> {
     pub fn may_keep<C>(&self, exchange: &Exchange<'_, C>, backend: &CheckedOut) -> bool {
         let request = &exchange.request;
         let is_risky = !request.length.is_empty() || request.method == Method::HEAD;
-        let reuse = if is_risky { Reuse::MaybeOutOfStep } else { Reuse::InStep };
+        let reuse = if is_risky { Reuse::MaybeOutOfSync } else { Reuse::InSync };
         self.next_holder(exchange, backend, reuse).is_some() || request.fields.has(Kind::Upgrade)
     }
 
@@ -158,9 +158,9 @@ impl<'a> Checkout<'a> {
             (Reuse::Never, ..) => None,
             (_, Holder::Login, _) => Some(Holder::Login),
             (_, _, BackendReuse::Never) => None,
-            (Reuse::InStep, holder, _) | (_, holder, BackendReuse::Always) => Some(holder),
+            (Reuse::InSync, holder, _) | (_, holder, BackendReuse::Always) => Some(holder),
             // A forwarder's connection carries many people, so nothing can be its own.
-            (Reuse::MaybeOutOfStep, _, BackendReuse::Safe) => (!exchange.is_forwarded).then_some(Holder::Client),
+            (Reuse::MaybeOutOfSync, _, BackendReuse::Safe) => (!exchange.is_forwarded).then_some(Holder::Client),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::runtime::buffers::{self, SMALL_BATCH};
 use crate::runtime::deadline;
 use crate::service::connection::{PerDirection, TcpConnection, client_failed};
 use crate::service::http::client::{BodyPart, Client, Gone};
-use crate::service::http::paused::Http1Reply;
+use crate::service::http::paused::Http1Framing;
 use crate::service::http::session::Session;
 use crate::service::pause::state::ReplyState;
 use crate::telemetry::outcome::{Outcome, Reason};
@@ -67,8 +67,11 @@ impl<'a> Http1Client<'a> {
     }
 
     /// A login belongs to a backend connection that cannot follow, so such a client must start afresh after this reply.
-    pub fn save(&self, session: &Session) -> Http1Reply {
-        Http1Reply { keep_alive: self.can_go_on() && !session.has_connection_login(), framing: self.encoder.framing() }
+    pub fn save(&self, session: &Session) -> Http1Framing {
+        Http1Framing {
+            keep_alive: self.can_go_on() && !session.has_connection_login(),
+            framing: self.encoder.framing(),
+        }
     }
 
     /// Whether the connection can carry another request.

@@ -65,7 +65,7 @@ pub async fn serve(
                     // The login belongs to a backend connection that cannot follow, so the client must start afresh.
                     connection.end_pause(MoveStatus::Staying);
                 }
-                connection.deadline.set(connection.settings.timeouts.idle);
+                connection.deadline.set(connection.idle_timeout());
                 Ok(Continue(Next::Wait))
             }
             Next::Wait => match head::read(connection, client).await {
@@ -124,10 +124,12 @@ async fn answer(
     let frontend = connection.shard.frontend(connection.settings.listener);
     let mut client = Http1Client::new(connection, stream, &head);
     let mut exchange = Exchange::new(connection, session, &connection.deadline, head.request, &mut client);
-    Ok(match steps::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await? {
+    let answered = steps::answer(&mut exchange, frontend.as_deref().map(|frontend| &**frontend), refusal).await?;
+    Ok(match answered {
         Answered::Upgraded(upgraded) => Break(Http1End::Upgraded(upgraded)),
         Answered::Paused(reply) => {
             let paused = PausedRequest::new(&exchange, *reply);
+            drop(exchange);
             return Box::pin(save_reply(connection, session, &mut client, Some(paused))).await;
         }
         Answered::Whole(outcome) if refusal.is_some() => Continue(Next::Close(outcome.reason)),
@@ -135,6 +137,7 @@ async fn answer(
             if outcome.reason != Reason::Completed {
                 connection.log_outcome(Stage::Http, &outcome);
             }
+            drop(exchange);
             after_reply(&client)
         }
     })

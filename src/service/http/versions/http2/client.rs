@@ -86,7 +86,7 @@ impl Client for Http2Client<'_, '_> {
     fn abandon_body(&mut self) {}
 
     fn end_connection(&mut self) {
-        self.wire.borrow_mut().must_leave = true;
+        self.wire.borrow_mut().should_send_goaway = true;
     }
 
     fn poll_gone(&mut self, _: &mut Context<'_>) -> Poll<Gone> {
@@ -162,6 +162,10 @@ impl Client for Http2Client<'_, '_> {
     /// The connection writes its batch at the end of every turn.
     fn flush(&mut self) -> Result<(), Outcome> {
         Ok(())
+    }
+
+    fn release_head(&mut self, bytes: usize) {
+        self.wire.borrow_mut().core.release_head(self.id, bytes);
     }
 
     fn must_pause(&self, _: &Context<'_>) -> bool {

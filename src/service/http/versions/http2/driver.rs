@@ -5,9 +5,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use super::intake::Memory;
+use super::intake::StreamAdmission;
 use super::moving::{Pause, PausedStreams};
-use super::request::{Shared, StreamEnd};
+use super::request::{StreamContext, StreamEnd};
 use super::shutdown::Shutdown;
 use super::tasks::Tasks;
 use super::turns::Slot;
@@ -28,9 +28,9 @@ const MAX_UNSENT: usize = 32 << 10;
 
 pub struct Driver<'a, 'w> {
     connection: &'a TcpConnection,
-    shared: Shared<'a, 'w>,
+    shared: StreamContext<'a, 'w>,
     tasks: Tasks<'a, StreamEnd>,
-    memory: Memory<'a>,
+    admission: StreamAdmission<'a>,
     shutdown: Shutdown,
     pause: Pause,
     paused: PausedStreams,
@@ -43,9 +43,9 @@ impl<'a, 'w> Driver<'a, 'w> {
     pub fn new(connection: &'a TcpConnection, session: &'a Session, wire: &'a RefCell<Wire<'w>>) -> Self {
         Self {
             connection,
-            shared: Shared { connection, session, wire },
+            shared: StreamContext { connection, session, wire },
             tasks: Tasks::new(wire.borrow().task.clone()),
-            memory: Memory::new(connection.shard.stream_budget.charge(connection.client.get().ip())),
+            admission: StreamAdmission::new(connection.shard.stream_budget.charge(connection.client.get().ip())),
             shutdown: Shutdown::default(),
             pause: Pause::default(),
             paused: Vec::new(),
@@ -98,7 +98,7 @@ impl<'a, 'w> Driver<'a, 'w> {
             self.connection.deadline.set(self.idle_at.saturating_duration_since(deadline::now()));
             return Ok(Some(Served::Paused));
         }
-        self.memory.update(&wire.core);
+        self.admission.update(&wire.core);
         if !wire.is_pausing && self.has_ended(wire)? {
             return Ok(Some(Served::Completed));
         }
@@ -115,12 +115,13 @@ impl<'a, 'w> Driver<'a, 'w> {
     fn set_intake(&self, wire: &mut Wire<'_>) {
         // A client may open a stream in place of one that it has just reset, so that one's work must end first.
         let awaits_slot = wire.core.stream_count() >= MAX_STREAMS && !wire.due.is_empty();
-        wire.core.intake = if awaits_slot || self.pause.holds_requests() { Intake::Hold } else { self.memory.intake() };
+        wire.core.intake =
+            if awaits_slot || self.pause.holds_requests() { Intake::Hold } else { self.admission.intake() };
     }
 
     fn may_read(&self, wire: &mut Wire<'_>) -> bool {
         self.set_intake(wire);
-        !wire.is_pausing && !wire.core.is_holding() && self.memory.may_read() && wire.core.output.len() <= MAX_UNSENT
+        !wire.is_pausing && !wire.core.is_holding() && self.admission.may_read() && wire.core.output.len() <= MAX_UNSENT
     }
 
     /// Returns `false` once the client has closed its side.
@@ -165,12 +166,12 @@ impl<'a, 'w> Driver<'a, 'w> {
                 if let Some(cause) = cause {
                     wire.fail_stream(slot, Outcome::because(Reason::BadRequest, cause));
                 }
-                self.memory.update(&wire.core);
+                self.admission.update(&wire.core);
             }
             Event::Refused => self.connection.log_outcome(Stage::Http, &Reason::StreamLimit.into()),
             Event::Data { stream, content, is_last } => {
                 let slot = wake(stream);
-                if self.memory.intake() == Intake::Refuse && !content.is_empty() {
+                if self.admission.intake() == Intake::Refuse && !content.is_empty() {
                     wire.core.reset(stream, ErrorCode::ENHANCE_YOUR_CALM);
                     return wire.fail_stream(slot, Reason::StreamLimit.into());
                 }
@@ -235,8 +236,8 @@ impl<'a, 'w> Driver<'a, 'w> {
             StreamEnd::Failed => wire.core.close(id, ErrorCode::INTERNAL_ERROR),
             StreamEnd::Paused(request) => self.paused.push((id, request)),
         }
-        self.memory.note_stream_end();
-        self.idle_at = deadline::now() + self.connection.settings.timeouts.idle;
+        self.admission.note_stream_end();
+        self.idle_at = deadline::now() + self.connection.idle_timeout();
         if self.tasks.used().is_empty() {
             wire.streams = Vec::new();
             wire.core.shrink();
@@ -267,17 +268,17 @@ impl<'a, 'w> Driver<'a, 'w> {
             return Err(Reason::RequestTimeout.into());
         }
         let is_idle = self.tasks.used().is_empty();
-        wire.must_leave |= self.connection.must_close() || (is_idle && self.idle_at <= deadline::now());
-        wire.must_leave |= is_idle && wire.core.is_peer_leaving();
-        Ok(wire.must_leave && self.shutdown.advance(wire))
+        wire.should_send_goaway |= self.connection.must_close() || (is_idle && self.idle_at <= deadline::now());
+        wire.should_send_goaway |= is_idle && wire.core.is_peer_leaving();
+        Ok(wire.should_send_goaway && self.shutdown.advance(wire))
     }
 
     fn set_deadline(&self, wire: &Wire<'_>) {
         let (now, timeouts) = (deadline::now(), &self.connection.settings.timeouts);
         let waits = [
-            (self.tasks.used().is_empty() && !wire.must_leave).then_some(self.idle_at),
+            (self.tasks.used().is_empty() && !wire.should_send_goaway).then_some(self.idle_at),
             wire.core.time_in_head().map(|time| now + timeouts.request.saturating_sub(time)),
-            self.memory.wait_end(),
+            self.admission.wait_end(),
             self.shutdown.wait_end(),
             self.pause.wait_end(),
         ];

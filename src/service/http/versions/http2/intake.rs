@@ -15,7 +15,7 @@ const UNCHARGED: usize = MAX_HEAD + (4 << 10);
 const CHARGE_STEP: usize = 64 << 10;
 const MAX_WAIT: Duration = Duration::from_secs(1);
 
-pub struct Memory<'a> {
+pub struct StreamAdmission<'a> {
     charge: MemoryCharge<'a>,
     /// Whether the shard has less for this client than the connection holds.
     is_over_budget: bool,
@@ -23,7 +23,7 @@ pub struct Memory<'a> {
     waits_until: Option<Instant>,
 }
 
-impl<'a> Memory<'a> {
+impl<'a> StreamAdmission<'a> {
     pub fn new(charge: MemoryCharge<'a>) -> Self {
         Self { charge, is_over_budget: false, waits_until: None }
     }

@@ -42,7 +42,7 @@ pub async fn serve(
     let (core, mut paused, is_leaving) = match saved {
         Some(saved) => saved.resume(connection),
         None => {
-            connection.deadline.set(connection.settings.timeouts.idle);
+            connection.deadline.set(connection.idle_timeout());
             (Core::server(connection.age(), buffers::spare()), Vec::new(), false)
         }
     };
@@ -54,8 +54,8 @@ pub async fn serve(
             Ok(Served::Paused) => match Box::pin(moving::save_replies(connection, driver.take_paused())).await {
                 Ok(replies) => {
                     drop(driver);
-                    let Wire { core, must_leave, .. } = wire.into_inner();
-                    return Ok(Some(Saved::new(core, replies, must_leave)));
+                    let Wire { core, should_send_goaway, .. } = wire.into_inner();
+                    return Ok(Some(Saved::new(core, replies, should_send_goaway)));
                 }
                 Err(kept) => paused = kept,
             },

@@ -16,6 +16,8 @@ use crate::service::pause::MoveStatus;
 use crate::service::pause::state::{Http2State, ReplyState};
 
 const MAX_HOLD: Duration = Duration::from_secs(1);
+/// A stream that has taken this long may last, so no request waits for it.
+const BRIEF: Duration = Duration::from_millis(200);
 const MAX_WAIT: Duration = Duration::from_secs(5);
 /// Only a disk that hangs keeps a reply from pausing for this long.
 const MAX_PAUSING: Duration = Duration::from_secs(1);
@@ -74,20 +76,22 @@ pub enum Pause {
     #[default]
     NotBegun,
     /// Some stream has been unable to pause since then.
-    Waiting(Instant),
+    Waiting { since: Instant, holds_until: Instant },
     /// The connection has had its permit since then, and is not read.
     Pausing(Instant),
 }
 
 impl Pause {
     pub fn holds_requests(self) -> bool {
-        matches!(self, Self::Waiting(since) if deadline::now() < since + MAX_HOLD)
+        matches!(self, Self::Waiting { holds_until, .. } if deadline::now() < holds_until)
     }
 
     pub fn wait_end(self) -> Option<Instant> {
         match self {
             Self::NotBegun => None,
-            Self::Waiting(since) => [since + MAX_HOLD, since + MAX_WAIT].into_iter().find(|&end| end > deadline::now()),
+            Self::Waiting { since, holds_until } => {
+                [holds_until, since + MAX_WAIT].into_iter().find(|&end| end > deadline::now())
+            }
             Self::Pausing(since) => Some(since + MAX_PAUSING),
         }
     }
@@ -105,10 +109,12 @@ impl Pause {
             _ if !connection.is_to_move() => Self::NotBegun,
             _ if can_pause() && connection.must_pause(context, wire.stream) => Self::Pausing(now),
             _ if can_pause() => Self::NotBegun,
-            Self::NotBegun => Self::Waiting(now),
-            Self::Waiting(since) => {
-                wire.must_leave |= now >= since + MAX_WAIT;
-                return;
+            Self::NotBegun | Self::Waiting { .. } => {
+                let since = if let Self::Waiting { since, .. } = *self { since } else { now };
+                let blockers = wire.streams.iter().filter(|stream| !stream.can_pause);
+                let oldest = blockers.filter_map(|stream| wire.core.age_of(stream.id)).max().unwrap_or_default();
+                wire.should_send_goaway |= now >= since + MAX_WAIT;
+                Self::Waiting { since, holds_until: (now + BRIEF.saturating_sub(oldest)).min(since + MAX_HOLD) }
             }
         };
         wire.is_pausing = matches!(self, Self::Pausing(_));

@@ -35,13 +35,13 @@ pub enum StreamEnd {
 
 /// What every stream of a connection starts with.
 #[derive(Clone, Copy)]
-pub struct Shared<'a, 'w> {
+pub struct StreamContext<'a, 'w> {
     pub connection: &'a Connection,
     pub session: &'a Session,
     pub wire: &'a RefCell<Wire<'w>>,
 }
 
-impl<'a, 'w> Shared<'a, 'w> {
+impl<'a, 'w> StreamContext<'a, 'w> {
     fn client(self, slot: Slot) -> Http2Client<'a, 'w> {
         Http2Client::new(self.wire, slot, WindowMemory::new(self.connection, self.session))
     }
@@ -73,6 +73,7 @@ impl<'a, 'w> Shared<'a, 'w> {
             Ok(Answered::Paused(reply)) => return StreamEnd::Paused(PausedRequest::new(&exchange, *reply)),
             Err(outcome) => return self.failed(&outcome),
         }
+        drop(exchange);
         if !client.has_upload_ended() {
             deadline.set(UPLOAD_LINGER);
             let _ = deadline.race(discard_upload(&mut client)).await;

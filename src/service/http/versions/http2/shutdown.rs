@@ -11,6 +11,7 @@ use crate::telemetry::shard::Direction;
 const ANNOUNCEMENT: Duration = Duration::from_secs(1);
 /// A client that is still reading sends window updates, and would get a reset for them from a closed socket.
 const LAST_READ: Duration = Duration::from_secs(5);
+const MAX_READING: Duration = Duration::from_secs(600);
 /// A client that has been sent less has no reason to update a window.
 const SMALL_CONNECTION: u64 = 32 << 10;
 
@@ -19,6 +20,8 @@ const SMALL_CONNECTION: u64 = 32 << 10;
 pub struct Shutdown {
     phase: Phase,
     unanswered_pings: u8,
+    /// How many window updates the client had sent when the last wait began.
+    window_updates: u32,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -44,13 +47,13 @@ impl Shutdown {
     pub fn advance(&mut self, wire: &mut Wire<'_>) -> bool {
         let now = deadline::now();
         loop {
-            let has_waited = |until| until <= now || self.unanswered_pings == 0;
-            self.phase = match self.phase {
+            let phase = self.phase;
+            self.phase = match phase {
                 Phase::NotBegun => {
                     wire.core.announce_shutdown();
                     Phase::Announced(self.ping(wire, now + ANNOUNCEMENT))
                 }
-                Phase::Announced(until) if has_waited(until) => {
+                Phase::Announced(until) if until <= now || self.unanswered_pings == 0 => {
                     wire.core.go_away(ErrorCode::NO_ERROR);
                     Phase::Draining
                 }
@@ -59,15 +62,25 @@ impl Shutdown {
                         && wire.last_content + wire.connection.settings.timeouts.request > now;
                     Phase::Closing(if may_be_reading { self.ping(wire, now + LAST_READ) } else { now })
                 }
-                Phase::Closing(until) => return has_waited(until),
+                // A client that updates its windows is still reading, and comes to the PING after that.
+                Phase::Closing(until) if until <= now && self.unanswered_pings > 0 && self.is_still_reading(wire) => {
+                    Phase::Closing(now + LAST_READ)
+                }
+                Phase::Closing(until) => return until <= now || self.unanswered_pings == 0,
                 Phase::Announced(_) | Phase::Draining => return false,
             };
         }
     }
 
+    fn is_still_reading(&mut self, wire: &Wire<'_>) -> bool {
+        let is_in_time = deadline::now() < wire.last_content + MAX_READING;
+        std::mem::replace(&mut self.window_updates, wire.core.window_updates) != wire.core.window_updates && is_in_time
+    }
+
     fn ping(&mut self, wire: &mut Wire<'_>, until: Instant) -> Instant {
         wire.core.ping();
         self.unanswered_pings += 1;
+        self.window_updates = wire.core.window_updates;
         until
     }
 }

@@ -48,7 +48,7 @@ pub struct Waiting {
 }
 
 #[derive(Default)]
-pub struct Turns {
+pub struct SendScheduler {
     waiting: Waiting,
     /// The large reply that was served last.
     last: u8,
@@ -56,7 +56,7 @@ pub struct Turns {
     present: Option<(u8, u32)>,
 }
 
-impl Turns {
+impl SendScheduler {
     pub fn waiting(&self) -> Waiting {
         self.waiting
     }
@@ -131,7 +131,7 @@ mod tests {
 
     #[test]
     fn a_small_reply_goes_first_and_large_ones_take_turns() {
-        let mut turns = Turns::default();
+        let mut turns = SendScheduler::default();
         let mut order = Vec::new();
         for _ in 0..3 {
             assert!([3, 70, 127].iter().all(|&slot| turns.ask(slot, true, 1 << 20).is_none()));
@@ -147,7 +147,7 @@ mod tests {
 
     #[test]
     fn a_batch_is_shared_equally_in_whole_frames() {
-        let mut turns = Turns::default();
+        let mut turns = SendScheduler::default();
         let _ = [1, 2].map(|slot| turns.ask(slot, true, 1 << 20));
         let slot = turns.begin_turn(&mut turns.waiting(), 16 * SMALL_BATCH).unwrap();
         assert_eq!(turns.ask(slot, true, 1 << 20), Some(8 * FULL_DATA));

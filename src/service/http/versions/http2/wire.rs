@@ -6,8 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::turns::{Slot, Slots, Turns, Waiting};
-use crate::http::http2::{Core, FULL_DATA, Inbox, StreamId};
+use super::turns::{SendScheduler, Slot, Slots, Waiting};
+use crate::http::http2::{Core, FULL_DATA, ReceiveBuffer, StreamId};
 use crate::runtime::buffers::{self, MAX_BATCH, SMALL_BATCH};
 use crate::runtime::{deadline, ring};
 use crate::service::connection::{TcpConnection, client_failed};
@@ -30,14 +30,14 @@ pub struct Wire<'a> {
     pub streams: Vec<StreamData>,
     /// These streams are to be polled in this turn.
     pub due: Slots,
-    pub turns: Turns,
+    pub turns: SendScheduler,
     room: Room,
     has_limited_unsent: bool,
     pub last_content: Instant,
     /// The socket has failed in this way.
     pub failure: Option<Failure>,
     /// Whether the client is to be told to use a new connection, or has been.
-    pub must_leave: bool,
+    pub should_send_goaway: bool,
     /// Whether the replies must pause, so that the connection can move.
     pub is_pausing: bool,
 }
@@ -46,7 +46,7 @@ pub struct Wire<'a> {
 #[derive(Default)]
 pub struct StreamData {
     pub id: StreamId,
-    pub inbox: Inbox,
+    pub inbox: ReceiveBuffer,
     pub failure: Option<Box<Outcome>>,
     /// Whether its reply has come to a step at which it can pause.
     pub can_pause: bool,
@@ -68,7 +68,7 @@ impl<'a> Wire<'a> {
         stream: &'a mut Stream,
         core: Core,
         task: Waker,
-        must_leave: bool,
+        should_send_goaway: bool,
     ) -> Self {
         Self {
             connection,
@@ -77,12 +77,12 @@ impl<'a> Wire<'a> {
             task,
             streams: Vec::new(),
             due: Slots::default(),
-            turns: Turns::default(),
+            turns: SendScheduler::default(),
             room: Room::default(),
             has_limited_unsent: false,
             last_content: deadline::now(),
             failure: None,
-            must_leave,
+            should_send_goaway,
             is_pausing: false,
         }
     }
@@ -216,7 +216,7 @@ impl<'a> Wire<'a> {
     /// Writes the batch. If the socket is full, its frames wait in memory of their own size.
     pub fn end_turn(&mut self) {
         // The first frames wait for the client's preface, so that they share a packet with what answers it.
-        if !self.core.output.is_empty() && (self.connection.bytes(Direction::In) > 0 || self.must_leave) {
+        if !self.core.output.is_empty() && (self.connection.bytes(Direction::In) > 0 || self.should_send_goaway) {
             self.connection.offload_if_due(self.stream, Direction::Out, 0);
             if !self.is_blocked() {
                 self.write_output();

@@ -12,12 +12,14 @@ use crate::telemetry::outcome::{Outcome, Reason};
 use crate::transport::{Received, Stream};
 use crate::upstream::endpoint::Endpoint;
 
+const CUT_SHORT: Malformed = Malformed("it closed in the middle of its reply");
+
 /// What an exchange has left its connection fit for. A later variant is the stricter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reuse {
-    InStep,
+    InSync,
     /// A careless backend may have left a body unread, or may yet send one that it must not. Nothing would show that.
-    MaybeOutOfStep,
+    MaybeOutOfSync,
     Never,
 }
 
@@ -57,7 +59,7 @@ impl<'a> Http1Backend<'a> {
             body: BodyDecoder::new(Framing::None),
             has_received: false,
             has_head: false,
-            reuse: if keep_alive { Reuse::InStep } else { Reuse::Never },
+            reuse: if keep_alive { Reuse::InSync } else { Reuse::Never },
         }
     }
 
@@ -91,14 +93,14 @@ impl<'a> Http1Backend<'a> {
         self.has_head = true;
         self.limit_reuse(match () {
             () if !keep_alive || (has_body && framing == Framing::UntilClose) => Reuse::Never,
-            () if !has_body && !framing.is_empty() => Reuse::MaybeOutOfStep,
-            () => Reuse::InStep,
+            () if !has_body && !framing.is_empty() => Reuse::MaybeOutOfSync,
+            () => Reuse::InSync,
         });
         if response.status.is_informational() {
             return Ok(response);
         }
         if let Some(endpoint) = self.endpoint {
-            endpoint.note_reply(version, response.status);
+            endpoint.note_reply(version, &response);
         }
         // Such a server has taken the chunks for no body at all, so the client must not be told of a success.
         if version == Version::Http10 && !self.encoder.is_transparent() && response.status.as_u16() < 400 {
@@ -119,7 +121,7 @@ impl Backend for Http1Backend<'_> {
         self.encoder = BodyEncoder::new(Framing::of(request.length, Version::Http11));
         if !request.length.is_empty() {
             // Few backends read the body of a GET.
-            self.limit_reuse(if request.method.is_safe() { Reuse::Never } else { Reuse::MaybeOutOfStep });
+            self.limit_reuse(if request.method.is_safe() { Reuse::Never } else { Reuse::MaybeOutOfSync });
         }
         let mut head = buffers::spare();
         http1::write_request(request, self.keep_alive, &mut head);
@@ -177,11 +179,29 @@ impl Backend for Http1Backend<'_> {
             Received::Nothing => return Ok(None),
             // Many TLS servers end such a reply with a FIN between records, and send no close_notify.
             Received::End(_) if self.body.finish_at_close() => 0,
-            Received::End(_) => return Err(bad_reply(Malformed("it closed in the middle of its reply"))),
+            Received::End(_) => return Err(bad_reply(CUT_SHORT)),
         };
         let (content, consumed) = self.body.decode(&mut buffer[..count]).map_err(bad_reply)?;
         self.stream.unread(&buffer[consumed..count]);
         Ok(Some(self.part(content)))
+    }
+
+    fn read_framing(&mut self) -> Result<Option<BodyPart>, RequestError> {
+        if self.body.content_ahead() > 0 {
+            return Ok(None);
+        }
+        buffers::with_plaintext(|buffer| {
+            let mut rest = match self.stream.read_at_most(buffer, 1024).map_err(broken)? {
+                Received::Data(count) => &buffer[..count],
+                Received::Nothing => &[],
+                Received::End(_) => return Err(bad_reply(CUT_SHORT)),
+            };
+            while !rest.is_empty() && self.body.content_ahead() == 0 && !self.body.is_done() {
+                rest = &rest[self.body.read_line(rest).map_err(bad_reply)?..];
+            }
+            self.stream.unread(rest);
+            Ok(Some(self.part(0)))
+        })
     }
 
     fn splice_body(&mut self, client: &mut impl Client, limit: usize) -> Result<Option<BodyPart>, Outcome> {

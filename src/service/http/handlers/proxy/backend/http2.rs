@@ -36,10 +36,6 @@ impl<'a> Http2Backend<'a> {
         self.call.failure()
     }
 
-    pub fn retire_link_if_silent(&self) {
-        self.call.retire_link_if_silent();
-    }
-
     /// Returns `None` if a part of the body has been sent that was not kept.
     pub fn into_kept(self) -> Option<GatheredBody<'a>> {
         self.kept
@@ -90,6 +86,10 @@ impl Backend for Http2Backend<'_> {
 
     fn remaining(&self) -> u64 {
         self.remaining
+    }
+
+    fn read_framing(&mut self) -> Result<Option<BodyPart>, RequestError> {
+        self.read_body(&mut [], 0)
     }
 
     fn read_body(&mut self, buffer: &mut [u8], limit: usize) -> Result<Option<BodyPart>, RequestError> {

@@ -43,6 +43,11 @@ pub trait Backend {
     /// Reads at most `limit` bytes of the reply's body into `buffer`, which is the shard's plaintext buffer.
     fn read_body(&mut self, buffer: &mut [u8], limit: usize) -> Result<Option<BodyPart>, RequestError>;
 
+    /// Reads as far as the next byte of content. It gives `None` if that is next already.
+    fn read_framing(&mut self) -> Result<Option<BodyPart>, RequestError> {
+        Ok(None)
+    }
+
     /// Has the kernel move up to `limit` bytes of the reply's body to `client`. If it gives `None`, copy them.
     fn splice_body(&mut self, _client: &mut impl Client, _limit: usize) -> Result<Option<BodyPart>, Outcome> {
         Ok(None)

@@ -43,7 +43,7 @@ pub enum Transferred {
 }
 
 /// What a transfer takes from its request and its route.
-pub struct Terms<'a> {
+pub struct TransferSettings<'a> {
     pub rules: &'a RequestRules,
     pub timeouts: &'a Timeouts,
     pub deadline: &'a Deadline,
@@ -62,21 +62,27 @@ impl<'a> Transfer<'a> {
     pub fn start(
         request: &Request,
         gathered: Option<GatheredBody<'a>>,
-        terms: Terms<'a>,
+        settings: TransferSettings<'a>,
         backend: &mut impl Backend,
     ) -> Self {
-        let mut timers = Timers::new(terms.deadline);
+        let mut timers = Timers::new(settings.deadline);
         if request.expects_continue() {
             timers.start(Timer::Continue, CONTINUE_WAIT);
         }
-        let upload = Upload::start(request, gathered, terms.rules, backend);
-        Self { upload, reply: Reply::new(request), timers, timeouts: terms.timeouts, has_replied_early: false }
+        let upload = Upload::start(request, gathered, settings.rules, backend);
+        Self { upload, reply: Reply::new(request), timers, timeouts: settings.timeouts, has_replied_early: false }
     }
 
     /// Carries on after [`Transferred::Paused`].
-    pub fn resume(request: &Request, status: StatusCode, terms: Terms<'a>) -> Self {
-        let (upload, reply) = (Upload::whole(terms.rules), Reply::resume(request, status));
-        Self { upload, reply, timers: Timers::new(terms.deadline), timeouts: terms.timeouts, has_replied_early: false }
+    pub fn resume(request: &Request, status: StatusCode, settings: TransferSettings<'a>) -> Self {
+        let (upload, reply) = (Upload::whole(settings.rules), Reply::resume(request, status));
+        Self {
+            upload,
+            reply,
+            timers: Timers::new(settings.deadline),
+            timeouts: settings.timeouts,
+            has_replied_early: false,
+        }
     }
 
     /// Is ready once the reply is whole, and the upload has ended or has been given up.

@@ -57,7 +57,7 @@ fn with_gathered(request: &Request, gathered: Option<GatheredBody<'_>>, test: im
     let transfer = Transfer::start(
         request,
         gathered,
-        Terms { rules: &rules, timeouts: &timeouts, deadline: &deadline },
+        TransferSettings { rules: &rules, timeouts: &timeouts, deadline: &deadline },
         &mut backend,
     );
     let mut rig = Rig { transfer, client: FakeClient::default(), backend, end: None };
@@ -270,7 +270,7 @@ fn a_gathered_body_reaches_the_backend_whole_however_gathering_stops() {
         (64, true, 64 << 20, Gathered::Whole),
         (66, true, 64 << 20, Gathered::TooLarge),
         (20, true, 256 << 10, Gathered::TooLarge),
-        (3, false, 64 << 20, Gathered::Paused),
+        (3, false, 64 << 20, Gathered::TimedOut),
     ] {
         on_fresh_clock(|| {
             let mut request = request(Method::POST, BodyLength::Unknown, &[("Expect", "100-continue")]);
