@@ -243,3 +243,23 @@ fn a_change_that_comes_during_an_upgrade_reaches_the_new_process() {
     assert_ne!(json(&server, "status")["pid"], first);
     assert_eq!(state_of(&server, &backend).unwrap(), "drained 0");
 }
+
+#[test]
+fn close_ends_only_the_connections_that_match_and_needs_a_filter() {
+    let backend = EchoBackend::new();
+    let web = "[[listener.route]]\nnames = ['web.test']\nrespond = { text = 'up' }";
+    let server = Ringbolt::start(SOCKET, &format!("{}\n{web}", backend.setting()));
+    let [mut kept, mut ended] =
+        ["a.test", "b.test"].map(|name| Offer::new().name(name).connect(server.address()).unwrap());
+    kept.echo(b"x");
+    ended.echo(b"x");
+    let mut http2 =
+        frames::Frames::over(Offer::new().name("web.test").alpn(&["h2"]).connect(server.address()).unwrap());
+    http2.ping();
+    assert!(failure(command(&server, "close")).contains("add a filter"));
+    assert_eq!(run(&server, "close --name b.test"), "Connections closed: 1\n");
+    assert_eq!(json(&server, "close --route web.test")["matched"], 1);
+    server.wait_for_metric("ringbolt_connections_ended_total reason=\"closed\"", 2);
+    assert!(!ended.read_rest().1);
+    kept.echo(b"y");
+}

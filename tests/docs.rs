@@ -30,8 +30,8 @@ fn text_of(folder: &str, ending: &str) -> String {
 #[test]
 fn every_configuration_key_is_documented() {
     let docs = text_of("docs", "md");
-    let schema =
-        ["process", "listener"].map(|file| fs::read_to_string(format!("src/config/schema/{file}.rs")).unwrap());
+    let schema = ["process", "listener", "backends", "sites"]
+        .map(|file| fs::read_to_string(format!("src/config/schema/{file}.rs")).unwrap());
     // A block of `fields` holds settings that are no keys.
     let schema = schema.concat();
     let parts = schema.split("\n    fields {").enumerate();
@@ -120,6 +120,23 @@ fn write_pair(folder: &Folder, certificate_file: &str, key_file: &str, host: &st
 fn no_configuration_of_a_task_goes_untested() {
     assert_eq!([WEB_APPLICATION, MIRROR, TCP_SERVICE, HITCH].map(|task| blocks(task, "toml").len()), [1; 4]);
     assert_eq!(TASKS.matches("```toml").count(), 4, "give the new configuration in docs/tasks.md a test");
+}
+
+#[test]
+fn every_recipe_passes_check() {
+    let folder = Folder::new();
+    write_pair(&folder, "site.pem", "site.key", "*.example.com");
+    for file in ["srv/app/index.html", "srv/django/static/a.css", "srv/pages/down.html", "etc/ringbolt/htpasswd"] {
+        folder.write(file, "");
+    }
+    let fenced = include_str!("../docs/recipes.md").split("```toml\n").skip(1);
+    let blocks: Vec<_> = fenced.map(|rest| rest.split("```").next().unwrap()).collect();
+    assert_eq!(blocks.len(), 8);
+    for recipe in &blocks[1..] {
+        folder.write("ringbolt.toml", relocated(&[blocks[0], recipe].concat(), &folder));
+        let (is_good, text) = run(folder.command("check --config ringbolt.toml"));
+        assert!(is_good && !text.contains("warning"), "{recipe}\n{text}");
+    }
 }
 
 #[test]

@@ -79,7 +79,7 @@ fn django_under_gunicorn_reads_a_body_of_unknown_length() {
     for worker in ["sync", "gthread"] {
         let django = Django::gunicorn(worker);
         for (version, length) in
-            VERSIONS.into_iter().flat_map(|version| [0, 10, 70_000, 1 << 20].map(|length| (version, length)))
+            VERSIONS.into_iter().flat_map(|version| [0, 10, 70_000, 1 << 20, 3 << 20].map(|length| (version, length)))
         {
             assert_eq!(django.upload(version, length), Ok(()), "{worker} {version} {length}");
         }

@@ -3,9 +3,11 @@
 mod application;
 mod backends;
 mod bad_input;
+mod bodies;
 mod browser;
 mod django;
 mod grpc;
+mod guards;
 mod health;
 mod http2;
 mod http2_backends;
@@ -16,6 +18,7 @@ mod origin;
 mod real_clients;
 mod reuse;
 mod routing;
+mod sites;
 #[path = "../support/mod.rs"]
 mod support;
 mod tolerance;

@@ -14,10 +14,6 @@ use crate::support::openssl::OpensslFolder;
 use crate::support::{EchoBackend, Offer, Ringbolt};
 use crate::wire::*;
 
-fn route(keys: &str, target: &str) -> String {
-    format!("[[listener.route]]\n{keys}\n{target}\n")
-}
-
 #[test]
 fn each_request_goes_by_its_host_and_then_the_longest_prefix() {
     let [app, shop, api, second] = ["app", "shop", "api", "second"].map(Origin::new);

@@ -42,3 +42,7 @@ pub fn connect_plain(address: SocketAddr) -> TcpStream {
     socket.set_read_timeout(Some(wait_limit())).unwrap();
     socket
 }
+
+pub fn route(keys: &str, target: &str) -> String {
+    format!("[[listener.route]]\n{keys}\n{target}\n")
+}
