@@ -579,7 +579,9 @@ def shards() -> list[Panel]:
 def requests() -> list[Panel]:
     duration = "ringbolt_request_duration_seconds"
     return [
-        split("Requests by route", "Requests in the HTTP mode, and for files.", "reqps", REQUESTS, "route", scope=PROCESS),
+        split(
+            "Requests by route", "Requests in the HTTP mode, and for files.", "reqps", REQUESTS, "route", scope=PROCESS
+        ),
         split(
             "Requests by status",
             "The status of each reply. A request that ended before its reply began has none.",
@@ -596,18 +598,23 @@ def requests() -> list[Panel]:
             stacked=True,
         ),
         graph(
+            "Refusals",
+            "Requests and connections that a guard has turned away, by reason.",
+            "reqps",
+            {"{{reason}}": rate("ringbolt_refusals_total", by="reason")},
+            stacked=True,
+        ),
+        graph(
             "Request time",
             "From the head of a request to the end of its reply. Downloads and event streams raise it.",
             "s",
             percentiles(duration, scope=PROCESS),
-            width=12,
         ),
         graph(
             "Request time by route, p99",
             "The slowest requests of each route. The histogram ends at 10 seconds.",
             "s",
             {"{{route}}": quantile(0.99, duration, by="route", scope=PROCESS)},
-            width=12,
         ),
         split(
             "New connections by listener",
