@@ -149,11 +149,14 @@ fn limits() -> [Finding; 2] {
 
 fn sysctls() -> impl Iterator<Item = Finding> {
     type IsGood = fn(&[u64]) -> bool;
-    let wanted: [(&str, IsGood, &str); 5] = [
+    let wanted: [(&str, IsGood, &str); 7] = [
         ("net.core.somaxconn", |value| value[0] >= 4096, "65535"),
         ("net.ipv4.tcp_max_syn_backlog", |value| value[0] >= 4096, "65535"),
         ("net.ipv4.ip_local_port_range", |value| value[value.len() - 1] - value[0] >= 40_000, "'10240 65535'"),
         ("net.netfilter.nf_conntrack_max", |value| value[0] >= 262_144, "1048576"),
+        // These two bound the buffers of the UDP sockets for HTTP/3.
+        ("net.core.rmem_max", |value| value[0] >= 4 << 20, "4194304"),
+        ("net.core.wmem_max", |value| value[0] >= 4 << 20, "4194304"),
         // This setting moves queued clients to a sibling socket when one is closed.
         ("net.ipv4.tcp_migrate_req", |value| value[0] == 1, "1"),
     ];

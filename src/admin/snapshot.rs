@@ -54,6 +54,8 @@ pub struct Layout {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ListenerStatus {
     pub address: SocketAddr,
+    #[serde(default)]
+    pub http3: bool,
     pub target: String,
     pub routes: Vec<RouteStatus>,
 }
@@ -127,7 +129,12 @@ impl Layout {
                 names: route.names.to_vec(),
                 target: describe_target(&route.service),
             });
-            ListenerStatus { address, target: describe_target(&listener.service), routes: routes.collect() }
+            ListenerStatus {
+                address,
+                http3: listener.http3,
+                target: describe_target(&listener.service),
+                routes: routes.collect(),
+            }
         });
         let mode = match config.ktls.mode {
             KtlsMode::Auto => "auto",

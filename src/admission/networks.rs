@@ -24,6 +24,14 @@ impl Networks {
         Self { v4: Ranges::new(v4), v6: Ranges::new(v6) }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.v4.0.is_empty() && self.v6.0.is_empty()
+    }
+
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.v4.is_within(&other.v4) && self.v6.is_within(&other.v6)
+    }
+
     pub fn contains(&self, address: IpAddr) -> bool {
         match address.to_canonical() {
             IpAddr::V4(address) => self.v4.contains(address.to_bits()),
@@ -46,8 +54,16 @@ impl<T: Copy + Ord> Ranges<T> {
     }
 
     fn contains(&self, address: T) -> bool {
-        let index = self.0.partition_point(|&(_, last)| last < address);
-        self.0.get(index).is_some_and(|&(first, _)| first <= address)
+        self.covers((address, address))
+    }
+
+    fn covers(&self, (from, to): (T, T)) -> bool {
+        let index = self.0.partition_point(|&(_, last)| last < to);
+        self.0.get(index).is_some_and(|&(first, _)| first <= from)
+    }
+
+    fn is_within(&self, other: &Self) -> bool {
+        self.0.iter().all(|&range| other.covers(range))
     }
 }
 

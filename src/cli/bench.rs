@@ -54,7 +54,8 @@ pub struct Args {
     /// The version of HTTP
     #[arg(long, value_enum, value_name = "VERSION", default_value = "auto")]
     http: HttpVersion,
-    /// Requests that share one connection at once; more than 1 needs --http 2 and --keep-alive
+    /// Requests that share one connection at once; more than 1 needs --http 2 or 3, and --keep-alive
+
     #[arg(long, value_name = "COUNT", default_value = "1")]
     streams: NonZeroUsize,
     /// POST a body of this size with each request, such as 1MiB
@@ -183,9 +184,13 @@ fn plan(args: &Args, address: SocketAddr) -> anyhow::Result<Plan> {
     ensure!(args.resume != Resume::Ids || version == Some(Version::Tls12), "TLS 1.3 has no session ids: use --tls 1.2");
     let streams = args.streams.get();
     ensure!(
-        streams == 1 || (args.http == HttpVersion::Http2 && args.keep_alive),
-        "--streams needs --http 2 and --keep-alive"
+        streams == 1 || (matches!(args.http, HttpVersion::Http2 | HttpVersion::Http3) && args.keep_alive),
+        "--streams needs --http 2 or 3, and --keep-alive"
     );
+    if args.http == HttpVersion::Http3 {
+        ensure!(url::is_https(&args.url) && version != Some(Version::Tls12), "--http 3 needs an https URL and TLS 1.3");
+        ensure!(args.per_session.get() == 1, "--http 3 resumes no session: remove --per-session");
+    }
     ensure!(streams <= load::MAX_STREAMS, "--streams can be at most {}", load::MAX_STREAMS);
     ensure!(args.upload.0 <= load::MAX_UPLOAD.0, "--upload can be at most {}", load::MAX_UPLOAD);
     let is_browser = args.group.is_empty();

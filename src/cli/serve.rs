@@ -13,7 +13,7 @@ use crate::sys::disk::Disk;
 #[derive(clap::Args)]
 pub struct Args {
     /// A TOML file; --shards, --ktls and --admin override it
-    #[arg(long, short, value_name = "FILE", conflicts_with_all = ["listen", "cert", "key", "passphrase_file", "backend", "root", "mode", "acme"])]
+    #[arg(long, short, value_name = "FILE", conflicts_with_all = ["listen", "cert", "key", "passphrase_file", "backend", "root", "mode", "http3", "acme"])]
     config: Option<PathBuf>,
     /// The address to listen on; may be repeated
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8443")]
@@ -54,6 +54,9 @@ pub struct Args {
     /// How much of a connection to read [default: relay]
     #[arg(long, value_name = "MODE")]
     mode: Option<Mode>,
+    /// Take HTTP/3 too, on the same port; it implies --mode http
+    #[arg(long)]
+    http3: bool,
     /// Threads that serve [default: one for each CPU that the process may use]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..=4096))]
     shards: Option<u16>,
@@ -118,8 +121,14 @@ impl Args {
             None => Target::Backends(Backends::new(self.backend.clone())),
         };
         let certs = self.cert.iter().enumerate().map(cert).chain(self.acme.iter().map(CertSource::acme)).collect();
-        let service = Service { mode: self.mode.unwrap_or_default(), ..Service::new(certs, target) };
-        let listeners = self.listen.iter().map(|address| Listener::new(address.0, service.clone())).collect();
+        let mode = self.mode.unwrap_or(if self.http3 { Mode::Http } else { Mode::Relay });
+        anyhow::ensure!(!self.http3 || mode == Mode::Http, "--http3 needs --mode http");
+        let service = Service { mode, ..Service::new(certs, target) };
+        let listeners = self
+            .listen
+            .iter()
+            .map(|address| Listener { http3: self.http3, ..Listener::new(address.0, service.clone()) })
+            .collect();
         let acme = (!self.acme.is_empty()).then(|| self.acme_from_flags());
         Ok(Config { listeners, acme, ..Config::default() })
     }

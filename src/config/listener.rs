@@ -206,6 +206,15 @@ pub enum Target {
 }
 
 impl Target {
+    /// Whether both lead to the same backends or root, whatever their other settings.
+    pub fn is_same_place(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Backends(one), Self::Backends(other)) => one.members == other.members,
+            (Self::Files(one), Self::Files(other)) => one.root == other.root,
+            _ => self == other,
+        }
+    }
+
     /// Returns the backends, also where they stand behind a root.
     pub fn backends(&self) -> Option<&Backends> {
         match self {

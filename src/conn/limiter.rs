@@ -84,8 +84,13 @@ impl HandshakeLimiter {
         .await;
     }
 
-    pub fn charge(&self, cost: Duration) {
+    /// Counts time against the budget, for a step that is usually cheap.
+    pub fn spend(&self, cost: Duration) {
         self.spent.set(self.spent.get() + cost);
+    }
+
+    pub fn charge(&self, cost: Duration) {
+        self.spend(cost);
         self.usual_cost.set((self.usual_cost.get() * 7 + cost) / 8);
     }
 

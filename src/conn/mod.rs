@@ -7,6 +7,7 @@ mod hello;
 mod limiter;
 mod panic;
 mod proxy_header;
+pub mod quic;
 mod receive;
 
 use std::rc::Rc;

@@ -95,7 +95,7 @@ fn is_text(content_type: &[u8]) -> bool {
     }
 }
 
-fn add_vary(fields: &mut Fields) {
+pub fn add_vary(fields: &mut Fields) {
     if !lists(fields, "vary", "accept-encoding") && !lists(fields, "vary", "*") {
         fields.push("Vary", "Accept-Encoding");
     }

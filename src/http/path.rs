@@ -107,5 +107,10 @@ pub fn split_prefix(target: &[u8], segments: usize) -> (&[u8], &[u8]) {
 /// Puts `prefix` in place of the first `segments` of `target`, with one slash between it and the rest.
 pub fn replace_prefix(target: &[u8], segments: usize, prefix: &str) -> Vec<u8> {
     let rest = split_prefix(target, segments).1;
-    [if rest.starts_with(b"/") { prefix.trim_end_matches('/') } else { prefix }.as_bytes(), rest].concat()
+    match prefix.trim_end_matches('/') {
+        _ if !rest.starts_with(b"/") => [prefix.as_bytes(), rest].concat(),
+        // A URL parser would take what follows two slashes for a host.
+        "" => [b"/", &rest[rest.iter().take_while(|byte| b"/\\".contains(byte)).count()..]].concat(),
+        prefix => [prefix.as_bytes(), rest].concat(),
+    }
 }

@@ -14,11 +14,17 @@ pub enum Version {
     #[default]
     Http11,
     Http2,
+    Http3,
 }
 
 impl Version {
     pub fn name(self) -> &'static str {
-        ["HTTP/1.0", "HTTP/1.1", "HTTP/2"][self as usize]
+        ["HTTP/1.0", "HTTP/1.1", "HTTP/2", "HTTP/3"][self as usize]
+    }
+
+    /// Whether a connection carries many requests at once, also for other hosts than its own.
+    pub fn has_streams(self) -> bool {
+        matches!(self, Self::Http2 | Self::Http3)
     }
 }
 
@@ -96,7 +102,7 @@ impl Request {
     pub fn is_grpc(&self) -> bool {
         let is_grpc_type =
             |value: &[u8]| matches!(value.strip_prefix(b"application/grpc"), Some([] | [b'+' | b';', ..]));
-        self.version == Version::Http2
+        self.version.has_streams()
             && self.fields.iter().any(|field| field.name == b"content-type" && is_grpc_type(field.value))
     }
 

@@ -6,6 +6,8 @@ use super::path::{self, Ambiguous};
 
 /// Each proxy in front of an application may decode a path once more.
 const MAX_DECODINGS: usize = 3;
+/// No real script lies below more folders with a dot in their names.
+const MAX_SCRIPTS: usize = 16;
 
 /// Returns `path` without what backends overlook: letter case, a final slash, and dots and blanks around a segment.
 ///
@@ -36,8 +38,16 @@ pub fn of(path: &str) -> Result<Vec<String>, Ambiguous> {
     if path::is_plain(path) {
         return Ok(vec![fold(path.as_bytes())]);
     }
+    // A URL parser takes what follows two slashes for a host.
+    let separators = ['/', '\\'];
+    let after_host = path.get(1..).and_then(|rest| rest.strip_prefix(separators)).map(|rest| {
+        let rest = rest.trim_start_matches(separators);
+        &rest[rest.find(separators).unwrap_or(rest.len())..]
+    });
     let mut spellings = Vec::new();
-    for mut reading in path::readings(path)? {
+    for mut reading in
+        path::readings(path)?.into_iter().chain(after_host.map(path::readings).transpose()?.into_iter().flatten())
+    {
         for decodings in 1.. {
             // A backend that decodes before it splits the target takes these for the start of the query.
             let before_query = reading.split(|byte| b"?#".contains(byte)).next().unwrap_or_default();
@@ -68,15 +78,20 @@ fn has_parent_segment(path: &[u8]) -> bool {
 ///
 /// These are a script that the path goes on after, the path without a format such as `.json`, and an index's folder.
 pub fn stems(path: &str) -> impl Iterator<Item = &str> {
-    let mut end = 0;
-    let scripts = path.split('/').filter_map(move |segment| {
-        end += segment.len() + 1;
-        (segment.contains('.') && end <= path.len()).then(|| &path[..end - 1])
-    });
     let (folder, name) = path.rsplit_once('/').unwrap_or_default();
     let dots = [name.find('.'), name.rfind('.')].into_iter().flatten().filter(|&dot| dot > 0);
     let without_format = dots.map(|dot| &path[..folder.len() + 1 + dot]);
-    scripts.chain(without_format).chain(name.starts_with("index.").then_some(folder))
+    scripts(path).chain(without_format).chain(name.starts_with("index.").then_some(folder))
+}
+
+/// Returns the beginnings of a folded path that look like a script, such as `/login.php` of `/login.php/x`.
+pub fn scripts(path: &str) -> impl Iterator<Item = &str> {
+    let beginnings = path.match_indices('/').map(|(end, _)| &path[..end]);
+    let is_script = |beginning: &&str| {
+        let name = beginning.rsplit('/').next().unwrap_or_default();
+        name.rsplit_once('.').is_some_and(|(stem, ending)| !stem.is_empty() && !ending.starts_with(char::is_numeric))
+    };
+    beginnings.filter(is_script).take(MAX_SCRIPTS)
 }
 
 #[cfg(test)]
@@ -93,7 +108,7 @@ mod tests {
     fn a_path_is_found_in_each_of_its_spellings_and_no_other() {
         let same = "/ADMIN /admin/ /admin. /admin%20 /%20admin /admin%09 /admin%a0 /admin%c2%85 /%2561dmin /admin%3fx \
                     /admin%23x /admin;x /admin%253bx //admin /adm%C4%B1n /ADM%C4%B0N /admin.json /admin.tar.gz \
-                    /admin/index.php /x/%252e%252e/admin /x/..%20/admin /%2525252561dmin /%5cadmin /admin%2500";
+                    /admin/index.php /x/%252e%252e/admin /x/..%20/admin /%2525252561dmin /%5cadmin /admin%2500 //x/admin /\\x/admin";
         for path in same.split_whitespace() {
             assert!(may_be(path, "/admin"), "{path}");
         }

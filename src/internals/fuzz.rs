@@ -18,6 +18,7 @@ use crate::http::http1::{self, BodyDecoder, Framing, Head, RequestHead, Response
 use crate::http::http2::{self, Core, ErrorCode, Event};
 use crate::http::path::FilePath;
 use crate::http::{StatusCode, Version as HttpVersion, claims};
+use crate::http::{decoded_head::REQUEST_LIMITS, http3};
 use crate::lab::load;
 use crate::pki::certs;
 use crate::pki::certs::CertStore;
@@ -187,6 +188,47 @@ pub fn hpack(bytes: &[u8]) {
     assert!(decode(&block) == Some(fields));
 }
 
+/// The input is a request's stream, and then a stream that goes one way. Each must mean the same however it is split.
+pub fn http3_frames(bytes: &[u8]) {
+    let [whole, in_pieces] = [bytes.len().max(1), 1].map(|size| {
+        let (mut reader, mut seen) = (http3::MessageReader::new(REQUEST_LIMITS), Vec::new());
+        let is_sound = bytes.chunks(size).all(|piece| note_parts(&mut reader, piece, &mut seen).is_some());
+        let mut peer = http3::PeerStreams::default();
+        let stop =
+            bytes.chunks(size).map(|piece| peer.receive(2, piece)).find(|it| *it != Ok(http3::Reading::Continue));
+        (seen, is_sound && reader.end().is_ok(), stop, peer.goaway)
+    });
+    assert!(whole == in_pieces);
+}
+
+fn note_parts(reader: &mut http3::MessageReader, mut input: &[u8], seen: &mut Vec<u8>) -> Option<()> {
+    while let Some(part) = reader.read(&mut input).ok()? {
+        match part {
+            http3::Part::Content(content) => seen.extend(content),
+            http3::Part::Head(head) => {
+                let request = head.into_request(HttpVersion::Http3, false).ok()?;
+                reader.begin_body(request.length);
+                http1::write_request(&request, true, seen);
+                assert!(seen.iter().filter(|&&byte| byte == b'\n').count() <= request.fields.len() + 4);
+            }
+        }
+    }
+    Some(())
+}
+
+/// Whatever a section decodes to, our own encoding of that decodes to the same.
+pub fn qpack(bytes: &[u8]) {
+    let decode = |section: &[u8]| {
+        let mut fields = Vec::new();
+        let add = |name: &[u8], value: &[u8]| fields.push((name.to_ascii_lowercase(), value.to_vec()));
+        http3::qpack::decode(section, add).ok().map(|_| fields)
+    };
+    let Some(fields) = decode(bytes) else { return };
+    let mut section = http3::qpack::PREFIX.to_vec();
+    fields.iter().for_each(|(name, value)| http3::qpack::encode(name, value, &mut section));
+    assert!(decode(&section) == Some(fields));
+}
+
 /// Whatever message we take, the head that we write for it means the same, and its body does however it is split.
 pub fn http_proxy(bytes: &[u8]) {
     let mut head = Vec::new();
@@ -346,5 +388,5 @@ mod seeds {
         )*};
     }
 
-    replay!(pem toml hitch stud stunnel ciphers proxy http http_proxy http2_frames hpack records client_hello tickets upgrade ocsp_staple lab_input token_uri);
+    replay!(pem toml hitch stud stunnel ciphers proxy http http_proxy http2_frames hpack http3_frames qpack records client_hello tickets upgrade ocsp_staple lab_input token_uri);
 }

@@ -10,6 +10,8 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use crate::config::SocketOptions;
 use crate::sys;
 
+const UDP_BUFFER: usize = 4 << 20;
+
 /// How a listening socket is to be bound.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Binding {
@@ -20,12 +22,15 @@ pub struct Binding {
     pub must_be_free: bool,
     /// The socket joins a group that serves, and listens only once it is tuned. A failed start would reset its queue.
     pub waits: bool,
+    pub is_udp: bool,
 }
 
 pub fn listen(address: SocketAddr, binding: Binding) -> io::Result<Socket> {
     let bind = |reuse_port| {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-        socket.set_reuse_address(true)?;
+        let kind = if binding.is_udp { Type::DGRAM } else { Type::STREAM };
+        let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+        // For UDP, this would let any other program take the port's datagrams.
+        socket.set_reuse_address(!binding.is_udp)?;
         socket.set_reuse_port(reuse_port)?;
         if address.is_ipv6() {
             socket.set_only_v6(binding.ipv6_only)?;
@@ -36,10 +41,24 @@ pub fn listen(address: SocketAddr, binding: Binding) -> io::Result<Socket> {
         bind(false)?;
     }
     let socket = bind(binding.reuse_port)?;
-    if !binding.waits {
+    if !binding.waits && !binding.is_udp {
         tune(SockRef::from(&socket), &SocketOptions::default())?;
     }
     Ok(socket)
+}
+
+/// Prepares a listener's UDP sockets, which are in the order in which they were bound.
+pub fn tune_udp(sockets: &[impl AsFd]) -> io::Result<()> {
+    for socket in sockets.iter().map(SockRef::from) {
+        // The kernel lowers these to its limits, which `doctor` checks.
+        socket.set_recv_buffer_size(UDP_BUFFER)?;
+        socket.set_send_buffer_size(UDP_BUFFER)?;
+        quinn_udp::UdpSocketState::new((&*socket).into())?;
+    }
+    match sockets {
+        [first, _, ..] => Ok(sys::udp::steer_by_id(first.as_fd(), sockets.len() as u32)?),
+        _ => Ok(()),
+    }
 }
 
 /// Accepted sockets inherit all of this. It can be repeated on a socket that listens already.

@@ -14,6 +14,6 @@ mod notify;
 mod ops;
 mod protocol;
 
-pub use bind::{Binding, tune};
+pub use bind::{Binding, tune, tune_udp};
 pub use client::PrivilegedClient;
 pub use protocol::{Notice, Request};

@@ -88,6 +88,10 @@ impl Service {
         self.policy().is_none_or(|policy| Some(policy) == met)
     }
 
+    pub fn speaks_http3(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.quic.is_some())
+    }
+
     pub fn http(&self) -> Option<&HttpRoute> {
         if let Target::Http(route) = &self.target { Some(route) } else { None }
     }
@@ -101,6 +105,8 @@ pub struct ServiceTls {
     pub clients: Option<Arc<ClientPolicy>>,
     /// The job class in the signing pool, if any of its keys needs one.
     pub signing_class: Option<u64>,
+    /// This is set if its clients can use HTTP/3.
+    pub quic: Option<Arc<ServerConfig>>,
 }
 
 /// What answers a connection.
@@ -135,6 +141,10 @@ pub struct HttpRoute {
 }
 
 impl HttpRoute {
+    pub fn is_precompressed(&self) -> bool {
+        matches!(&self.handler, Handler::Files(site, _) if site.files.as_ref().is_some_and(|files| files.precompressed))
+    }
+
     /// Returns a route that has nothing set.
     pub fn new(label: Arc<str>, timeouts: Timeouts) -> Self {
         Self {

@@ -68,8 +68,13 @@ impl PathGuards {
                 let folded = spellings::fold(as_written.text().as_bytes());
                 let is_suffix = matches!(as_written, PathRule::Suffix(_));
                 let folded = as_written.with_text(if is_suffix { folded.replace('/', "") } else { folded });
-                let rule = GuardedRule { as_written, conditions: Conditions::of(route), guards: guards.clone() };
-                self.0.entry(name.to_owned()).or_default().add(folded, rule);
+                let index = folded.text().rsplit_once('/').filter(|(_, file)| file.starts_with("index."));
+                let folder = index.map(|(folder, _)| PathRule::Exact(folder.into()));
+                for folded in folder.into_iter().chain([folded]) {
+                    let (as_written, conditions) = (as_written.clone(), Conditions::of(route));
+                    let rule = GuardedRule { as_written, conditions, guards: guards.clone() };
+                    self.0.entry(name.to_owned()).or_default().add(folded, rule);
+                }
             }
         }
     }
@@ -114,18 +119,19 @@ impl PathGuards {
         }
         let path = request.path();
         let spellings = spellings::of(path)?;
-        let index =
-            (serves_files && path.ends_with('/')).then(|| spellings.iter().map(|it| format!("{it}/index.html")));
+        let is_folder = || matches!(percent_encoding::percent_decode_str(path).last(), Some(b'/'));
+        let index = (serves_files && is_folder()).then(|| spellings.iter().map(|it| format!("{it}/index.html")));
         let index: Vec<String> = index.into_iter().flatten().collect();
         let whole = || spellings.iter().chain(&index).map(String::as_str);
         for (name, table) in tables {
             let aliases = whole().chain(whole().flat_map(spellings::stems));
             for (folded, rule) in aliases.flat_map(|alias| table.matches(alias.as_bytes())) {
-                if !matches.iter().any(|known| std::ptr::eq(known.rule, rule)) && rule.conditions.may_be_met(request) {
+                if !matches.iter().any(|known| std::ptr::eq(known.rule, rule)) {
                     matches.push(Match { folded, rule, name, is_sure: false });
                 }
             }
         }
+        matches.retain(|found| found.rule.conditions.may_be_met(request));
         if matches.is_empty() {
             return Ok(matches);
         }
@@ -133,7 +139,9 @@ impl PathGuards {
         for found in &mut matches {
             found.is_sure = readings.iter().all(|reading| found.rule.as_written.matches(reading))
                 && spellings.iter().all(|spelling| found.folded.matches(spelling.as_bytes()))
-                && found.rule.conditions.are_surely_met(request);
+                && found.rule.conditions.are_surely_met(request)
+                // What follows a script is only its argument, however that ends.
+                && !(matches!(found.folded, PathRule::Suffix(_)) && spellings.iter().any(|it| spellings::scripts(it).count() > 0));
         }
         Ok(matches)
     }

@@ -3,7 +3,7 @@
 use ahash::AHashMap;
 
 use crate::config::{PathRule, Route};
-use crate::http::{Method, Request, path};
+use crate::http::{Fields, Request, path};
 
 /// The rules of one name, each with a value.
 pub struct PathTable<T> {
@@ -93,15 +93,9 @@ impl Conditions {
         self.methods.is_empty() || self.methods.iter().any(is_listed)
     }
 
-    /// Changes `request` so that it meets them.
-    pub fn meet(&self, request: &mut Request) {
-        if !self.takes(request, |listed, method| listed == method) {
-            request.method = self.methods[0].parse().unwrap_or(Method::GET);
-        }
-        for (name, value) in &self.headers {
-            request.fields.remove(&[name]);
-            request.fields.push(name, value.trim_end_matches('*'));
-        }
+    /// Returns fields that meet them.
+    pub fn sample_fields(&self) -> Fields {
+        self.headers.iter().map(|(name, value)| (name, value.trim_end_matches('*'))).collect()
     }
 }
 
@@ -109,6 +103,10 @@ impl Conditions {
 fn overrides_method(request: &Request) -> bool {
     let headers = ["x-http-method-override", "x-http-method", "x-method-override"];
     let query = request.target.split_once('?').unwrap_or_default().1;
-    let is_override = |pair: &str| percent_encoding::percent_decode_str(pair).take(8).eq(*b"_method=");
+    // PHP reads a dot or a blank in a name as an underscore, and drops the blanks before it.
+    let is_override = |pair: &str| {
+        let name = percent_encoding::percent_decode_str(pair).skip_while(|byte| b"_.+ ".contains(byte));
+        !pair.starts_with('m') && name.take(7).eq(*b"method=")
+    };
     headers.iter().any(|name| request.fields.named(name).next().is_some()) || query.split(['&', ';']).any(is_override)
 }

@@ -28,6 +28,8 @@ struct Entry {
     /// Whether the route takes all paths of its hosts, so that the paths of less exact routes do not apply to them.
     takes_whole_host: bool,
     conditions: Conditions,
+    /// Such a route is never chosen. It leaves its requests to the route around it.
+    only_guards: bool,
 }
 
 /// How exactly a route names a host.
@@ -97,7 +99,11 @@ impl Routes {
 
     /// Adds a route that only requests can choose.
     pub fn add_paths(&mut self, route: &Route) -> RouteId {
-        let id = self.entries.push(Entry { conditions: Conditions::of(route), ..Entry::default() });
+        let id = self.entries.push(Entry {
+            conditions: Conditions::of(route),
+            only_guards: route.only_guards,
+            ..Entry::default()
+        });
         for name in route.names.iter().map(String::as_str).chain(route.names.is_empty().then_some("")) {
             let table = self.paths.entry(name.to_owned()).or_default();
             route.path_rules().into_iter().for_each(|rule| table.add(rule, id));
@@ -130,7 +136,8 @@ impl Routes {
         }
         let route_of = |path: &[u8]| {
             let found = tables().find_map(|table| {
-                let matches = table.matches(path).filter(|(_, route)| self.conditions(*route).are_met(request));
+                let serves = |entry: &Entry| !entry.only_guards && entry.conditions.are_met(request);
+                let matches = table.matches(path).filter(|(_, route)| serves(&self.entries[*route]));
                 matches.max_by_key(|(rule, route)| (rule.rank(), self.conditions(*route).count(), Reverse(*route)))
             });
             found.map_or(whole_host, |(rule, route)| RequestRoute { route: *route, segments: rule.segments() })
@@ -143,6 +150,18 @@ impl Routes {
         if others.iter().all(|other| *other == strict) { Ok(strict) } else { Err(Ambiguous) }
     }
 
+    /// Returns the route that would serve the rule's requests if it and all more exact ones were not there.
+    pub fn route_around(&self, host: &HostMatch<'_>, rule: &PathRule) -> RouteId {
+        let is_around = |(other, route): &&(PathRule, RouteId)| {
+            let entry = &self.entries[*route];
+            other.rank() < rule.rank() && !entry.only_guards && entry.conditions.count() == 0
+        };
+        let mut tables = host.names().filter_map(|(_, name)| self.paths.get(name));
+        let found = tables
+            .find_map(|table| table.matches(rule.text().as_bytes()).filter(is_around).max_by_key(|it| it.0.rank()));
+        found.map_or(host.route, |(_, route)| *route)
+    }
+
     pub fn conditions(&self, route: RouteId) -> &Conditions {
         &self.entries[route].conditions
     }
@@ -151,11 +170,6 @@ impl Routes {
     pub fn hosts(&self) -> impl Iterator<Item = String> {
         let wildcards = self.wildcard.keys().map(|parent| format!("*.{parent}"));
         self.exact.keys().chain(self.paths.keys()).cloned().chain(wildcards).chain([String::new()])
-    }
-
-    /// Returns a number that only the routes of this name share, if requests choose any of them.
-    pub fn id_of_paths(&self, name: &str) -> Option<usize> {
-        self.paths.get(name).map(|table| std::ptr::from_ref(table).addr())
     }
 
     /// Returns the rules that a request for the host can match.

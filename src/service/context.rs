@@ -19,6 +19,8 @@ use crate::telemetry::log::Throttle;
 use crate::telemetry::outcome::Reason;
 use crate::telemetry::shard::ShardMetrics;
 use crate::transport::ktls::KtlsSupport;
+use crate::transport::quic::old_processes::OldProcesses;
+use crate::transport::quic::settings::ProcessKeys;
 use crate::upstream::connect::Connector;
 use crate::upstream::http2::Links;
 use crate::upstream::idle::IdleBackends;
@@ -37,6 +39,8 @@ pub struct ProcessContext {
     pub disk: Arc<Workers>,
     pub signing: Arc<Workers>,
     pub hashing: Arc<Workers>,
+    pub quic_keys: ProcessKeys,
+    pub old_quic: OldProcesses,
 }
 
 /// What one shard's connections share. It never leaves the shard's thread.
@@ -51,7 +55,7 @@ pub struct ShardContext {
     /// The memory for request bodies that are gathered to learn their length, or buffered.
     pub gather_budget: MemoryBudget,
     pub compress_budget: MemoryBudget,
-    /// The memory for the heads and the windows of HTTP/2 streams.
+    /// The memory for the heads and the windows of HTTP/2 and HTTP/3 streams.
     pub stream_budget: MemoryBudget,
     pub is_draining: Cell<bool>,
     pub moves: MoveQueue,

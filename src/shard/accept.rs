@@ -10,12 +10,14 @@ use rustix::io::Errno;
 use rustix::net::SocketFlags;
 
 use super::connections::OpenConnections;
-use super::handle::{Command, ListenerSpec, Load, MovedConnection, NewConnection, Shard};
+use super::handle::{Command, ListenerSpec, Load, MovedConnection, NewConnection, PortUsers, Shard};
+use crate::conn::quic::NewClient;
 use crate::conn::{self, HandshakeLimiter, Origin};
 use crate::routing::frontend::Frontend;
+use crate::routing::settings::Settings;
 use crate::runtime::ring::{ListenSocket, Socket};
 use crate::runtime::{deadline, executor};
-use crate::service::connection::TcpConnection;
+use crate::service::connection::{QuicClient, TcpConnection};
 use crate::service::context::ShardContext;
 use crate::sys;
 use crate::telemetry::outcome::Reason;
@@ -33,7 +35,7 @@ struct Listener {
 
 pub struct Acceptor {
     shard: Rc<ShardContext>,
-    limiter: Rc<HandshakeLimiter>,
+    pub limiter: Rc<HandshakeLimiter>,
     listeners: Vec<Listener>,
     paused_until: Option<Instant>,
     load: Arc<Load>,
@@ -58,6 +60,13 @@ impl Acceptor {
 
     pub fn set_siblings(&mut self, siblings: Vec<Shard>) {
         self.siblings = siblings;
+    }
+
+    /// Returns the shard that a connection id's number stands for, unless that is this one.
+    pub fn sibling_for(&self, number: u16) -> Option<&Shard> {
+        let count = self.siblings.len() + 1;
+        // The siblings are in rotation, from the one after this shard.
+        self.siblings.get((usize::from(number) % count + count - self.shard.metrics.shard - 1) % count)
     }
 
     /// A socket that stays goes on accepting without a gap.
@@ -138,9 +147,10 @@ impl Acceptor {
         let permit = self.shard.process.admission.permit(&frontend.settings.limits);
         let connection = NewConnection { socket, frontend: frontend.clone(), permit };
         self.next_sibling = (self.next_sibling + 1) % self.siblings.len().max(1);
-        let own = self.load.0.load(Relaxed);
-        let sibling = self.siblings.get(self.next_sibling).filter(|sibling| own > 2 * sibling.load.0.load(Relaxed) + 1);
-        sibling.map_or(&self.load, |sibling| &sibling.load).0.fetch_add(1, Relaxed);
+        let own = self.load.connections.load(Relaxed);
+        let sibling =
+            self.siblings.get(self.next_sibling).filter(|sibling| own > 2 * sibling.load.connections.load(Relaxed) + 1);
+        sibling.map_or(&self.load, |sibling| &sibling.load).connections.fetch_add(1, Relaxed);
         match sibling {
             Some(sibling) => sibling.tell(Command::Adopt(connection)),
             None => self.spawn(connection),
@@ -150,7 +160,7 @@ impl Acceptor {
     /// The connection has already been added to this shard's load.
     pub fn spawn(&self, NewConnection { socket, frontend, permit }: NewConnection) {
         let Ok(client) = sys::socket::peer_address(socket.as_fd(), frontend.settings.listener.is_ipv6()) else {
-            self.load.0.fetch_sub(1, Relaxed);
+            self.load.connections.fetch_sub(1, Relaxed);
             return;
         };
         let connection = TcpConnection::accepted(self.shard.clone(), frontend.settings.clone(), client, permit);
@@ -166,6 +176,20 @@ impl Acceptor {
         self.start_task(connection, Origin::Moved(detached));
     }
 
+    pub fn spawn_quic(&self, client: Box<NewClient>, settings: Arc<Settings>, users: Arc<PortUsers>) {
+        let connection = Rc::new(QuicClient::accepted(self.shard.clone(), settings, client.incoming.remote_address()));
+        let (load, open) = (self.load.clone(), self.open.clone());
+        let slot = open.insert(connection.clone());
+        load.connections.fetch_add(1, Relaxed);
+        users.fetch_add(1, Relaxed);
+        executor::spawn(async move || {
+            conn::quic::run(&connection, client).await;
+            open.remove(slot);
+            load.connections.fetch_sub(1, Relaxed);
+            users.fetch_sub(1, Relaxed);
+        });
+    }
+
     fn start_task(&self, connection: TcpConnection, origin: Origin) {
         let connection = Rc::new(connection);
         let load = self.load.clone();
@@ -174,7 +198,7 @@ impl Acceptor {
         executor::spawn(async move || {
             conn::run(&connection, origin).await;
             open.remove(slot);
-            load.0.fetch_sub(1, Relaxed);
+            load.connections.fetch_sub(1, Relaxed);
         });
     }
 }

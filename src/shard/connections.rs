@@ -1,19 +1,21 @@
 //! The registry of one shard's open connections. Tasks change it, and the loop reads it between their turns.
 
 use std::cell::RefCell;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::rc::Rc;
 
 use slab::Slab;
 
-use crate::service::connection::{Connection, TcpConnection};
+use crate::service::connection::Connection;
+
+type AnyConnection = Rc<dyn Deref<Target = Connection>>;
 
 #[derive(Default)]
-pub struct OpenConnections(RefCell<Slab<Rc<TcpConnection>>>);
+pub struct OpenConnections(RefCell<Slab<AnyConnection>>);
 
 impl OpenConnections {
     /// Returns the connection's slot, which stays the same until it is removed.
-    pub(super) fn insert(&self, connection: Rc<TcpConnection>) -> usize {
+    pub(super) fn insert(&self, connection: AnyConnection) -> usize {
         self.0.borrow_mut().insert(connection)
     }
 

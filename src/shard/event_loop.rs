@@ -4,12 +4,14 @@ use std::convert::Infallible;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use super::accept::Acceptor;
 use super::handle::{Command, Load};
 use super::memory::MemoryRelease;
+use super::quic::QuicPorts;
 use crate::conn::HandshakeLimiter;
 use crate::runtime::inbox::Inbox;
 use crate::runtime::{deadline, executor, ring};
@@ -23,7 +25,8 @@ pub async fn run(
     commands: Receiver<Command>,
 ) -> io::Result<Infallible> {
     let limiter = Rc::new(HandshakeLimiter::new(shard.metrics.handshakes_in_progress.clone()));
-    let mut acceptor = Acceptor::new(shard.clone(), limiter.clone(), load);
+    let mut acceptor = Acceptor::new(shard.clone(), limiter.clone(), load.clone());
+    let mut quic = QuicPorts::new(shard.clone());
     let mut memory = MemoryRelease::default();
     let mut receipts = Vec::new();
     let mut busy = Duration::ZERO;
@@ -32,9 +35,19 @@ pub async fn run(
         shard.files.evict_expired();
         limiter.begin_turn(busy);
         if inbox.deliver() {
-            for command in commands.try_iter() {
+            // A stream of datagrams from siblings must not keep the shard in this loop.
+            for command in commands.try_iter().collect::<Vec<_>>() {
                 match command {
-                    Command::Listen(specs, receipt) => {
+                    Command::Datagram(datagram) => {
+                        load.datagrams.fetch_sub(1, Relaxed);
+                        quic.deliver(datagram, &acceptor);
+                    }
+                    Command::LeaveQuic(listeners) => quic.leave_to_successor(&listeners),
+                    Command::Listen(specs, quic_specs, receipt) => {
+                        quic.replace(quic_specs);
+                        if quic.is_closing_any() {
+                            deadline::wake_all();
+                        }
                         shard.set_frontends(specs.iter().map(|spec| spec.frontend.clone()));
                         acceptor.replace(specs);
                         receipts.push(receipt);
@@ -65,6 +78,7 @@ pub async fn run(
         if !receipts.is_empty() && !acceptor.is_closing_any() {
             receipts.clear();
         }
+        let has_datagrams = quic.receive_pending(&acceptor);
         shard.moves.wake_waiting();
         let has_runnable_tasks = executor::run_woken_tasks().await;
 
@@ -76,7 +90,8 @@ pub async fn run(
             shard.idle_backends.evict_expired(now),
             resume_accepting,
             memory.tick(&acceptor.open, now),
-            (has_runnable_tasks || limiter.has_waiters() || shard.moves.can_wake()).then_some(now),
+            quic.is_closing_any().then(|| now + Duration::from_secs(1)),
+            (has_runnable_tasks || has_datagrams || limiter.has_waiters() || shard.moves.can_wake()).then_some(now),
         ];
         ring::turn(wake_times.into_iter().flatten().min())?;
     }

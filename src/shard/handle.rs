@@ -1,5 +1,6 @@
 //! What other threads may ask of a shard.
 
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -14,11 +15,16 @@ use crate::routing::frontend::Frontend;
 use crate::runtime::inbox::Notifier;
 use crate::service::pause::Offer;
 use crate::service::pause::state::Detached;
+use crate::transport::quic::Datagram;
 use crate::upstream::endpoint::Lease;
 
 pub enum Command {
     /// Accept from just these. The sender is dropped once every other socket has been closed.
-    Listen(Vec<ListenerSpec>, Sender<()>),
+    Listen(Vec<ListenerSpec>, Vec<QuicSpec>, Sender<()>),
+    /// A newer process reads the UDP sockets of just these listeners.
+    LeaveQuic(Vec<SocketAddr>),
+    /// Another shard or process has received this. Use [`Shard::pass_datagram`] to send it.
+    Datagram(Datagram),
     /// These are the other shards, which new connections may be passed to.
     Siblings(Vec<Shard>),
     /// Serve a connection that a busier shard has accepted.
@@ -47,6 +53,17 @@ pub struct ListenerSpec {
     pub frontend: Arc<Frontend>,
 }
 
+/// A listener's UDP sockets. A shard may have none to read, and then gets its datagrams from a sibling.
+pub struct QuicSpec {
+    pub sender: Arc<OwnedFd>,
+    pub readers: Vec<Arc<OwnedFd>>,
+    pub frontend: Arc<Frontend>,
+    pub users: Arc<PortUsers>,
+}
+
+/// The QUIC connections that a port has on all shards.
+pub type PortUsers = AtomicU32;
+
 /// A connection that has been accepted, and has no task yet.
 pub struct NewConnection {
     pub socket: OwnedFd,
@@ -74,16 +91,33 @@ pub struct Shard {
 /// A shard's open connections, and those on their way to it. It has a cache line of its own.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Load(pub AtomicU32);
+pub struct Load {
+    pub connections: AtomicU32,
+    /// The datagrams that are on their way to it.
+    pub datagrams: AtomicU32,
+}
 
 impl Shard {
     pub fn open_connections(&self) -> u32 {
-        self.load.0.load(Relaxed)
+        self.load.connections.load(Relaxed)
     }
 
     pub fn resume(&self, connection: MovedConnection) {
-        self.load.0.fetch_add(1, Relaxed);
+        self.load.connections.fetch_add(1, Relaxed);
         self.tell(Command::Resume(connection));
+    }
+
+    /// A shard that does not keep up loses the datagram.
+    pub fn pass_datagram(&self, datagram: Datagram) {
+        const MAX_WAITING: u32 = 4096;
+        if self
+            .load
+            .datagrams
+            .fetch_update(Relaxed, Relaxed, |count| (count < MAX_WAITING).then_some(count + 1))
+            .is_ok()
+        {
+            self.tell(Command::Datagram(datagram));
+        }
     }
 
     pub fn tell(&self, command: Command) {

@@ -7,8 +7,9 @@ mod connections;
 mod event_loop;
 mod handle;
 mod memory;
+mod quic;
 mod thread;
 
 pub use connections::OpenConnections;
-pub use handle::{Command, ListenerSpec, MovedConnection, Shard, introduce};
+pub use handle::{Command, ListenerSpec, MovedConnection, PortUsers, QuicSpec, Shard, introduce};
 pub use thread::start;

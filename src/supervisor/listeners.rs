@@ -7,12 +7,14 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use socket2::SockRef;
+use socket2::{SockRef, Type};
 
 use super::control::ControlSocket;
 use crate::config::Config;
 use crate::privsep;
 use crate::privsep::{Binding, PrivilegedClient, Request};
+use crate::routing::frontend::Frontend;
+use crate::shard::{PortUsers, QuicSpec};
 use crate::sys::process;
 
 /// The listening sockets of one address, usually one for each shard.
@@ -23,6 +25,8 @@ pub struct SocketSet {
     pub sockets: Vec<Arc<OwnedFd>>,
     /// The service manager passed this one socket, and no other can join its port.
     pub is_activated: bool,
+    /// This is set for UDP sockets.
+    pub quic_users: Option<Arc<PortUsers>>,
 }
 
 /// All the listening sockets that the process holds.
@@ -30,6 +34,8 @@ pub struct SocketSet {
 pub struct ListeningSockets {
     /// These are in the order of the configuration.
     pub listeners: Vec<SocketSet>,
+    /// Each listener with `http3` has its UDP sockets here, in its own place.
+    pub quic: Vec<Option<SocketSet>>,
     pub admin: Option<SocketSet>,
     pub control: Option<ControlSocket>,
     /// These were inherited, and no listener uses them.
@@ -44,15 +50,18 @@ impl ListeningSockets {
         let count = variable("LISTEN_FDS").filter(|_| variable("LISTEN_PID") == Some(std::process::id()));
         for number in (3..).take(count.unwrap_or(0) as usize) {
             let socket = process::take_inherited(number).context("LISTEN_FDS")?;
-            let set = SocketSet { address: ([0; 4], 0).into(), sockets: vec![socket.into()], is_activated: true };
+            let is_udp = SockRef::from(&socket).r#type().is_ok_and(|kind| kind == Type::DGRAM);
+            let set = SocketSet {
+                sockets: vec![socket.into()],
+                is_activated: true,
+                ..SocketSet::new(([0; 4], 0).into(), is_udp)
+            };
             ensure!(
-                SockRef::from(&set.sockets[0]).is_listener().unwrap_or(false),
-                "activated socket {number} does not listen: use ListenStream and Accept=no"
+                is_udp || SockRef::from(&set.sockets[0]).is_listener().unwrap_or(false),
+                "activated socket {number} does not listen: use ListenStream or ListenDatagram, and Accept=no"
             );
             spare.push(SocketSet {
-                address: set
-                    .bound()
-                    .context("an activated socket is not TCP: give ListenStream an address and port")?,
+                address: set.bound().context("an activated socket is not TCP or UDP: give it an address and port")?,
                 ..set
             });
         }
@@ -60,7 +69,7 @@ impl ListeningSockets {
     }
 
     pub fn all(&self) -> impl Iterator<Item = &SocketSet> {
-        self.listeners.iter().chain(&self.admin).chain(&self.spare)
+        self.listeners.iter().chain(self.quic.iter().flatten()).chain(&self.admin).chain(&self.spare)
     }
 
     /// Returns the sockets that `config` needs, reusing open ones and binding the rest. `self` is unchanged.
@@ -71,7 +80,7 @@ impl ListeningSockets {
         if let Some(address) = config.admin {
             unused.reverse();
             let is_moved = |old: &SocketSet| old.address != address && old.address.port() == address.port();
-            let mut set = claim(&mut unused, address).bind_missing(1, Binding::default(), privileged).context(
+            let mut set = claim(&mut unused, address, false).bind_missing(1, Binding::default(), privileged).context(
                 match self.admin.iter().chain(&self.spare).any(is_moved) {
                     true => "admin.listen can move to another address with the same port only by a restart",
                     false => "admin.listen",
@@ -90,7 +99,18 @@ impl ListeningSockets {
                 must_be_free: !is_ours,
                 ..Binding::default()
             };
-            listening.listeners.push(claim(&mut unused, listener.address).bind_missing(shards, binding, privileged)?);
+            let tcp = claim(&mut unused, listener.address, false).bind_missing(shards, binding, privileged)?;
+            // QUIC takes the very port that TCP has been given.
+            let udp = listener.http3.then(|| claim(&mut unused, tcp.bound().unwrap_or(tcp.address), true));
+            let binding = Binding {
+                is_udp: true,
+                ipv6_only: SockRef::from(&tcp.sockets[0]).only_v6().unwrap_or(false),
+                ..binding
+            };
+            listening.quic.push(
+                udp.map(|udp| udp.bind_missing(shards, binding, privileged).context("http3 needs UDP")).transpose()?,
+            );
+            listening.listeners.push(tcp);
         }
         // This comes last, so that a refused configuration leaves no file behind.
         let open = |path| ControlSocket::open(path, self.control.as_ref(), privileged);
@@ -106,6 +126,11 @@ impl ListeningSockets {
                 log::warn!("cannot set the socket options of {}: {error}", set.address);
             }
         }
+        for set in self.quic.iter().flatten() {
+            if let Err(error) = privsep::tune_udp(&set.sockets) {
+                log::warn!("cannot set the options of the UDP sockets of {}: {error}", set.address);
+            }
+        }
         for set in &self.spare {
             log::warn!("the service manager passed a socket for {}, but no listener has that address", set.address);
         }
@@ -113,6 +138,24 @@ impl ListeningSockets {
 }
 
 impl SocketSet {
+    pub fn new(address: SocketAddr, is_udp: bool) -> Self {
+        Self { address, sockets: Vec::new(), is_activated: false, quic_users: is_udp.then(Arc::default) }
+    }
+
+    pub fn is_udp(&self) -> bool {
+        self.quic_users.is_some()
+    }
+
+    /// One shard alone reads each UDP socket.
+    pub fn quic_spec(&self, index: usize, shards: usize, frontend: Arc<Frontend>) -> QuicSpec {
+        QuicSpec {
+            sender: self.sockets[index % self.sockets.len()].clone(),
+            readers: self.sockets.iter().skip(index).step_by(shards).cloned().collect(),
+            frontend,
+            users: self.quic_users.clone().unwrap_or_default(),
+        }
+    }
+
     /// Returns the bound address, which has the real port where zero was configured.
     pub fn bound(&self) -> Option<SocketAddr> {
         SockRef::from(self.sockets.first()?).local_addr().ok()?.as_socket()
@@ -145,20 +188,21 @@ impl SocketSet {
 }
 
 /// Takes the set with this address, or else gives one with no sockets yet.
-fn claim(unused: &mut Vec<SocketSet>, address: SocketAddr) -> SocketSet {
+fn claim(unused: &mut Vec<SocketSet>, address: SocketAddr, is_udp: bool) -> SocketSet {
     // systemd's `ListenStream=443` is `[::]:443`, and serves IPv4 too.
     let is_any = |set: &SocketSet| {
         let both_wildcards = set.address.ip().is_unspecified() && address.ip().is_unspecified();
         set.is_activated && set.address.port() == address.port() && both_wildcards
     };
-    let index = unused.iter().position(|set| set.address == address).or_else(|| unused.iter().position(is_any));
-    index.map_or(SocketSet { address, sockets: Vec::new(), is_activated: false }, |index| unused.remove(index))
+    let find = |fits: &dyn Fn(&SocketSet) -> bool| unused.iter().position(|set| set.is_udp() == is_udp && fits(set));
+    let index = find(&|set| set.address == address).or_else(|| find(&is_any));
+    index.map_or(SocketSet::new(address, is_udp), |index| unused.remove(index))
 }
 
 fn explain(address: SocketAddr, error: &io::Error) -> anyhow::Error {
     let hint = match error.kind() {
         io::ErrorKind::AddrInUse => format!(
-            "; stop the program that has it (`ss -ltnp sport = :{}` names it), or choose another port",
+            "; stop the program that has it (`ss -ltunp sport = :{}` names it), or choose another port",
             address.port()
         ),
         io::ErrorKind::PermissionDenied => "; a port under 1024 needs root or CAP_NET_BIND_SERVICE".into(),

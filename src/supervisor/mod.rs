@@ -7,6 +7,7 @@ mod ktls_policy;
 mod limits;
 mod listeners;
 mod logs;
+mod old_quic;
 mod plan;
 mod reload;
 mod reload_status;

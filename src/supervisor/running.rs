@@ -119,7 +119,9 @@ impl RunningServer {
                     frontend: frontend.clone(),
                 })
             });
-            shard.tell(Command::Listen(specs.collect(), acknowledge.clone()));
+            let quic = self.listening.quic.iter().zip(frontends);
+            let quic = quic.filter_map(|(set, it)| Some(set.as_ref()?.quic_spec(index, self.shards.len(), it.clone())));
+            shard.tell(Command::Listen(specs.collect(), quic.collect(), acknowledge.clone()));
         }
         drop(acknowledge);
         let _ = acknowledged.recv_timeout(Duration::from_secs(30));
@@ -153,6 +155,7 @@ impl RunningServer {
     /// Does the work that is due every second.
     pub fn tick(&mut self) {
         self.check_helper();
+        self.shared.old_quic.running();
         let now = unix_seconds(SystemTime::now());
         let store = &self.planner.store;
         if self.rotator.is_due(&store.keys.load(), &self.config.sessions, now) {

@@ -1,6 +1,7 @@
 //! Runs the control thread's loop, which turns signals and control requests into a reload, an upgrade or a drain. It never
 //! touches a connection: the shards are sent commands.
 
+use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -90,6 +91,11 @@ impl Supervisor {
             awaiting_upgrade: None,
             deferred: Vec::new(),
         }
+    }
+
+    pub fn quic_listeners(&self) -> Vec<SocketAddr> {
+        let ListeningSockets { listeners, quic, .. } = &self.running.listening;
+        listeners.iter().zip(quic).filter(|(_, udp)| udp.is_some()).filter_map(|(tcp, _)| tcp.bound()).collect()
     }
 
     pub fn run(mut self, source: &dyn Source) -> Result<()> {
@@ -233,12 +239,17 @@ impl Supervisor {
 
     fn start_upgrade(&mut self) -> Result<()> {
         ensure!(std::process::id() != 1, "a container ends with its first process; replace the container instead");
-        let RunningServer { privileged, listening, rotator, pipes, status, .. } = &self.running;
+        let RunningServer { privileged, listening, rotator, pipes, status, shared, shards, .. } = &self.running;
         let channel =
             UnixStream::from(privileged.descriptor(Request::StartSuccessor).context("cannot start the new process")?);
         let certificates = &status.in_force.load().certificates;
+        let mut old_quic = shared.old_quic.running();
+        if !self.quic_listeners().is_empty() {
+            old_quic.push(super::old_quic::start_receiving(shared.quic_keys.tag, shards.clone())?);
+        }
         let inherited = InheritedState {
             listening: listening.clone(),
+            old_quic,
             ticket_keys: rotator.export_keys(),
             pipes: pipes.clone(),
             certificate_files: certificates.iter().map(|served| served.origin.display().to_string()).collect(),
@@ -256,7 +267,8 @@ impl Supervisor {
         self.is_upgrading = false;
         let privileged = &self.running.privileged;
         let reply = match result {
-            Ok(StartedSuccessor { pid, channel }) => {
+            Ok(StartedSuccessor { pid, channel, quic }) => {
+                self.running.shards.iter().for_each(|shard| shard.tell(Command::LeaveQuic(quic.clone())));
                 log::info!("process {pid} has taken over");
                 if self.has_pending_reload {
                     let _ = privileged.perform(Request::SignalSuccessor(SIGHUP));

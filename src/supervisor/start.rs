@@ -35,6 +35,8 @@ use crate::telemetry::catalog::KTLS_AVAILABLE;
 use crate::telemetry::log as logging;
 use crate::tls::tickets::Rotator;
 use crate::transport::ktls::KtlsSupport;
+use crate::transport::quic::old_processes::{OldProcess, OldProcesses};
+use crate::transport::quic::settings::ProcessKeys;
 
 /// Receives the listeners' bound addresses once the server is ready.
 type OnReady<'a> = &'a dyn Fn(&[SocketAddr]) -> Result<()>;
@@ -56,7 +58,7 @@ pub fn start(source: &dyn Source, on_ready: OnReady<'_>) -> Result<Supervisor> {
     };
     let started =
         predecessor.inherited().and_then(|(inherited, pipes)| start_with(inherited, Some(pipes), source, on_ready));
-    let channel = predecessor.report(started.as_ref().map(drop));
+    let channel = predecessor.report(started.as_ref().map(Supervisor::quic_listeners));
     started.inspect(|supervisor| supervisor.predecessors.listen_to(channel))
 }
 
@@ -93,7 +95,7 @@ fn start_with(
     planner.allow_acme_storage(false);
     let mut plan = planner.plan(&config, &disk, PlanReason::StartOrReload)?;
     plan.must_still_serve(&inherited.certificate_files, &config)?;
-    let shared = shared(&config, count)?;
+    let shared = shared(&config, count, inherited.old_quic)?;
     let shards = start_shards(count, config.shards.is_none(), &shared, &events)?;
     let status = Arc::new(Status::new(
         planner.store.clone(),
@@ -160,7 +162,7 @@ fn start_with(
     Ok(Supervisor::new(running, events, inbox))
 }
 
-fn shared(config: &Config, shards: usize) -> Result<Arc<ProcessContext>> {
+fn shared(config: &Config, shards: usize, old_quic: Vec<OldProcess>) -> Result<Arc<ProcessContext>> {
     let kernel = match config.ktls.mode {
         KtlsMode::Off => KtlsSupport {
             lack: Some("it was off at start; upgrade or restart to switch it on".into()),
@@ -181,7 +183,8 @@ fn shared(config: &Config, shards: usize) -> Result<Arc<ProcessContext>> {
     // Guessing passwords can then take at most half as many CPUs as there are shards.
     let hashing =
         Workers::start("hashing", Size { threads: shards.div_ceil(2), threads_per_class: 1, waiting_per_class: 256 })?;
-    Ok(Arc::new(ProcessContext { admission: Arc::default(), kernel, disk, signing, hashing }))
+    let (quic_keys, old_quic) = (ProcessKeys::generate()?, OldProcesses::new(old_quic));
+    Ok(Arc::new(ProcessContext { admission: Arc::default(), kernel, disk, signing, hashing, quic_keys, old_quic }))
 }
 
 fn start_shards(

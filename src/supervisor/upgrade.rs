@@ -22,6 +22,8 @@ use crate::privsep::greeting::{CHANNEL_VARIABLE, Greeting};
 use crate::service::pause::state;
 use crate::sys::{channel, process};
 use crate::tls::tickets::RandomKey;
+use crate::transport::quic::ids::ProcessTag;
+use crate::transport::quic::old_processes::OldProcess;
 
 const VERSION: u32 = 1;
 /// The successor has this long to start, which is enough for many thousands of certificates.
@@ -41,6 +43,11 @@ pub struct InheritedStateMessage {
     control_socket: Option<OsString>,
     #[serde(default)]
     drained_backends: BTreeSet<String>,
+    /// The descriptors of these two follow, in this order, where a release that does not know them closes them unused.
+    #[serde(default)]
+    udp_ports: Vec<InheritedPort>,
+    #[serde(default)]
+    old_quic: Vec<ProcessTag>,
 }
 
 /// One listening address in an [`InheritedStateMessage`].
@@ -49,6 +56,14 @@ struct InheritedPort {
     address: SocketAddr,
     sockets: usize,
     activated: bool,
+}
+
+impl InheritedPort {
+    fn take(self, descriptors: &mut impl Iterator<Item = OwnedFd>, is_udp: bool) -> Result<SocketSet> {
+        let sockets: Vec<_> = descriptors.take(self.sockets).map(Arc::new).collect();
+        ensure!(self.sockets > 0 && sockets.len() == self.sockets, "the sockets of {} did not arrive", self.address);
+        Ok(SocketSet { sockets, is_activated: self.activated, ..SocketSet::new(self.address, is_udp) })
+    }
 }
 
 /// The successor's report of whether it has started.
@@ -60,6 +75,9 @@ enum StartReport {
         /// The versions of a moved connection's state that it reads.
         #[serde(default)]
         moves: Vec<u32>,
+        /// The listeners whose UDP sockets it reads.
+        #[serde(default)]
+        quic: Vec<SocketAddr>,
     },
     Failed {
         cause: String,
@@ -71,6 +89,7 @@ pub struct StartedSuccessor {
     pub pid: u32,
     /// This is `None` if it cannot take this release's connections.
     pub channel: Option<UnixStream>,
+    pub quic: Vec<SocketAddr>,
 }
 
 /// What a process passes to its successor in an upgrade.
@@ -81,6 +100,8 @@ pub struct InheritedState {
     pub pipes: Pipes,
     pub certificate_files: Vec<String>,
     pub drained_backends: BTreeSet<String>,
+    /// The processes that may still have QUIC connections.
+    pub old_quic: Vec<OldProcess>,
 }
 
 impl InheritedState {
@@ -92,9 +113,12 @@ impl InheritedState {
             sockets: set.sockets.len(),
             activated: set.is_activated,
         };
+        let sets = |is_udp| self.listening.all().filter(move |set| set.is_udp() == is_udp);
         let message = InheritedStateMessage {
             version: VERSION,
-            ports: self.listening.all().map(describe).collect(),
+            ports: sets(false).map(describe).collect(),
+            udp_ports: sets(true).map(describe).collect(),
+            old_quic: self.old_quic.iter().map(|(tag, _)| *tag).collect(),
             ticket_keys: self.ticket_keys,
             pipes: self.pipes,
             certificate_files: self.certificate_files,
@@ -103,13 +127,15 @@ impl InheritedState {
         };
         successor.set_read_timeout(Some(START_TIMEOUT))?;
         successor.set_write_timeout(Some(START_TIMEOUT))?;
-        let listeners = self.listening.all().flat_map(|set| &set.sockets).map(AsFd::as_fd);
+        let sockets = |is_udp| sets(is_udp).flat_map(|set| &set.sockets).map(AsFd::as_fd);
         let control = self.listening.control.as_ref().map(|socket| socket.listener.as_fd());
-        let sent = channel::send(successor, &message, &listeners.chain(control).collect::<Vec<_>>());
-        drop(self.listening);
+        let old_quic = self.old_quic.iter().map(|(_, socket)| socket.as_fd());
+        let descriptors = sockets(false).chain(control).chain(sockets(true)).chain(old_quic);
+        let sent = channel::send(successor, &message, &descriptors.collect::<Vec<_>>());
+        drop((self.listening, self.old_quic));
         match sent.and_then(|()| channel::receive(successor)) {
-            Ok((StartReport::Serving { pid, moves }, _)) => {
-                Ok(StartedSuccessor { pid, channel: moves.contains(&state::VERSION).then_some(channel) })
+            Ok((StartReport::Serving { pid, moves, quic }, _)) => {
+                Ok(StartedSuccessor { pid, channel: moves.contains(&state::VERSION).then_some(channel), quic })
             }
             Ok((StartReport::Failed { cause }, _)) => Err(anyhow!(cause)),
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
@@ -129,17 +155,19 @@ impl InheritedStateMessage {
         );
         let mut descriptors = descriptors.into_iter();
         let mut listening = ListeningSockets::default();
-        for InheritedPort { address, sockets: count, activated } in self.ports {
-            let sockets: Vec<_> = descriptors.by_ref().take(count).map(Arc::new).collect();
-            ensure!(count > 0 && sockets.len() == count, "the sockets of {address} did not arrive");
-            listening.spare.push(SocketSet { address, sockets, is_activated: activated });
+        for port in self.ports {
+            listening.spare.push(port.take(&mut descriptors, false)?);
         }
         if let Some(path) = self.control_socket {
             let listener = descriptors.next().context("the control socket did not arrive")?;
             listening.control = Some(ControlSocket { path: path.into(), listener: Arc::new(listener.into()) });
         }
+        for port in self.udp_ports {
+            listening.spare.push(port.take(&mut descriptors, true)?);
+        }
         Ok(InheritedState {
             listening,
+            old_quic: self.old_quic.into_iter().zip(descriptors.map(Arc::new)).collect(),
             ticket_keys: self.ticket_keys,
             pipes: self.pipes,
             certificate_files: self.certificate_files,
@@ -167,10 +195,12 @@ impl UpgradeChannel {
     }
 
     /// Returns the channel, on which the old process may go on to offer its connections.
-    pub fn report(self, started: Result<(), &anyhow::Error>) -> UnixStream {
+    ///
+    /// A process that has started says which listeners' UDP sockets it reads.
+    pub fn report(self, started: Result<Vec<SocketAddr>, &anyhow::Error>) -> UnixStream {
         let reply = started.map_or_else(
             |error| StartReport::Failed { cause: format!("{error:#}") },
-            |()| StartReport::Serving { pid: std::process::id(), moves: vec![state::VERSION] },
+            |quic| StartReport::Serving { pid: std::process::id(), moves: vec![state::VERSION], quic },
         );
         // A failure means that the predecessor has exited, and then this process must serve all the same.
         let _ = channel::send(&self.0, &reply, &[]);

@@ -14,6 +14,7 @@ pub mod socket;
 #[cfg(test)]
 pub mod testing;
 pub mod timed;
+pub mod udp;
 pub mod wiped;
 
 use rustix::io::Errno;

@@ -65,6 +65,8 @@ catalog! {
     KTLS_FALLBACKS Counter "ringbolt_ktls_fallbacks_total" "Connections due for kernel TLS that stayed in user space.",
     KTLS_REKEYS Counter "ringbolt_ktls_rekeys_total" "Traffic keys changed in the kernel.",
 
+    QUIC_EVENTS Counter "ringbolt_quic_events_total" "HTTP/3 connections, retries, and datagrams passed on or not sent.",
+
     BACKEND_UP Gauge "ringbolt_backend_up" "1 if the backend is taken to be healthy.",
     BACKEND_DRAINED Gauge "ringbolt_backend_drained" "1 if an operator has drained the backend.",
     BACKEND_OPEN Gauge "ringbolt_backend_connections_open" "Connections that are open to the backend now.",

@@ -90,7 +90,7 @@ reasons! {
     ConnectionLimit "connection_limit" Ringbolt "shed: limits.connections is reached",
     ClientLimit "client_limit" Client "shed: this address has reached limits.connections_per_client",
     ClientShare "client_share" Client "shed: this address holds its share of the backend connections and open files",
-    StreamLimit "stream_limit" Client "shed: its HTTP/2 streams are too many, or hold too much memory",
+    StreamLimit "stream_limit" Client "shed: its streams are too many, or hold too much memory",
     HandshakeLimit "handshake_limit" Ringbolt "shed: it was the oldest handshake when limits.handshakes was reached",
     SigningQueue "signing_queue" Ringbolt "shed: too many handshakes are waiting for this key to sign",
 

@@ -54,6 +54,14 @@ pub enum TicketResult {
     Invalid,
 }
 
+#[derive(Clone, Copy)]
+pub enum QuicEvent {
+    Connected,
+    Retried,
+    Forwarded,
+    Unsent,
+}
+
 /// What a handshake agreed on.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Negotiated {
@@ -78,6 +86,7 @@ pub struct ShardMetrics {
     probes: Counter,
     bytes: ByDirection<[Counter; 3]>,
     tickets: [Counter; 5],
+    quic: [Counter; 4],
     cache_hits: Counter,
     cache_misses: Counter,
     fallbacks: [Counter; 5],
@@ -119,6 +128,7 @@ impl ShardMetrics {
                 ["user_space", "splice", "sendfile"].map(|path| bytes(direction, path))
             }),
             tickets: ["issued", "accepted", "expired", "unknown_key", "invalid"].map(|is| by(TICKETS, "result", is)),
+            quic: ["connected", "retried", "forwarded", "unsent"].map(|is| by(QUIC_EVENTS, "event", is)),
             cache_hits: by(CACHE_LOOKUPS, "result", "hit"),
             cache_misses: by(CACHE_LOOKUPS, "result", "miss"),
             fallbacks: Fallback::NAMES.map(|reason| by(KTLS_FALLBACKS, "reason", reason)),
@@ -141,6 +151,10 @@ impl ShardMetrics {
 
     pub fn ticket(&self, result: TicketResult) {
         self.tickets[result as usize].increment(1);
+    }
+
+    pub fn quic(&self, event: QuicEvent) -> &Counter {
+        &self.quic[event as usize]
     }
 
     pub fn cache_lookup(&self, hit: bool) {

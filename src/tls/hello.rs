@@ -71,7 +71,7 @@ impl HelloReader {
 }
 
 impl<'a> ClientHello<'a> {
-    fn parse(mut body: &'a [u8]) -> Option<Self> {
+    pub(super) fn parse(mut body: &'a [u8]) -> Option<Self> {
         let mut hello = Self { legacy_version: body.split_off(..2)?, ..Self::default() };
         let _random = body.split_off(..32)?;
         let _session_id = vector(&mut body, 1)?;

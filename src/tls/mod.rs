@@ -10,6 +10,7 @@ pub mod groups;
 pub mod handshake;
 pub mod hello;
 pub mod provider;
+pub mod quic;
 pub mod record;
 pub mod resumption;
 pub mod server;

@@ -3,6 +3,7 @@
 mod detach;
 mod failure;
 pub mod ktls;
+pub mod quic;
 mod stream;
 #[cfg(test)]
 mod tests;

@@ -40,7 +40,7 @@ fn a_guard_holds_for_every_spelling_and_for_the_routes_within_it() {
     let server = origin.behind("", &routes.concat());
     let guarded = "/admin /admin/ /ADMIN/x /%61dmin/x //admin/x /x/../admin/x /admin;x/y /admin%2fx /admin./x /%2561dmin/x \
                    /admin.json /admin/reports/1 /admin/a.css /ADMIN/public /admin/public/%252e%252e/x /db.SQL /db.sql/x \
-                   /db.sql%3f.css /db.sql.gz /login.php/x /login.php/ /items?_method=DELETE";
+                   /db.sql%3f.css /db.sql.gz /login.php/x /login.php/x.css //x/admin/y /login.php/ /items?_method=DELETE";
     for path in guarded.split_whitespace() {
         assert!([400, 403].contains(&status(&server, path)), "{path}");
     }
@@ -60,7 +60,15 @@ fn a_guarded_file_is_guarded_as_its_folder_s_index_too() {
     folder.write("www/team/index.html", "secret");
     let guard = route("exact_paths = ['/team/index.html']", OUTSIDE);
     let server = folder.serve("", &format!("mode = 'http'\nroot = 'www'\n{guard}"));
-    assert_eq!(["/team/index.html", "/team/", "/team//"].map(|path| status(&server, path)), [403; 3]);
+    assert_eq!(["/team/index.html", "/team/", "/team%2f"].map(|path| status(&server, path)), [403; 3]);
+}
+
+#[test]
+fn a_route_that_only_guards_leaves_its_requests_to_the_route_around_it() {
+    let (app, files) = (Origin::new("app"), Origin::new("files"));
+    let routes = route("paths = ['/files']\nstrip_path = true", &files.setting())
+        + &route("paths = ['/files/own']", "allow = ['127.0.0.1']");
+    assert!(send(&app.behind("", &routes), "GET /files/own/a", "").body.starts_with("files GET /own/a "));
 }
 
 #[test]
@@ -70,6 +78,7 @@ fn a_file_with_a_way_round_a_guard_is_refused() {
     let app = "mode = 'http'\nbackends = ['127.0.0.1:1']\n";
     let host = route("names = ['admin.test']", OUTSIDE);
     let path = route("paths = ['/admin']", OUTSIDE);
+    let private = route("paths = ['/private']", OUTSIDE);
     let plain = "[[listener]]\naddress = '127.0.0.1:2'\ntls = false\n";
     for (listener, is_refused) in [
         (format!("{app}{host}"), true),
@@ -85,6 +94,33 @@ fn a_file_with_a_way_round_a_guard_is_refused() {
         (format!("{app}{path}{}", route("names = ['a.test']", "backends = ['127.0.0.1:1']")), true),
         (format!("{app}{OUTSIDE}\n{}", route("methods = ['GET']", "allow = ['0.0.0.0/0', '::/0']")), false),
         (format!("backends = ['127.0.0.1:1']\n{host}"), true),
+        (format!("{app}{path}{}", route("paths = ['/r']", "replace_path = '/admin/reports'")), true),
+        (format!("{app}{path}{plain}{app}{}", route("paths = ['/admin']", "respond = { status = 404 }")), true),
+        (format!("{app}{path}{plain}{app}{path}methods = ['GET']"), true),
+        (
+            format!(
+                "{app}{path}{plain}redirect = 'https'\n{}",
+                route("paths = ['*.php']", "backends = ['127.0.0.1:1']")
+            ),
+            true,
+        ),
+        (
+            format!(
+                "{app}{host}shared_backend = true\n{}",
+                route("paths = ['/x']", "request_headers = { Host = 'admin.test' }")
+            ),
+            true,
+        ),
+        (format!("{app}allow = ['192.0.2.0/25']\n{}", route("paths = ['/admin']", OUTSIDE)), false),
+        (
+            format!(
+                "mode = 'http'\nroot = 'www'\n{private}{}",
+                route("paths = ['/dl']\nstrip_path = true", "root = 'www/private'")
+            ),
+            true,
+        ),
+        (format!("mode = 'http'\nroot = 'www'\nfallback = '/private/a'\n{}", private), true),
+        (format!("mode = 'http'\nroot = 'www'\nfallback = '/index.html'\n{private}"), false),
         (format!("mode = 'http'\nroot = 'www'\n{host}root = 'www/private'"), true),
     ] {
         folder.configure("", &listener);

@@ -55,6 +55,8 @@ pub struct Row {
     pub bytes_in: u64,
     pub bytes_out: u64,
     pub kernel_tls: bool,
+    #[serde(default)]
+    pub http3: bool,
 }
 
 struct Search {
@@ -178,6 +180,7 @@ impl Search {
             bytes_in: connection.bytes(Direction::In),
             bytes_out: connection.bytes(Direction::Out),
             kernel_tls: connection.is_offloaded(),
+            http3: connection.is_quic,
         }
     }
 }

@@ -35,7 +35,8 @@ pub fn status(snapshot: &Snapshot) -> String {
 
     let mut routes = Vec::new();
     for listener in &layout.listeners {
-        routes.push([listener.address.to_string(), "-".into(), listener.target.clone()]);
+        let address = format!("{}{}", listener.address, if listener.http3 { " (HTTP/3 too)" } else { "" });
+        routes.push([address, "-".into(), listener.target.clone()]);
         routes.extend(listener.routes.iter().map(|route| [String::new(), route.route.clone(), route.target.clone()]));
     }
     let mut backends: Vec<_> = snapshot.backends.iter().collect();
@@ -87,7 +88,7 @@ pub fn connections(listing: &Listing) -> String {
             or_dash(&row.name),
             or_dash(&row.route),
             or_dash(&row.backend),
-            row.stage.clone(),
+            if row.http3 { format!("{} (HTTP/3)", row.stage) } else { row.stage.clone() },
             age(row.age_seconds as u64),
             HumanBytes(row.bytes_in).to_string(),
             HumanBytes(row.bytes_out).to_string(),

@@ -26,6 +26,20 @@ pub fn read(keys: &ServiceKeys, owner: &str, folder: &Path) -> Result<Guards, St
     ]))
 }
 
+/// Whether `keys` set a guard, and nothing else that changes how a request is served.
+pub fn are_all_of(keys: &ServiceKeys) -> bool {
+    let guards = ServiceKeys {
+        deny: keys.deny.clone(),
+        allow: keys.allow.clone(),
+        rate_limit: keys.rate_limit.clone(),
+        max_body: keys.max_body,
+        password_file: keys.password_file.clone(),
+        forward_auth: keys.forward_auth.clone(),
+        ..ServiceKeys::default()
+    };
+    guards == *keys && guards != ServiceKeys::default()
+}
+
 /// An IPv4 client of an IPv6 socket is known by its IPv4 address, so a mapped network is turned into that form too.
 fn networks(list: &[Parsed<Network>]) -> SharedList<IpNet> {
     let unmapped = |network: IpNet| {
@@ -59,6 +73,15 @@ fn forward_auth(table: &ForwardAuthTable, folder: &Path) -> Result<Guard, String
     let tls = backends::tls(&table.backend_tls, folder)?;
     let backends = Backends { members: backends::members(members, folder), tls, ..Backends::new([]) };
     Ok(Guard::ForwardAuth(ForwardAuth { backends, path, copy_headers }.into()))
+}
+
+/// A regular expression is a valid path that no request has, so its guard would hold for nothing.
+pub fn check_paths(route: &Route, guards: &Guards) -> Result<(), String> {
+    let is_expression = |path: &&String| path.contains(['|', '[', '^', '{']) || path.ends_with('$');
+    match route.paths.iter().chain(&route.exact_paths).find(is_expression).filter(|_| !guards.is_empty()) {
+        Some(path) => Err(format!("{path:?} looks like a regular expression, and there are none: list each path")),
+        None => Ok(()),
+    }
 }
 
 /// A relay reads no requests, so it would let everyone past a guard that needs them.

@@ -128,7 +128,26 @@ fn bare_listener(table: &ListenerTable, folder: &Path) -> Result<Listener, Strin
         );
     }
     check_forwarding(service, &listener)?;
+    check_http3(&listener)?;
     Ok(listener)
+}
+
+fn check_http3(listener: &Listener) -> Result<(), String> {
+    let speaks_tls13 = |tls: &Tls| {
+        tls.versions.contains(&Version::Tls13) && tls.ciphers.iter().any(|cipher| cipher.version == Version::Tls13)
+    };
+    Err(match listener {
+        Listener { http3: false, .. } => return Ok(()),
+        Listener { accept_proxy: true, .. } => {
+            "http3 cannot stand beside accept_proxy, since QUIC carries no PROXY header: remove one of them"
+        }
+        _ if listener.service.mode != Mode::Http => "http3 needs mode = \"http\": add that, or remove the key",
+        _ if !listener.tls.as_ref().is_some_and(speaks_tls13) => {
+            "http3 needs TLS 1.3: switch that on, or remove the key"
+        }
+        _ => return Ok(()),
+    }
+    .into())
 }
 
 fn tls(table: &ListenerTable) -> Result<Tls, String> {
@@ -202,11 +221,13 @@ fn route(
     let owner =
         format!("{} {:?}", listener.address, (names, &protocols, route.path_rules(), &route.methods, &route.headers));
     let guards = guards::read(&own, &owner, folder)?;
+    guards::check_paths(&route, &guards)?;
     let guards = if is_by_request { guards } else { guards.or(&listener.service.guards) };
     let folders = Folders { own: folder, inherited: listener_folder, own_keys: &own };
     let service = service(own.clone().or(inherited), guards, Some(&listener.service), folders)?;
     http::check_header_rules(&own, std::iter::once(&service))?;
-    let leaves_it_to_paths = has_path_routes && !is_by_request && service.mode == Mode::Http;
+    let only_guards = is_by_request && route.new_prefix().is_none() && guards::are_all_of(&own);
+    let leaves_it_to_paths = only_guards || (has_path_routes && !is_by_request && service.mode == Mode::Http);
     if service.target == Target::Refuse && !leaves_it_to_paths {
         return Err("this route has nothing to serve: add backends or root, here or to its listener".into());
     }
@@ -220,7 +241,7 @@ fn route(
     if redirects_to_https(&service) && listener.tls.is_some() {
         return Err(REDIRECT_LOOP.into());
     }
-    Ok(Route { protocols, has_destination, service, ..route })
+    Ok(Route { protocols, has_destination, only_guards, service, ..route })
 }
 
 fn redirects_to_https(service: &Service) -> bool {

@@ -85,6 +85,8 @@ listener_settings! {
     #[derive(Clone, Debug, PartialEq)]
     pub struct Listener in ListenerTable {
         accept_proxy: bool as bool = false,
+        /// Whether the port takes QUIC too.
+        http3: bool as bool = false,
         /// Who may send a PROXY header.
         trusted_proxies: Vec<IpNet> as Vec<Parsed<Network>> = private_networks(),
         /// The HTTP proxies whose `X-Forwarded-For` and the like are believed.
@@ -140,6 +142,8 @@ listener_settings! {
         pub protocols: Vec<String> = Vec::new(),
         /// Whether the route itself names a destination. Otherwise its target is its listener's.
         pub has_destination: bool = true,
+        /// Whether requests choose it, and it sets nothing but guards.
+        pub only_guards: bool = false,
         /// What the route left out has been filled in from its listener.
         pub service: Service = Service::default(),
     }

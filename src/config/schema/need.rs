@@ -42,7 +42,9 @@ impl Need {
             Self::Backends => "without backends: move it to a listener or route that has them, or remove it",
             Self::BackendName => "unless a backend has a host name: remove it",
             Self::ProxyV2 => "without backends and send_proxy = \"v2\": add that, or remove it",
-            Self::Root => "without root: remove it, or set the headers of other replies with response_headers",
+            Self::Root => {
+                "without root: add one, or remove it; the headers of other replies are set by response_headers"
+            }
             Self::Requests => "in a relay: add mode = \"http\", or remove it",
             Self::HttpBackends => "without backends and mode = \"http\": move it to where both are, or remove it",
             Self::GuardedBackends => {

@@ -89,7 +89,7 @@ fn body_length(fields: &Fields) -> Result<BodyLength, StatusCode> {
     }
     let codings = || fields.list(Kind::TransferEncoding).map(|coding| coding.eq_ignore_ascii_case(b"chunked"));
     let ends_with_one_chunked =
-        codings().filter(|&is_chunked| is_chunked).count() == 1 && codings().last() == Some(true);
+        codings().filter(|&is_chunked| is_chunked).count() == 1 && codings().next_back() == Some(true);
     if fields.has(Kind::ContentLength) || !ends_with_one_chunked {
         return Err(BAD);
     }

@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use ::http::StatusCode;
-
 /// Section 7.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ErrorCode(pub u32);
@@ -80,13 +78,4 @@ impl fmt::Display for Reset {
             Self::Provoked(cause) => f.write_str(cause),
         }
     }
-}
-
-/// Why a head cannot be used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BadHead {
-    /// It breaks HTTP/2's own rules, so its stream is reset (section 8.1.1).
-    Malformed(&'static str),
-    /// It is to be answered with this status, as in HTTP/1.1.
-    Refused(StatusCode),
 }

@@ -1,7 +1,8 @@
 //! What the peer's frames mean to the core's user.
 
-use super::error::{BadHead, ErrorCode, Reset};
+use super::error::{ErrorCode, Reset};
 use super::frame::StreamId;
+use crate::http::decoded_head::BadHead;
 use crate::http::fields::Fields;
 use crate::http::request::Request;
 use crate::http::response::Response;

@@ -1,12 +1,13 @@
 //! Receives field blocks (section 4.3), which open a stream, answer it or end it.
 
-use super::error::{BadHead, ErrorCode, protocol_error, wrong_size};
+use super::error::{ErrorCode, protocol_error, wrong_size};
 use super::event::Event;
 use super::frame::{Header, MAX_U31, StreamId, flag, number};
-use super::head::{Head, REQUEST_LIMITS, RESPONSE_LIMITS};
 use super::hpack;
 use super::receive::{Received, WRONG_LENGTH};
 use super::state::{Block, Core, HEAD_BUDGET, Intake, MAX_STREAMS, Receiving, STREAM_OVERHEAD};
+use crate::http::Version;
+use crate::http::decoded_head::{BadHead, Head, REQUEST_LIMITS, RESPONSE_LIMITS};
 use crate::http::message::BodyLength;
 
 /// A larger block ends the connection (CVE-2024-27316). It is far over the limit on heads, so that one of those can
@@ -79,7 +80,7 @@ impl Core {
             self.write_reset(id, ErrorCode::REFUSED_STREAM);
             return self.flood.spend(waste, self.now).map(|()| Some(Event::Refused));
         }
-        let request = head.into_request(is_last);
+        let request = head.into_request(Version::Http2, is_last);
         let stream = self.open_stream(id, bytes);
         stream.receiving = if is_last { Receiving::Nothing } else { Receiving::Body };
         match &request {

@@ -18,7 +18,6 @@ mod error;
 mod event;
 mod flood;
 mod frame;
-mod head;
 mod headers;
 pub mod hpack;
 mod inbox;
@@ -30,7 +29,7 @@ mod state;
 mod tests;
 mod windows;
 
-pub use error::{BadHead, ConnectionError, ErrorCode, Reset};
+pub use error::{ConnectionError, ErrorCode, Reset};
 pub use event::Event;
 pub use frame::{FULL_DATA, StreamId};
 pub use inbox::ReceiveBuffer;

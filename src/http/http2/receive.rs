@@ -122,7 +122,7 @@ impl Core {
             kind::DATA if !header.has(flag::PADDED) => return self.begin_data(header, 0),
             kind::DATA if header.length == 0 => return Err(wrong_size()),
             kind::DATA => Reading::PadLength(header),
-            ..=kind::CONTINUATION => Reading::Payload(header),
+            kind::HEADERS..=kind::CONTINUATION => Reading::Payload(header),
             // Section 5.5.
             _ => self.flood.spend(1, self.now).map(|()| Reading::Skip(header.length))?,
         };

@@ -6,7 +6,8 @@ use super::error::ErrorCode;
 use super::frame::{self, FULL_DATA, HEADER_LENGTH, MAX_PAYLOAD, MAX_U31, StreamId, flag, kind};
 use super::hpack;
 use super::state::Core;
-use crate::http::fields::{Fields, Kind};
+use crate::http::decoded_head::{each_field, each_request_field};
+use crate::http::fields::Fields;
 use crate::http::message::BodyLength;
 use crate::http::request::Request;
 use crate::http::response::Response;
@@ -39,16 +40,7 @@ impl Core {
         self.last_stream = id;
         self.open_stream(id, 0).is_head_request = request.method == Method::HEAD;
         self.send_block(id, request.length.is_empty(), |out| {
-            // Only the configuration can have set this field.
-            let host = request.fields.values(Kind::Host).next().unwrap_or(request.authority.as_bytes());
-            hpack::encode(b":method", request.method.as_str().as_bytes(), out);
-            hpack::encode(b":scheme", if is_tls { b"https" } else { b"http" }, out);
-            hpack::encode(b":authority", host, out);
-            hpack::encode(b":path", request.wire_target(), out);
-            if request.fields.lists(Kind::Te, "trailers") {
-                hpack::encode(b"te", b"trailers", out);
-            }
-            encode_fields(&request.fields, request.length, out);
+            each_request_field(request, is_tls, |name, value| hpack::encode(name, value, out));
         });
         id
     }
@@ -155,12 +147,6 @@ impl Core {
     }
 }
 
-/// Section 8.2.2: fields about the connection are left out.
 fn encode_fields(fields: &Fields, length: BodyLength, out: &mut Vec<u8>) {
-    for field in fields.iter().filter(|field| !field.kind.is_hop_by_hop() && field.kind != Kind::Host) {
-        hpack::encode(field.name, field.value, out);
-    }
-    if let BodyLength::Known(length) = length {
-        hpack::encode(b"content-length", itoa::Buffer::new().format(length).as_bytes(), out);
-    }
+    each_field(fields, length, |name, value| hpack::encode(name, value, out));
 }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::error::ErrorCode;
 use super::flood::Flood;
 use super::frame::{self, DEFAULT_WINDOW, Header, MAX_U31, PREFACE, StreamId, kind, setting};
-use super::head::{REQUEST_LIMITS, RESPONSE_LIMITS};
 use super::hpack::Table;
 use super::windows::{Inflow, StreamInflow};
+use crate::http::decoded_head::{REQUEST_LIMITS, RESPONSE_LIMITS};
 use crate::http::fields::MAX_HEAD;
 use crate::util::base64_bytes;
 

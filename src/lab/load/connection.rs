@@ -1,33 +1,13 @@
-//! Drives one client connection on a non-blocking socket. The caller polls the socket, and enforces timeouts.
+//! The interface of one client connection, over TCP or QUIC. The caller polls its socket, and enforces timeouts.
 
-use std::io::{self, BufRead, ErrorKind, Read, Write};
-use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
-
-use mio::net::TcpStream;
-use rustix::io::Errno;
-use rustls::{ClientConnection, HandshakeKind};
-use socket2::{Domain, Socket, Type};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use super::failure::Failure;
-use super::http1::Http1;
-use super::http2::Http2;
-use super::plan::HttpVersion;
-use super::request::{BATCH, Ended, Protocol, Request};
+use super::request::{Ended, Request};
 
 /// This limit keeps a long download or upload from starving the thread's other clients.
-const MAX_BATCHES_PER_POLL: usize = 16;
-
-pub struct Connection {
-    pub socket: TcpStream,
-    tls: Option<ClientConnection>,
-    /// The protocol is chosen when the handshake has ended.
-    protocol: Option<Box<dyn Protocol>>,
-    /// The protocol has produced these bytes, and neither TLS nor the socket has taken them yet.
-    unsent: Vec<u8>,
-    /// The requests in flight were due at these times. The caller removes those that have ended.
-    pub due: Vec<Duration>,
-}
+pub const MAX_BATCHES_PER_POLL: usize = 16;
 
 #[derive(PartialEq)]
 pub enum Progress {
@@ -37,173 +17,39 @@ pub enum Progress {
     Paused,
 }
 
-impl Connection {
-    /// `small_window` keeps the kernel's buffers small at both ends, as a slow network does.
-    pub fn open(
-        address: SocketAddr,
-        source: Option<IpAddr>,
-        small_window: bool,
-        tls: Option<ClientConnection>,
-    ) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-        socket.set_tcp_nodelay(true)?;
-        if small_window {
-            socket.set_recv_buffer_size(4096)?;
-            socket.set_tcp_mss(536)?;
-        }
-        if let Some(source) = source {
-            socket.set_reuse_address(true)?;
-            socket.bind(&SocketAddr::new(source, 0).into())?;
-        }
-        match socket.connect(&address.into()) {
-            Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => return Err(error),
-            _ => {}
-        }
-        let socket = TcpStream::from_std(socket.into());
-        Ok(Self { socket, tls, protocol: None, unsent: Vec::new(), due: Vec::new() })
-    }
+pub trait Connection: AsFd + Send {
+    /// The requests in flight were due at these times. The caller removes those that have ended.
+    fn due(&mut self) -> &mut Vec<Duration>;
 
     /// Queues a request, which the next call of `flush` or `advance` sends.
-    pub fn start_request(&mut self, request: &Request, due: Duration) -> Result<(), Failure> {
-        self.due.push(due);
-        self.protocol.as_mut().map_or(Ok(()), |protocol| protocol.start(request, due))
-    }
+    fn start_request(&mut self, request: &Request, due: Duration) -> Result<(), Failure>;
 
     /// Moves bytes both ways. Requests can have ended well even if the result is an error.
-    pub fn advance(&mut self, scratch: &mut [u8], request: &Request, ended: &mut Ended) -> Result<Progress, Failure> {
-        for _ in 0..MAX_BATCHES_PER_POLL {
-            let is_open = match self.socket.read(scratch) {
-                Ok(length) => length > 0 && self.receive(&scratch[..length], request)?,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return self.flush(request, ended),
-                Err(error) => return Err(error.into()),
-            };
-            if !is_open {
-                if let Some(protocol) = &mut self.protocol {
-                    protocol.receive_end()?;
-                    protocol.poll(request, &mut self.unsent, ended)?;
-                }
-                return Err(Failure::closed());
-            }
-            let progress = self.flush(request, ended)?;
-            // Once the only request has ended, a further read would find nothing.
-            if progress == Progress::Paused || ended.last().is_some_and(|(due, _)| self.due == [*due]) {
-                return Ok(progress);
-            }
-        }
-        Ok(Progress::Paused)
-    }
+    fn advance(&mut self, scratch: &mut [u8], request: &Request, ended: &mut Ended) -> Result<Progress, Failure>;
 
     /// Sends what the protocol has to send.
-    pub fn flush(&mut self, request: &Request, ended: &mut Ended) -> Result<Progress, Failure> {
-        self.choose_protocol(request)?;
-        for _ in 0..MAX_BATCHES_PER_POLL {
-            if let Some(protocol) = &mut self.protocol {
-                protocol.poll(request, &mut self.unsent, ended)?;
-            }
-            let has_more = self.unsent.len() >= BATCH;
-            match self.write_unsent() {
-                Ok(()) if has_more => {}
-                Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),
-                _ => return Ok(Progress::Waiting),
-            }
-        }
-        Ok(Progress::Paused)
-    }
+    fn flush(&mut self, request: &Request, ended: &mut Ended) -> Result<Progress, Failure>;
 
-    fn choose_protocol(&mut self, request: &Request) -> Result<(), Failure> {
-        if self.protocol.is_some() || self.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
-            return Ok(());
-        }
-        let needs_http2 = request.http == HttpVersion::Http2;
-        let is_http2 = self.tls.as_ref().map_or(needs_http2, |tls| tls.alpn_protocol() == Some(b"h2"));
-        if needs_http2 && !is_http2 {
-            return Err(Failure::Http("the server did not agree to HTTP/2".into()));
-        }
-        let protocol = self.protocol.insert(if is_http2 { Box::new(Http2::new()) } else { Box::<Http1>::default() });
-        self.due.iter().try_for_each(|due| protocol.start(request, *due))
-    }
-
-    fn write_unsent(&mut self) -> io::Result<()> {
-        loop {
-            let taken = match &mut self.tls {
-                _ if self.unsent.is_empty() => 0,
-                Some(tls) => tls.writer().write(&self.unsent)?,
-                None => self.socket.write(&self.unsent)?,
-            };
-            self.unsent.drain(..taken);
-            match &mut self.tls {
-                Some(tls) if tls.wants_write() => drop(tls.write_tls(&mut self.socket)?),
-                _ if taken == 0 => return Ok(()),
-                _ => {}
-            }
-        }
-    }
-
-    /// Returns `false` once the server has sent close_notify.
-    fn receive(&mut self, mut bytes: &[u8], request: &Request) -> Result<bool, Failure> {
-        while let Some(tls) = self.tls.as_mut().filter(|_| !bytes.is_empty()) {
-            tls.read_tls(&mut bytes)?;
-            let state = tls.process_new_packets().map_err(Failure::Tls)?;
-            // An HTTP/2 server can send its settings together with the end of the handshake.
-            self.choose_protocol(request)?;
-            if let (Some(tls), Some(protocol)) = (&mut self.tls, &mut self.protocol) {
-                let mut reader = tls.reader();
-                while let Ok(plain @ [_, ..]) = reader.fill_buf() {
-                    let length = plain.len();
-                    protocol.receive(plain)?;
-                    reader.consume(length);
-                }
-            }
-            if state.peer_has_closed() {
-                return Ok(false);
-            }
-        }
-        if let (None, Some(protocol)) = (&self.tls, &mut self.protocol) {
-            protocol.receive(bytes)?;
-        }
-        Ok(true)
+    /// Returns when `advance` must be called even if the socket is not ready.
+    fn timer(&mut self) -> Option<Instant> {
+        None
     }
 
     /// Returns whether the server has said that it takes no further request on this connection.
-    pub fn is_last(&self) -> bool {
-        self.protocol.as_ref().is_some_and(|protocol| protocol.is_last())
-    }
+    fn is_last(&self) -> bool;
 
-    pub fn protocol_name(&self) -> Option<&'static str> {
-        self.protocol.as_ref().map(|protocol| protocol.name())
-    }
+    fn protocol_name(&self) -> Option<&'static str>;
 
-    pub fn has_resumed(&self) -> bool {
-        self.tls.as_ref().is_some_and(|tls| tls.handshake_kind() == Some(HandshakeKind::Resumed))
-    }
+    fn has_resumed(&self) -> bool;
 
     /// Returns the negotiated version, suite and group.
-    pub fn negotiated(&self) -> Option<String> {
-        let tls = self.tls.as_ref()?;
-        let version = tls.protocol_version()?;
-        let suite = tls.negotiated_cipher_suite()?.suite();
-        // A resumed TLS 1.2 session has no group.
-        let group = tls.negotiated_key_exchange_group().map_or(String::new(), |group| format!(" {:?}", group.name()));
-        Some(format!("{} {suite:?}{group}", format!("{version:?}").replace('_', ".")))
-    }
+    fn negotiated(&self) -> Option<String>;
 
-    /// Frees all but the socket of a connection that will only be kept open.
-    pub fn drop_state(&mut self) {
-        self.tls = None;
-        self.protocol = None;
-        self.unsent = Vec::new();
-    }
+    /// Frees what it can of a connection that will only be kept open.
+    fn drop_state(&mut self) {}
 
-    /// OpenSSL forgets a session whose connection ends without close_notify.
-    pub fn send_close_notify(&mut self) {
-        if let Some(tls) = &mut self.tls {
-            tls.send_close_notify();
-        }
-        let _ = self.write_unsent();
-    }
+    /// Tells the server that the connection ends.
+    fn send_close(&mut self);
 
-    /// Reads before closing, because an unread close_notify would turn the close into a reset.
-    pub fn close(mut self) {
-        let _ = self.socket.read(&mut [0; 512]);
-    }
+    fn close(self: Box<Self>) {}
 }

@@ -22,6 +22,8 @@ pub enum Failure {
     Http(String),
     /// The server broke the rules of HTTP/2, or reset the stream.
     Http2(String),
+    /// QUIC failed, or the server broke the rules of HTTP/3 or reset the stream.
+    Http3(String),
     /// The server sent a GOAWAY without an error before it had begun the request, which may be sent again.
     GoingAway,
     /// The server replied, and then refused the rest of the request's body.
@@ -33,6 +35,10 @@ pub enum Failure {
 }
 
 impl Failure {
+    pub(super) fn http3(cause: impl ToString) -> Self {
+        Self::Http3(cause.to_string())
+    }
+
     pub(super) fn closed() -> Self {
         Self::Http("closed without a reply".into())
     }
@@ -87,6 +93,7 @@ impl fmt::Display for Failure {
             }
             Self::Tls(error) => write!(f, "TLS: {error}"),
             Self::Http2(message) => write!(f, "HTTP/2: {message}"),
+            Self::Http3(message) => write!(f, "HTTP/3: {message}"),
             Self::GoingAway => f.write_str("HTTP/2: the server is going away"),
             Self::UploadUnread => f.write_str("the server replied without reading the whole upload"),
             Self::Http(message) | Self::Io { message, .. } => f.write_str(message),

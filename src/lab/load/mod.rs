@@ -1,4 +1,4 @@
-//! The load generator runs threads of HTTP/1.1 and HTTP/2 clients, over TLS or plain TCP. The server may be any
+//! The load generator runs threads of HTTP clients, over TLS, QUIC or plain TCP. The server may be any
 //! program, and may misbehave.
 
 mod connection;
@@ -6,8 +6,10 @@ mod control;
 mod failure;
 mod http1;
 mod http2;
+mod http3;
 mod offer;
 mod plan;
+mod quic;
 pub mod ramp;
 pub mod reply;
 mod request;
@@ -15,6 +17,7 @@ mod runner;
 mod sessions;
 mod size;
 mod summary;
+mod tcp;
 pub mod url;
 mod worker;
 

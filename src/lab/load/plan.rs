@@ -18,7 +18,7 @@ pub const CLOSED_CLIENTS: usize = 32;
 pub const OPEN_CLIENTS: usize = 4096;
 /// Common servers allow 100 to 250 streams on a connection, so a far higher number is a mistake.
 pub const MAX_STREAMS: usize = 1000;
-/// The `h2` crate takes a body of under 2 GiB in one piece.
+/// A larger upload is a mistake.
 pub const MAX_UPLOAD: Size = Size(1 << 30);
 
 /// A plan says what each client asks for, and how.
@@ -34,7 +34,7 @@ pub struct Plan {
     pub resume: Resume,
     pub keep_alive: bool,
     pub http: HttpVersion,
-    /// This many requests share a connection at once. More than one needs HTTP/2 and `keep_alive`.
+    /// This many requests share a connection at once. More than one needs HTTP/2 or HTTP/3, and `keep_alive`.
     pub streams: usize,
     /// Each request has a body of this size.
     pub upload: Size,
@@ -59,6 +59,10 @@ pub enum HttpVersion {
     #[serde(rename = "2")]
     #[value(name = "2")]
     Http2,
+    /// Speak HTTP/3, over QUIC
+    #[serde(rename = "3")]
+    #[value(name = "3")]
+    Http3,
 }
 
 impl HttpVersion {
@@ -67,6 +71,7 @@ impl HttpVersion {
             Self::Auto => vec![b"h2".into(), b"http/1.1".into()],
             Self::Http1 => Vec::new(),
             Self::Http2 => vec![b"h2".into()],
+            Self::Http3 => vec![b"h3".into()],
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Runs a plan on worker threads, and adds up their counts. Each function blocks until the run has ended.
 
+use std::os::fd::BorrowedFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -88,15 +89,15 @@ fn run_workers(
 
 /// These connections are open and unused.
 #[derive(Default)]
-pub struct HeldConnections(Vec<Connection>);
+pub struct HeldConnections(Vec<Box<dyn Connection>>);
 
 impl HeldConnections {
     /// Counts the connections that the server has closed.
     pub fn closed(&self) -> usize {
-        let has_ended = |connection: &&Connection| {
-            let mut watched = [PollFd::new(&connection.socket, PollFlags::RDHUP)];
+        let has_ended = |connection: &BorrowedFd<'_>| {
+            let mut watched = [PollFd::new(connection, PollFlags::RDHUP)];
             rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(1)
         };
-        self.0.iter().filter(has_ended).count()
+        self.0.iter().map(|connection| connection.as_fd()).filter(has_ended).count()
     }
 }

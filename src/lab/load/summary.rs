@@ -72,7 +72,7 @@ pub(super) struct Counters {
     failures: BTreeMap<String, u64>,
     pub first_failure: Option<Failure>,
     hit_client_limit: bool,
-    pub held: Vec<Connection>,
+    pub held: Vec<Box<dyn Connection>>,
     pub elapsed: Duration,
     pub last_reply: Duration,
     pub busy: f64,
@@ -103,7 +103,7 @@ impl Counters {
         self.counts.upload_bytes += upload_bytes;
     }
 
-    pub fn record_connection(&mut self, connection: &Connection, resumable: bool) {
+    pub fn record_connection(&mut self, connection: &dyn Connection, resumable: bool) {
         self.counts.connections += 1;
         self.counts.resumable += u64::from(resumable);
         self.counts.resumed += u64::from(connection.has_resumed());

@@ -2,10 +2,12 @@
 //! are measured from the start of the run, which all workers share.
 
 use std::collections::VecDeque;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 use std::{fs, io, mem};
 
+use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::{ClockId, clock_gettime};
@@ -15,10 +17,12 @@ use slab::Slab;
 use super::connection::{Connection, Progress};
 use super::control::RunControl;
 use super::failure::Failure;
-use super::plan::{Pace, Plan};
+use super::plan::{HttpVersion, Pace, Plan};
+use super::quic::QuicConnection;
 use super::request::{Ended, Request};
 use super::sessions::Session;
 use super::summary::Counters;
+use super::tcp::TcpConnection;
 
 /// Timeouts and the stop flag are checked at this interval.
 const TICK: Duration = Duration::from_millis(20);
@@ -47,15 +51,17 @@ pub struct Worker<'a> {
     /// The requests that were due at these times crossed a GOAWAY. They are sent again, as a browser would do.
     retries: Vec<Duration>,
     paused: Vec<usize>,
+    /// No connection has a timer that is due before this.
+    next_timer: Option<Instant>,
     /// These connections stay open briefly so that the server closes first, because the side that does holds its port
     /// in TIME_WAIT.
-    closing: VecDeque<Connection>,
+    closing: VecDeque<Box<dyn Connection>>,
     attempts: u64,
     counters: Counters,
 }
 
 struct OpenConnection {
-    connection: Connection,
+    connection: Box<dyn Connection>,
     /// A new connection is counted at its first reply.
     is_new: bool,
     /// The session is held until the connection's first reply.
@@ -89,13 +95,14 @@ impl<'a> Worker<'a> {
             ended: Vec::new(),
             retries: Vec::new(),
             paused: Vec::new(),
+            next_timer: None,
             closing: VecDeque::new(),
             attempts: 0,
             counters: Counters::default(),
         })
     }
 
-    pub fn run(mut self, ready: Vec<Connection>, duration: Duration) -> io::Result<Counters> {
+    pub fn run(mut self, ready: Vec<Box<dyn Connection>>, duration: Duration) -> io::Result<Counters> {
         for connection in ready {
             let key = self.register(OpenConnection { connection, is_new: false, session: None, has_failed: false })?;
             self.spare.push(key);
@@ -110,11 +117,13 @@ impl<'a> Worker<'a> {
                 break;
             }
             let wake_at = next_due.filter(|_| self.has_free_client()).map_or(next_tick, |due| due.min(next_tick));
+            let wake_at = self.next_timer.map_or(wake_at, |due| wake_at.min(due.saturating_duration_since(self.start)));
             let timeout = if self.paused.is_empty() { wake_at.saturating_sub(self.now()) } else { Duration::ZERO };
             self.wait(&mut events, timeout)?;
             for key in mem::take(&mut self.paused).into_iter().chain(events.iter().map(|event| event.token().0)) {
                 self.advance(key);
             }
+            self.run_timers();
             if self.now() >= next_tick {
                 self.expire();
                 next_tick = self.now() + TICK;
@@ -123,7 +132,7 @@ impl<'a> Worker<'a> {
         self.counters.elapsed = self.now();
         self.counters.busy = time_runnable().saturating_sub(busy_before).div_duration_f64(self.now()).min(1.0);
         for (_, open) in &mut self.connections {
-            open.connection.send_close_notify();
+            open.connection.send_close();
         }
         self.closing.into_iter().for_each(Connection::close);
         Ok(self.counters)
@@ -198,7 +207,7 @@ impl<'a> Worker<'a> {
         let connection = &mut self.connections[key].connection;
         let progress = connection.start_request(&self.request, due).and_then(|()| {
             // Streams that start in the same turn are sent together.
-            let may_get_more = connection.due.len() < self.plan.streams;
+            let may_get_more = connection.due().len() < self.plan.streams;
             if may_get_more { Ok(Progress::Paused) } else { connection.flush(&self.request, &mut self.ended) }
         });
         self.handle_progress(key, progress);
@@ -211,22 +220,29 @@ impl<'a> Worker<'a> {
 
     fn connect(&mut self) -> Result<usize, Failure> {
         let plan = self.plan;
-        let mut session = None;
-        let mut tls = None;
-        if let Some((config, name)) = &plan.tls {
-            let config = session.insert(plan.sessions.take(config, plan.resume, plan.http.alpn())).config.clone();
-            tls = Some(ClientConnection::new(config, name.clone()).map_err(Failure::Tls)?);
-        }
         let turn = (self.attempts as usize / plan.streams + self.thread_index).checked_rem(plan.sources.len());
         let source = turn.map(|turn| plan.sources[turn]);
-        let connection = Connection::open(plan.address, source, self.request.stalls, tls)?;
+        let session = plan.tls.as_ref().map(|(config, _)| plan.sessions.take(config, plan.resume, plan.http.alpn()));
+        let tls = session.as_ref().zip(plan.tls.as_ref()).map(|(session, (_, name))| (session.config.clone(), name));
+        let connection: Box<dyn Connection> = match tls {
+            Some((config, name)) if plan.http == HttpVersion::Http3 => {
+                Box::new(QuicConnection::open(plan.address, source, config, name)?)
+            }
+            tls => {
+                let tls = tls
+                    .map(|(config, name)| ClientConnection::new(config, name.clone()))
+                    .transpose()
+                    .map_err(Failure::Tls)?;
+                Box::new(TcpConnection::open(plan.address, source, self.request.stalls, tls)?)
+            }
+        };
         Ok(self.register(OpenConnection { connection, is_new: true, session, has_failed: false })?)
     }
 
     /// Lists all but one of the connection's streams as spare.
-    fn register(&mut self, mut open: OpenConnection) -> io::Result<usize> {
+    fn register(&mut self, open: OpenConnection) -> io::Result<usize> {
         let key = self.connections.vacant_key();
-        self.poll.registry().register(&mut open.connection.socket, Token(key), READ_WRITE)?;
+        self.poll.registry().register(&mut SourceFd(&open.connection.as_fd().as_raw_fd()), Token(key), READ_WRITE)?;
         self.spare.extend(std::iter::repeat_n(key, self.plan.streams - 1));
         Ok(self.connections.insert(open))
     }
@@ -243,6 +259,19 @@ impl<'a> Worker<'a> {
         }
     }
 
+    fn run_timers(&mut self) {
+        let now = Instant::now();
+        if self.next_timer.take_if(|due| *due <= now).is_none() {
+            return;
+        }
+        for key in 0..self.connections.capacity() {
+            match self.connections.get_mut(key).and_then(|open| open.connection.timer()) {
+                Some(due) if due <= now => self.advance(key),
+                later => self.next_timer = self.next_timer.into_iter().chain(later).min(),
+            }
+        }
+    }
+
     fn advance(&mut self, key: usize) {
         let Some(open) = self.connections.get_mut(key) else { return };
         let progress = open.connection.advance(&mut self.scratch, &self.request, &mut self.ended);
@@ -256,7 +285,7 @@ impl<'a> Worker<'a> {
             Ok(Progress::Paused) if !self.paused.contains(&key) => self.paused.push(key),
             Ok(_) => {}
             Err(reason) => {
-                ended.extend(self.connections[key].connection.due.iter().map(|due| (*due, Err(reason.clone()))));
+                ended.extend(self.connections[key].connection.due().iter().map(|due| (*due, Err(reason.clone()))));
             }
         }
         for (due, result) in ended.drain(..) {
@@ -264,22 +293,23 @@ impl<'a> Worker<'a> {
         }
         self.ended = ended;
 
-        let open = &self.connections[key];
+        let open = &mut self.connections[key];
+        self.next_timer = self.next_timer.into_iter().chain(open.connection.timer()).min();
         let holds = matches!(self.pace, Pace::Hold { .. });
         let is_kept = self.plan.keep_alive && progress.is_ok() && !open.has_failed && !open.connection.is_last();
-        if !open.connection.due.is_empty() || (is_kept && !holds) {
+        if !open.connection.due().is_empty() || (is_kept && !holds) {
             return;
         }
         self.spare.retain(|spare| *spare != key);
         let OpenConnection { mut connection, has_failed: false, .. } = self.connections.remove(key) else { return };
-        let _ = self.poll.registry().deregister(&mut connection.socket);
+        let _ = self.poll.registry().deregister(&mut SourceFd(&connection.as_fd().as_raw_fd()));
         if holds {
             if !self.plan.keep_alive {
                 connection.drop_state();
             }
             self.counters.held.push(connection);
         } else {
-            connection.send_close_notify();
+            connection.send_close();
             self.closing.push_back(connection);
             self.closing.drain(..self.closing.len().saturating_sub(MAX_CLOSING)).for_each(Connection::close);
         }
@@ -289,8 +319,8 @@ impl<'a> Worker<'a> {
     fn end_request(&mut self, key: usize, due: Duration, result: Result<u64, Failure>) {
         let latency = self.now() - due;
         let open = &mut self.connections[key];
-        let Some(place) = open.connection.due.iter().position(|other| *other == due) else { return };
-        open.connection.due.swap_remove(place);
+        let Some(place) = open.connection.due().iter().position(|other| *other == due) else { return };
+        open.connection.due().swap_remove(place);
         let result = match (result, self.plan.size) {
             (Ok(_) | Err(Failure::GoingAway), _) if latency > self.plan.timeout => Err(Failure::TimedOut),
             (Ok(bytes), Some(size)) if bytes != size.0 && !self.request.stalls => {
@@ -307,7 +337,7 @@ impl<'a> Worker<'a> {
         self.control.completed.fetch_add(1, Ordering::Relaxed);
         if mem::take(&mut open.is_new) {
             let is_resumable = open.session.as_ref().is_some_and(|session| session.connections > 1);
-            self.counters.record_connection(&open.connection, is_resumable);
+            self.counters.record_connection(&*open.connection, is_resumable);
         }
         if let Some(session) = open.session.take() {
             self.plan.sessions.put_back(session, self.plan.per_session);
@@ -321,8 +351,8 @@ impl<'a> Worker<'a> {
         self.closing.drain(..).for_each(Connection::close);
         let Some(oldest) = self.now().checked_sub(self.plan.timeout) else { return };
         for key in 0..self.connections.capacity() {
-            let Some(open) = self.connections.get(key) else { continue };
-            let overdue = open.connection.due.iter().filter(|due| **due < oldest);
+            let Some(open) = self.connections.get_mut(key) else { continue };
+            let overdue = open.connection.due().iter().filter(|due| **due < oldest);
             self.ended.extend(overdue.map(|due| (*due, Err(Failure::TimedOut))));
             if !self.ended.is_empty() {
                 self.handle_progress(key, Ok(Progress::Waiting));

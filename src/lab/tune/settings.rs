@@ -104,6 +104,7 @@ impl Settings {
         );
         ensure!(!self.duration.0.is_zero() && !self.timeout.0.is_zero(), "`duration` and `timeout` must be above zero");
         ensure!(self.resume != Resume::Ids || self.tls.parse() == Ok(Version::Tls12), "session ids need tls = \"1.2\"");
+        ensure!(self.http != HttpVersion::Http3, "an experiment cannot use HTTP/3: use `ringbolt bench --http 3`");
         let is_http2 = self.http == HttpVersion::Http2;
         ensure!(!is_http2 || self.mode == Mode::Http, "http = \"2\" needs mode = \"http\"");
         ensure!(

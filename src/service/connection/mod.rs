@@ -6,11 +6,13 @@
 mod handover;
 mod log;
 mod per_direction;
+mod quic;
 mod requests;
 mod state;
 mod tcp;
 
 pub use per_direction::PerDirection;
+pub use quic::QuicClient;
 pub use requests::ListedRequest;
 pub use state::Connection;
 pub use tcp::{Served, TcpConnection, client_failed};

@@ -24,6 +24,7 @@ pub struct Connection {
     /// This is the timeout of whichever step is running.
     pub deadline: Deadline,
     pub started: Instant,
+    pub is_quic: bool,
     pub stage: Cell<Stage>,
     /// The socket's peer, or whom its PROXY header names.
     pub client: Cell<SocketAddr>,
@@ -63,6 +64,7 @@ impl Connection {
             shard,
             settings,
             started: deadline::now(),
+            is_quic: false,
             stage: Stage::Accept.into(),
             client: client.into(),
             permit: permit.into(),

@@ -14,7 +14,7 @@ use super::session::Session;
 use crate::admission::ClientCharge;
 use crate::config::Timeouts;
 use crate::http::coding::Accepted;
-use crate::http::{BodyLength, Fields, Request, Response, StatusCode, Version, placeholders};
+use crate::http::{BodyLength, Fields, Request, Response, StatusCode, placeholders};
 use crate::routing::frontend::{ErrorPages, Handler, HttpRoute, Page};
 use crate::runtime::deadline::{self, Deadline, Interrupt};
 use crate::service::connection::{Connection, ListedRequest};
@@ -190,21 +190,27 @@ impl<C: Client> Exchange<'_, C> {
         self.reply(response, content).await
     }
 
-    /// Sends what the filters still hold of a whole reply.
-    pub async fn flush_filters(&mut self) -> Result<(), Outcome> {
-        self.deadline.set(self.timeouts.idle);
-        poll_fn(|context| match self.poll_idle(context) {
-            Poll::Ready(reason) => Poll::Ready(Err(reason.into())),
-            Poll::Pending => self.client.poll_flush(context),
+    /// Sends what the filters or the client still hold of a whole reply.
+    pub async fn flush_reply(&mut self) -> Result<(), Outcome> {
+        let mut is_waiting = false;
+        poll_fn(|context| {
+            let flushed = self.client.poll_flush(context);
+            if flushed.is_ready() {
+                return flushed;
+            }
+            if !std::mem::replace(&mut is_waiting, true) {
+                self.deadline.set(self.timeouts.idle);
+            }
+            self.poll_idle(context).map(|reason| Err(reason.into()))
         })
         .await
     }
 
     pub async fn refuse(&mut self, status: StatusCode) -> Result<(), Outcome> {
-        // A client that is at the wrong place, or whose framing is in doubt, must start afresh. Over HTTP/2 that
+        // A client that is at the wrong place, or whose framing is in doubt, must start afresh. With streams, that
         // concerns only the one stream.
         let must_start_afresh = matches!(status, StatusCode::MISDIRECTED_REQUEST | StatusCode::REQUEST_TIMEOUT);
-        if must_start_afresh && self.request.version != Version::Http2 {
+        if must_start_afresh && !self.request.version.has_streams() {
             self.client.end_connection();
         }
         self.deadline.set(self.timeouts.idle);

@@ -53,7 +53,8 @@ pub fn choose<'a, C>(exchange: &mut Exchange<'_, C>, frontend: &'a Frontend) -> 
     let guards = frontend.guards_of(request, &host, route).map_err(ambiguous)?;
     let service = &frontend.services[route];
     // RFC 9110, section 15.5.20: on 421 a browser tries again, with a handshake of this host's own.
-    let route = service.http().filter(|route| !route.is_chosen_by_handshake);
+    let speaks_version = request.version != Version::Http3 || frontend.services[host.route].speaks_http3();
+    let route = service.http().filter(|route| !route.is_chosen_by_handshake && speaks_version);
     let route = route.ok_or_else(|| RequestError::routine(StatusCode::MISDIRECTED_REQUEST))?;
     Ok(ChosenRoute { route, service, host_service: &frontend.services[host.route], segments, guards })
 }
@@ -65,7 +66,7 @@ pub fn of_unread_request<'a, C>(exchange: &Exchange<'_, C>, frontend: &'a Fronte
 
 /// Such a route never agrees on HTTP/2, over which browsers send the requests of other hosts too.
 fn by_handshake<'a, C>(exchange: &Exchange<'_, C>, frontend: &'a Frontend) -> Option<(&'a Service, &'a HttpRoute)> {
-    if !frontend.has_handshake_routes || exchange.request.version == Version::Http2 {
+    if !frontend.has_handshake_routes || exchange.request.version.has_streams() {
         return None;
     }
     let service = exchange.session.handshake_service(exchange.connection, frontend);

@@ -45,7 +45,7 @@ pub async fn answer<'a, C: Client>(
         Err(error) => Err(error.outcome),
     };
     if exchange.client.is_compressing() && result.is_ok() {
-        result = exchange.flush_filters().await.and(result);
+        result = exchange.flush_reply().await.and(result);
     }
     match &result {
         Ok(Answered::Whole(outcome)) | Err(outcome) => exchange.report(outcome.reason),
@@ -69,6 +69,9 @@ async fn take_steps<'a, C: Client>(
     }
     guards::certificate::check(exchange, frontend, &chosen)?;
     exchange.set_route(chosen.route);
+    if chosen.host_service.speaks_http3() && !exchange.connection.is_quic {
+        exchange.client.http3_port = Some(exchange.connection.settings.listener.port());
+    }
     if let Some(answered) = guards::check(exchange, &chosen).await? {
         return Ok(answered);
     }

@@ -38,6 +38,8 @@ impl Relay {
             kernel: Default::default(),
             disk: workers.clone(),
             hashing: workers.clone(),
+            quic_keys: crate::transport::quic::settings::ProcessKeys::generate().unwrap(),
+            old_quic: Default::default(),
             signing: workers,
         };
         let address = ([127, 0, 0, 1], 1).into();

@@ -7,14 +7,15 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, ensure};
 use rustls::ServerConfig;
 
+use super::addresses;
 use super::credentials::{BackendCredentials, Loader, PlanReason};
 use super::sites::{self, Pages};
 use crate::admission::{Limits, Networks, RateLimit};
 use crate::config::{self, Backends, CertSource, ClientAuth, Config, Listener, Mode, SharedList, Tls};
 use crate::file_store::{Secrets, Site};
 use crate::http::forward::RequestRules;
-use crate::http::placeholders;
-use crate::pki::certs::Chooser;
+use crate::http::{http3, placeholders};
+use crate::pki::certs::{Chooser, Signing};
 use crate::routing::PerRoute;
 use crate::routing::coalescing::Coalescing;
 use crate::routing::frontend::{Frontend, Handler, HttpRoute, Service, ServiceTls, Target};
@@ -24,7 +25,7 @@ use crate::routing::settings::Settings;
 use crate::sys::disk::Kind;
 use crate::tls::client_auth::ClientPolicy;
 use crate::tls::resumption::SessionStore;
-use crate::tls::{server, signer};
+use crate::tls::{quic, server, signer};
 use crate::upstream::connect::Upstream;
 use crate::upstream::registry::BackendGroup;
 
@@ -51,6 +52,7 @@ struct ServerTls {
     certificates: Arc<Chooser>,
     signing_class: Option<u64>,
     clients: Option<Arc<ClientPolicy>>,
+    quic: Option<Arc<ServerConfig>>,
 }
 
 /// A plan that is being built.
@@ -74,9 +76,9 @@ pub(super) struct PlanBuilder<'a> {
 /// What has been loaded already, and is shared by the services that have the same settings.
 #[derive(Default)]
 pub(super) struct SharedParts {
-    /// These two are the present listener's.
+    /// These are the present listener's.
     server_tls: HashMap<SharedTlsSettings, ServerTls>,
-    reserved_headers: Arc<[String]>,
+    reserved_headers: Option<Arc<[String]>>,
     guards: HashMap<config::Guard, Arc<Guard>>,
     pages: Pages,
 }
@@ -84,7 +86,7 @@ pub(super) struct SharedParts {
 impl PlanBuilder<'_> {
     pub fn frontend(&mut self, listener: &Listener) -> Result<Frontend> {
         self.shared.server_tls.clear();
-        self.shared.reserved_headers = reserved_headers(listener);
+
         let routes = std::iter::once(None).chain(listener.routes.iter().map(Some));
         let services: PerRoute<_> = routes.map(|route| self.service(listener, route)).collect::<Result<_>>()?;
         let routes = self.routes(listener)?;
@@ -175,7 +177,7 @@ impl PlanBuilder<'_> {
                 request_rules: RequestRules {
                     set: service.request_headers.iter().cloned().collect(),
                     pass: service.pass_headers.clone(),
-                    reserved: self.shared.reserved_headers.clone(),
+                    reserved: self.shared.reserved_headers.get_or_insert_with(|| reserved_headers(self.config)).clone(),
                 },
                 response_headers: service.response_headers.iter().cloned().collect(),
                 backend_reuse: service.backend_reuse,
@@ -200,8 +202,9 @@ impl PlanBuilder<'_> {
             _ => service.alpn.clone(),
         };
         let key = SharedTlsSettings { certs: service.certs.clone(), alpn, client_auth: service.client_auth.clone() };
-        let ServerTls { config, certificates, signing_class, clients } = self.server_tls(listener, tls, key)?;
-        let tls = ServiceTls { config, certificates, groups: tls.groups.clone(), clients, signing_class };
+        let ServerTls { config, certificates, signing_class, clients, quic } = self.server_tls(listener, tls, key)?;
+        let quic = quic.filter(|_| service.mode == Mode::Http);
+        let tls = ServiceTls { config, certificates, groups: tls.groups.clone(), clients, signing_class, quic };
         Ok(Service { label, selecting_protocol, tls: Some(tls), target, guards, timeouts })
     }
 
@@ -214,7 +217,12 @@ impl PlanBuilder<'_> {
     }
 
     fn guard(&mut self, settings: &config::Guard) -> Result<Arc<Guard>> {
-        if let Some(guard) = self.shared.guards.get(settings) {
+        // All names of one file make one guard.
+        let key = match settings {
+            config::Guard::Password(path) => config::Guard::Password(addresses::resolved(path)),
+            settings => settings.clone(),
+        };
+        if let Some(guard) = self.shared.guards.get(&key) {
             return Ok(guard.clone());
         }
         let guard = match settings {
@@ -230,7 +238,7 @@ impl PlanBuilder<'_> {
             }),
             config::Guard::Off => Guard::Off,
         };
-        Ok(self.shared.guards.entry(settings.clone()).or_insert(guard.into()).clone())
+        Ok(self.shared.guards.entry(key).or_insert(guard.into()).clone())
     }
 
     fn server_tls(&mut self, listener: &Listener, tls: &Tls, key: SharedTlsSettings) -> Result<ServerTls> {
@@ -249,11 +257,15 @@ impl PlanBuilder<'_> {
         let clients = parts.clients.clone();
         let config = server::config(parts).with_context(|| format!("listener {}", listener.address))?;
         let signing_class = certificates.slow_signing().and_then(signer::class);
+        // A handshake over QUIC cannot wait for a token, and our sessions there keep no client certificate.
+        let is_on_token = matches!(certificates.slow_signing(), Some(Signing::Token(_)));
+        let quic =
+            (listener.http3 && clients.is_none() && !is_on_token).then(|| quic::config_from(&config, http3::ALPN));
         Ok(self
             .shared
             .server_tls
             .entry(key)
-            .or_insert(ServerTls { config, certificates, signing_class, clients })
+            .or_insert(ServerTls { config, certificates, signing_class, clients, quic })
             .clone())
     }
 
@@ -316,9 +328,8 @@ impl PlanBuilder<'_> {
 }
 
 /// A client's own credentials are left alone where no service replaces them.
-fn reserved_headers(listener: &Listener) -> Arc<[String]> {
-    let copied =
-        listener.services().filter_map(|service| service.guards.forward_auth()).flat_map(|it| &it.copy_headers);
+fn reserved_headers(config: &Config) -> Arc<[String]> {
+    let copied = config.services().filter_map(|service| service.guards.forward_auth()).flat_map(|it| &it.copy_headers);
     let names: BTreeSet<_> = copied.map(|name| name.to_ascii_lowercase()).collect();
     names.into_iter().filter(|name| name != "authorization" && name != "cookie").collect()
 }

@@ -1,239 +1,164 @@
 //! Finds a way round a guard: another host, listener or rewritten path that leads to what the guard keeps clients from.
 //!
-//! For each guarded route this makes up a request, and works out where that arrives at a backend or below a root. It then
-//! asks the routes in force what each other request that arrives there must pass.
+//! It makes up requests for every rule, and works out where each arrives at a backend or below a root. It then asks the
+//! routes in force for all the requests that arrive at that same place, and compares what those must pass.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ptr;
 
 use super::resources::{self, Resource};
-use crate::config::{self, Config, Listener, Mode, PathRule, Target};
-use crate::http::{Request, path};
+use super::views::{ANY, Site, View, Way, fallback_of};
+use crate::config::{self, Config, PathRule, Target};
+use crate::http::{Method, Request};
 use crate::routing::frontend::Frontend;
 use crate::routing::guards::Guard;
-use crate::routing::{PerRoute, RouteId};
 
-/// No route has this as a segment, so it stands for all that no route names.
-const ANY: &str = "\u{e000}";
-
-/// A listener as it is configured, and as it is loaded.
-struct Site<'a> {
-    listener: &'a Listener,
-    frontend: &'a Frontend,
-    routes: PerRoute<Option<&'a config::Route>>,
-}
-
-/// One rule of a route, or all of a route, under one host.
-#[derive(Clone, Copy)]
-struct Way<'a> {
-    site: &'a Site<'a>,
-    /// This is `None` where the handshake alone chooses the route.
-    host: Option<&'a str>,
-    route: RouteId,
-    rule: Option<&'a PathRule>,
+struct Search<'a> {
+    views: &'a [View<'a>],
+    resources: HashMap<&'a Target, Vec<Resource>>,
+    /// The places in `views` of those that lead to each resource.
+    users: HashMap<Resource, BTreeSet<usize>>,
+    methods: Vec<Method>,
+    suffixes: BTreeSet<&'a str>,
 }
 
 /// Describes the first way round a guard, with the fix. There is a frontend for each listener.
 pub fn find(config: &Config, frontends: &[Frontend]) -> Option<String> {
     config.services().find(|service| service.guards.iter().any(config::Guard::keeps_out))?;
-    let sites: Vec<_> = (config.listeners.iter().zip(frontends))
-        .map(|(listener, frontend)| Site {
-            listener,
-            frontend,
-            routes: std::iter::once(None).chain(listener.routes.iter().map(Some)).collect(),
-        })
-        .collect();
+    let sites: Vec<_> = config.listeners.iter().zip(frontends).map(|(it, frontend)| Site::new(it, frontend)).collect();
     let hosts: BTreeSet<String> = frontends.iter().flat_map(|frontend| frontend.routes.hosts()).collect();
-    let ways: Vec<Way<'_>> = sites.iter().flat_map(|site| site.ways(&hosts)).collect();
-
-    let mut resources: HashMap<&Target, Vec<Resource>> = HashMap::new();
-    let mut by_resource: HashMap<Resource, Vec<Way<'_>>> = HashMap::new();
-    let mut by_host: HashMap<Option<&str>, Vec<Way<'_>>> = HashMap::new();
+    let mut views: Vec<View<'_>> = sites.iter().flat_map(|site| site.views(&hosts)).collect();
+    // Thousands of hosts may differ in nothing but their names, which count only where a backend tells them apart.
+    let told_apart: HashSet<_> = views.iter().filter(|view| view.has_shared_backend()).map(|view| view.host).collect();
     let mut kinds = HashSet::new();
-    for &way in &ways {
-        let target = &way.service().target;
-        let resources = resources.entry(target).or_insert_with(|| resources::of(target, config));
-        by_host.entry(way.host).or_default().push(way);
-        // Thousands of hosts may differ in nothing but their names.
-        if kinds.insert(way.kind()) {
-            resources.iter().for_each(|resource| by_resource.entry(resource.clone()).or_default().push(way));
-        }
-    }
-    kinds.clear();
-    let guarded = ways.iter().filter(|way| way.guards(&way.request(None)).iter().any(|guard| keeps_out(guard)));
-    guarded.filter(|way| way.is_shared() || kinds.insert(way.kind())).find_map(|guarded| {
-        let arrival = guarded.arrival();
-        resources[&guarded.service().target].iter().find_map(|resource| {
-            let is_told_apart = guarded.is_shared() && matches!(resource, Resource::Backend(_));
-            let mut places = resource.with_enclosing(&arrival).into_iter();
-            let open = places.find_map(|(place, path)| {
-                let others =
-                    by_resource.get(&place).into_iter().flatten().filter(|it| !is_told_apart || it.host.is_none());
-                let same_host = by_host[&guarded.host]
-                    .iter()
-                    .filter(|it| is_told_apart && resources[&it.service().target].contains(&place));
-                others.chain(same_host).find(|other| other.bypasses(guarded, &path))
-            })?;
-            Some(describe(guarded, open, resource))
-        })
+    views.retain(|view| told_apart.contains(&view.host) || kinds.insert(view.kind()));
+
+    let search = Search::new(config, &views);
+    let mut seen = HashSet::new();
+    views.iter().flat_map(|view| search.samples(view)).find_map(|(way, request)| {
+        let arrival = way.arrival(&request.target);
+        let headers: Vec<_> = request.fields.iter().map(|field| [field.name, field.value].concat()).collect();
+        let resources = search.resources[&way.service().target].iter();
+        resources
+            .filter(|&resource| seen.insert((resource, arrival.clone(), request.method.clone(), headers.clone())))
+            .find_map(|resource| bypass_among(search.ways_to(resource, &arrival, &request), resource))
     })
 }
 
-fn describe(guarded: &Way<'_>, open: &Way<'_>, resource: &Resource) -> String {
-    let can_tell_apart = guarded.host.is_some() && open.host.is_some() && guarded.host != open.host;
-    let fix = match resource {
-        Resource::Backend(_) if can_tell_apart => {
-            "give both the same guards, give it backends of its own, or set shared_backend = true on it if the backend \
-             tells hosts apart"
+impl<'a> Search<'a> {
+    fn new(config: &'a Config, views: &'a [View<'a>]) -> Self {
+        let (mut resources, mut users) = (HashMap::new(), HashMap::<_, BTreeSet<_>>::new());
+        for (place, view) in views.iter().enumerate() {
+            for target in view.rules().map(|(route, _)| &view.site.service(route).target) {
+                for resource in resources.entry(target).or_insert_with(|| resources::of(target, config)).iter() {
+                    users.entry(resource.clone()).or_default().insert(place);
+                }
+            }
         }
-        Resource::Backend(_) => "give both the same guards, or give it backends of its own",
-        Resource::Root(_) => "give both the same guards, or give it a root outside the other's",
-    };
-    format!(
-        "{} is guarded, but {} reaches the same backends or files without its guards: {fix}",
-        guarded.name(),
-        open.name()
-    )
-}
-
-fn keeps_out(guard: &Guard) -> bool {
-    admits_only_some(guard) || matches!(guard, Guard::Deny(_))
-}
-
-fn admits_only_some(guard: &Guard) -> bool {
-    matches!(guard, Guard::Allow(_) | Guard::Password(_) | Guard::ForwardAuth(_))
-}
-
-impl<'a> Site<'a> {
-    fn service(&self, route: RouteId) -> &'a config::Service {
-        self.routes[route].map_or(&self.listener.service, |route| &route.service)
+        let routes = || config.listeners.iter().flat_map(|listener| &listener.routes);
+        let methods: BTreeSet<_> =
+            routes().flat_map(|route| &route.methods).map(String::as_str).chain(["OTHER"]).collect();
+        let methods = methods.into_iter().filter_map(|method| method.parse().ok()).collect();
+        let suffixes = routes().flat_map(|route| &route.paths).filter_map(|path| path.strip_prefix('*')).collect();
+        Self { views, resources, users, methods, suffixes }
     }
 
-    fn ways(&'a self, hosts: &'a BTreeSet<String>) -> Vec<Way<'a>> {
-        let relays = self.routes.ids().filter(|&route| self.service(route).mode != Mode::Http);
-        let mut ways: Vec<_> = relays.map(|route| Way { site: self, host: None, route, rule: None }).collect();
-        if self.listener.services().all(|service| service.mode != Mode::Http) {
-            return ways;
+    /// Makes up requests for each of a view's rules, and returns each with the way that it takes.
+    fn samples(&self, view: &'a View<'a>) -> Vec<(Way<'a>, Request)> {
+        let mut samples = Vec::new();
+        for (route, rule) in view.rules() {
+            let path = match rule {
+                Some(PathRule::Exact(path)) => path.clone(),
+                Some(PathRule::Suffix(suffix)) => format!("/{ANY}{suffix}"),
+                Some(PathRule::Prefix(prefix)) => format!("{}/{ANY}", prefix.trim_end_matches('/').replace('*', ANY)),
+                None => format!("/{ANY}"),
+            };
+            let mut paths = vec![path.clone()];
+            paths.extend(fallback_of(view.site.service(route)).map(|file| format!("/{file}")));
+            if view.site.service(route).guards.iter().any(config::Guard::keeps_out) {
+                paths.extend(self.suffixes.iter().map(|suffix| format!("{path}{suffix}")));
+                paths.push(path.to_ascii_uppercase());
+            }
+            for (path, method) in paths.iter().flat_map(|path| self.methods.iter().map(move |method| (path, method))) {
+                let fields = view.site.frontend.routes.conditions(route).sample_fields();
+                let request = Request { method: method.clone(), target: path.clone(), fields, ..Request::default() };
+                samples.extend(view.way_of(&request).map(|way| (way, request)));
+            }
         }
-        for host in hosts {
-            let matched = self.frontend.routes.match_host(host);
-            let rules = self.frontend.routes.rules_of(&matched).into_iter().map(|(rule, route)| (*route, Some(rule)));
-            let all = rules.chain([(matched.route, None)]).filter(|(route, _)| self.service(*route).mode == Mode::Http);
-            ways.extend(all.map(|(route, rule)| Way { site: self, host: Some(host), route, rule }));
+        samples
+    }
+
+    /// Returns the ways on which a request like `sample` arrives as `arrival`.
+    fn ways_to(&self, resource: &Resource, arrival: &str, sample: &Request) -> Vec<Way<'a>> {
+        let mut ways = Vec::new();
+        for (place, arrival) in resource.with_enclosing(arrival) {
+            for view in self.users.get(&place).into_iter().flatten().map(|&index| &self.views[index]) {
+                for (target, is_fallback) in view.paths_to(&arrival) {
+                    let (method, fields) = (sample.method.clone(), sample.fields.clone());
+                    let request = Request { method, target, fields, ..Request::default() };
+                    let way = view.way_of(&request).filter(|way| {
+                        let arrives = way.arrival(&request.target) == arrival || way.fallback() == Some(&arrival[1..]);
+                        arrives && self.resources[&way.service().target].contains(&place)
+                    });
+                    ways.extend(way.map(|way| Way { is_fallback, ..way }));
+                }
+            }
         }
         ways
     }
 }
 
-impl<'a> Way<'a> {
-    fn service(&self) -> &'a config::Service {
-        self.site.service(self.route)
-    }
-
-    fn host_service(&self) -> &'a config::Service {
-        self.host.map_or(self.service(), |host| self.site.service(self.site.frontend.routes.match_host(host).route))
-    }
-
-    fn new_prefix(&self) -> Option<&'a str> {
-        self.site.routes[self.route]?.new_prefix()
-    }
-
-    /// Whether its backends are said to tell hosts apart.
-    fn is_shared(&self) -> bool {
-        self.host.is_some() && (self.service().shared_backend || self.host_service().shared_backend)
-    }
-
-    /// Ways of one kind lead to the same place under the same guards.
-    fn kind(&self) -> impl std::hash::Hash + Eq + use<'a> {
-        let routes = &self.site.frontend.routes;
-        let own_rules =
-            self.host.and_then(|host| routes.match_host(host).names().find_map(|(_, name)| routes.id_of_paths(name)));
-        let host = self.host_service();
-        let route = self.rule.map(|rule| (self.route, rule));
-        (ptr::from_ref(self.site), route, own_rules, &self.service().target, &host.guards, &host.client_auth, host.mode)
-    }
-
-    /// Makes up a request that takes this way. With a `path`, it only meets the route's other conditions.
-    fn request(&self, path: Option<String>) -> Request {
-        let target = path.unwrap_or_else(|| match self.rule {
-            Some(PathRule::Exact(path)) => path.clone(),
-            Some(PathRule::Suffix(suffix)) => format!("/{ANY}{suffix}"),
-            Some(PathRule::Prefix(prefix)) => format!("{}/{ANY}", prefix.trim_end_matches('/').replace('*', ANY)),
-            None => format!("/{ANY}"),
-        });
-        let mut request = Request { target, ..Request::default() };
-        self.site.frontend.routes.conditions(self.route).meet(&mut request);
-        request
-    }
-
-    /// The path that the backend or the root sees of [`Self::request`].
-    fn arrival(&self) -> String {
-        let target = self.request(None).target;
-        let Some((rule, prefix)) = self.rule.zip(self.new_prefix()) else { return target };
-        String::from_utf8_lossy(&path::replace_prefix(target.as_bytes(), rule.segments(), prefix)).into_owned()
-    }
-
-    /// Returns the path that a client must ask for, so that it arrives as `arrival`.
-    fn path_to(&self, arrival: &str) -> Option<String> {
-        let Some((rule, prefix)) = self.rule.zip(self.new_prefix()) else { return Some(arrival.to_owned()) };
-        let rest = arrival
-            .strip_prefix(prefix.trim_end_matches('/'))
-            .filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
-        Some(format!("{}{rest}", rule.text().trim_end_matches('/').replace('*', ANY)))
-    }
-
-    fn is_taken_by(&self, request: &Request) -> bool {
-        let routes = &self.site.frontend.routes;
-        let chosen = |host| routes.choose_for_request(&routes.match_host(host), request);
-        self.host.is_none_or(|host| chosen(host).is_ok_and(|chosen| chosen.route == self.route))
-    }
-
-    fn guards(&self, request: &Request) -> Vec<&'a Guard> {
-        let frontend = self.site.frontend;
-        match self.host {
-            Some(host) => {
-                frontend.guards_of(request, &frontend.routes.match_host(host), self.route).unwrap_or_default()
+/// All of `ways` lead to the same place.
+fn bypass_among(ways: Vec<Way<'_>>, resource: &Resource) -> Option<String> {
+    let is_backend = matches!(resource, Resource::Backend(_));
+    let mut by_host: HashMap<_, Vec<_>> = HashMap::new();
+    ways.iter().for_each(|way| by_host.entry(way.told_host()).or_default().push(way));
+    let mut kinds = HashSet::new();
+    let kind = |way: &Way<'_>| {
+        let guards: Vec<_> = way.guards.iter().map(|&guard| ptr::from_ref(guard).addr()).collect();
+        (ptr::from_ref(way.view.site).addr(), guards, way.view.requires_certificate())
+    };
+    let distinct: Vec<_> = ways.iter().filter(|way| kinds.insert(kind(way))).collect();
+    let mut compared = HashSet::new();
+    let mut guarded = ways.iter().filter(|way| !way.is_fallback && !way.is_published());
+    let (guarded, open) = guarded.find_map(|guarded| {
+        let open = match guarded.told_host().filter(|_| is_backend && guarded.is_shared()) {
+            host @ Some(_) => {
+                [host, None].iter().filter_map(|host| by_host.get(host)).flatten().find(|it| bypasses(it, guarded))
             }
-            None => frontend.services[self.route].guards.iter().map(|guard| &**guard).collect(),
+            None => compared.insert(kind(guarded)).then(|| distinct.iter().find(|it| bypasses(it, guarded)))?,
+        };
+        Some((guarded, open?))
+    })?;
+    let fix = match (guarded.told_host(), open.told_host()) {
+        _ if !is_backend => "give both the same guards, or give it a root that the other does not reach",
+        (Some(one), Some(other)) if one != other => {
+            "give both the same guards, give it backends of its own, or set shared_backend = true on it if the backend \
+             tells hosts apart"
         }
-    }
+        _ => "give both the same guards, or give it backends of its own",
+    };
+    let (guarded, open) = (guarded.name(), open.name());
+    Some(format!("{guarded} is guarded, but {open} reaches the same backends or files without its guards: {fix}"))
+}
 
-    /// Two listeners may each admit their own clients to one backend. Within a listener, the same would make a route look
-    /// stricter than it is.
-    fn bypasses(&self, guarded: &Self, arrival: &str) -> bool {
-        let Some(path) = self.path_to(arrival) else { return false };
-        let (mut own, mut other) = (guarded.request(Some(path)), guarded.request(None));
-        for request in [&mut own, &mut other] {
-            self.site.frontend.routes.conditions(self.route).meet(request);
-        }
-        // Files that are published for other hosts are not what a host with backends is there to guard.
-        let is_published = matches!(
-            (&guarded.service().target, &guarded.host_service().target),
-            (Target::Files(_), Target::Backends(_))
-        ) && guarded.site.routes[guarded.route]
-            .is_some_and(|route| route.names.is_empty() && route.service.guards.is_empty());
-        if is_published || !self.is_taken_by(&own) || !guarded.is_taken_by(&other) {
-            return false;
-        }
-        let passed = self.guards(&own);
-        let has_own_policy =
-            passed.iter().any(|guard| admits_only_some(guard)) || self.host_service().required_auth().is_some();
-        let is_missing = |guard: &&Guard| keeps_out(guard) && !passed.iter().any(|other| ptr::eq(*other, *guard));
-        (ptr::eq(self.site, guarded.site) || !has_own_policy) && guarded.guards(&other).iter().any(is_missing)
-    }
+/// Two listeners may each admit their own clients to one backend. Within a listener, the same would make a route look
+/// stricter than it is.
+fn bypasses(open: &Way<'_>, guarded: &Way<'_>) -> bool {
+    let admits_only_some =
+        |guard: &&Guard| matches!(guard, Guard::Allow(_) | Guard::Password(_) | Guard::ForwardAuth(_));
+    let has_own_policy = open.guards.iter().any(admits_only_some) || open.view.requires_certificate();
+    let mut needed = guarded.guards.iter().filter(|guard| admits_only_some(guard) || matches!(guard, Guard::Deny(_)));
+    (ptr::eq(open.view.site, guarded.view.site) || !has_own_policy)
+        && needed.any(|needed| !open.guards.iter().any(|passed| is_as_strict(passed, needed)))
+}
 
-    fn name(&self) -> String {
-        let listener = format!("listener {}", self.site.listener.address);
-        let route = self.site.routes[self.route];
-        let is_named = route.is_some_and(|route| !route.is_chosen_by_request() || !route.names.is_empty());
-        let under = self
-            .host
-            .filter(|host| !is_named && !host.is_empty())
-            .map(|host| format!(" under {host}"))
-            .unwrap_or_default();
-        route.map_or_else(
-            || format!("{listener}{under}"),
-            |route| format!("the route for {}{under} on {listener}", route.label()),
-        )
+fn is_as_strict(passed: &Guard, needed: &Guard) -> bool {
+    match (passed, needed) {
+        _ if ptr::eq(passed, needed) => true,
+        (Guard::Allow(passed), Guard::Allow(needed)) => passed.is_within(needed),
+        (Guard::Deny(passed), Guard::Deny(needed)) => needed.is_within(passed),
+        (Guard::Allow(passed), _) => passed.is_empty(),
+        _ => false,
     }
 }

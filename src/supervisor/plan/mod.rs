@@ -12,6 +12,7 @@ mod secrets;
 mod sites;
 #[cfg(test)]
 mod tests;
+mod views;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -143,6 +144,10 @@ impl Planner {
             frontend.challenges = acme.clone().map(Challenges);
         }
         let mut review = Review::of(config, &mut loader, SystemTime::now())?;
+        for (listener, frontend) in config.listeners.iter().zip(&frontends) {
+            review.faults.extend(review::misplaced_routes(listener, &frontend.routes));
+            review.warnings.extend(review::names_without_http3(listener, frontend));
+        }
         if let Some(bypass) = guard_bypass::find(config, &frontends) {
             // A renewed certificate may bring a name that opens one, and must still be served.
             ensure!(reason == PlanReason::FileChanged, "{bypass}");

@@ -20,7 +20,7 @@ pub fn of(target: &Target, config: &Config) -> Vec<Resource> {
 }
 
 impl Resource {
-    /// Returns each resource that has what this one has at `path`, with the path there.
+    /// Returns each resource that may have what this one has at `path`, with the path there.
     ///
     /// A root is also served by each root above it, unless a hidden folder lies between them.
     pub fn with_enclosing(&self, path: &str) -> Vec<(Self, String)> {
@@ -31,6 +31,6 @@ impl Resource {
             let below = file.strip_prefix(folder).ok().filter(is_served)?;
             Some((Self::Root(folder.into()), format!("/{}", below.display())))
         };
-        root.ancestors().filter_map(at).collect()
+        file.ancestors().filter_map(at).collect()
     }
 }

@@ -12,10 +12,13 @@ use anyhow::{Result, ensure};
 use super::addresses;
 use super::auth_bypass::{self, CertificateNames};
 use super::credentials::{Loader, PlanReason, TrustFiles};
-use crate::config::{Cipher, Config, Listener, Mode, Tls, Version};
+use crate::config::{Cipher, Config, Listener, Mode, Route, Tls, Version};
 use crate::pki::certs::Certificate;
 use crate::pki::trust::{CrlStatus, Trust};
 use crate::pki::x509::date;
+use crate::routing::PerRoute;
+use crate::routing::frontend::Frontend;
+use crate::routing::routes::Routes;
 
 /// The faults and warnings of a configuration that loads, and when its CAs and CRLs expire.
 #[derive(Default)]
@@ -178,6 +181,45 @@ impl Review {
         self.crls.sort();
         self.crls.dedup();
     }
+}
+
+/// Describes the routes that lie within another, and fall back to their listener's destination instead of that one's.
+pub fn misplaced_routes(listener: &Listener, routes: &Routes) -> Vec<String> {
+    let by_id: PerRoute<_> = std::iter::once(None).chain(listener.routes.iter().map(Some)).collect();
+    let inheritors =
+        listener.routes.iter().filter(|it| it.is_chosen_by_request() && !it.has_destination && !it.only_guards);
+    let describe = |route: &Route| {
+        let host = routes.match_host(route.names.first().map_or("", String::as_str));
+        let mut around = route.path_rules().into_iter().filter_map(|rule| by_id[routes.route_around(&host, &rule)]);
+        let around = around.find(|it| it.has_destination && !it.service.target.is_same_place(&route.service.target))?;
+        Some(format!(
+            "listener {}: the route for {} lies within that for {}, but names no destination, so its requests go to the \
+             listener's: give it backends or root",
+            listener.address,
+            route.label(),
+            around.label()
+        ))
+    };
+    inheritors.filter_map(describe).collect()
+}
+
+/// Says which names of a listener with `http3` will not get it.
+pub fn names_without_http3(listener: &Listener, frontend: &Frontend) -> Option<String> {
+    const SHOWN: usize = 20;
+    let is_by_name = listener.routes.iter().map(|route| !route.is_chosen_by_request() && route.protocols.is_empty());
+    let services =
+        frontend.services.iter().zip([true].into_iter().chain(is_by_name)).filter(|(_, is_by_name)| *is_by_name);
+    let left_out: Vec<_> =
+        services.filter(|(it, _)| listener.http3 && !it.speaks_http3()).map(|(it, _)| &*it.label).collect();
+    let more = if left_out.len() > SHOWN { format!(" and {} more", left_out.len() - SHOWN) } else { String::new() };
+    (!left_out.is_empty()).then(|| {
+        format!(
+            "listener {}: these get no HTTP/3, since they ask for client certificates, have a key on a token or are not \
+             in the HTTP mode: {}{more}",
+            listener.address,
+            left_out[..left_out.len().min(SHOWN)].join(", ")
+        )
+    })
 }
 
 /// Describes the certificates that are out of date. One that waits to follow a valid one is not.

@@ -22,10 +22,12 @@ pub fn decode(
             add(name, value);
         };
         let step = match first {
-            0x80.. => integer(&mut block, 7).and_then(|index| table.get(index)).map(|(name, value)| add(name, value)),
+            0x80.. => {
+                read_integer(&mut block, 7).and_then(|index| table.get(index)).map(|(name, value)| add(name, value))
+            }
             // Section 4.2.
             0x20..0x40 => {
-                let size = integer(&mut block, 5).filter(|&size| is_at_start && size <= TABLE_SIZE as usize);
+                let size = read_integer(&mut block, 5).filter(|&size| is_at_start && size <= TABLE_SIZE as usize);
                 size.map(|size| table.resize(size))
             }
             _ => literal(table, &mut block, &mut scratch).map(|name_length| {
@@ -48,18 +50,18 @@ pub fn decode(
 fn literal(table: &Table, block: &mut &[u8], scratch: &mut Vec<u8>) -> Option<usize> {
     scratch.clear();
     scratch.reserve(256);
-    match integer(block, if block[0] >= 0x40 { 6 } else { 4 })? {
-        0 => string(block, scratch)?,
+    match read_integer(block, if block[0] >= 0x40 { 6 } else { 4 })? {
+        0 => read_string(block, 7, scratch)?,
         index => scratch.extend_from_slice(table.get(index)?.0),
     }
     let name_length = scratch.len();
-    string(block, scratch).map(|()| name_length)
+    read_string(block, 7, scratch).map(|()| name_length)
 }
 
 /// Section 5.2.
-fn string(block: &mut &[u8], out: &mut Vec<u8>) -> Option<()> {
-    let is_coded = *block.first()? >= 0x80;
-    let length = integer(block, 7)?;
+pub fn read_string(block: &mut &[u8], prefix_bits: u32, out: &mut Vec<u8>) -> Option<()> {
+    let is_coded = block.first()? >> prefix_bits & 1 == 1;
+    let length = read_integer(block, prefix_bits)?;
     let bytes = block.split_off(..length)?;
     if is_coded {
         return huffman::decode(bytes, out);
@@ -69,7 +71,7 @@ fn string(block: &mut &[u8], out: &mut Vec<u8>) -> Option<()> {
 }
 
 /// Section 5.1. No length or index that we accept needs more than four further bytes.
-fn integer(block: &mut &[u8], prefix_bits: u32) -> Option<usize> {
+pub fn read_integer(block: &mut &[u8], prefix_bits: u32) -> Option<usize> {
     let mask = (1 << prefix_bits) - 1;
     let mut value = usize::from(*block.split_off_first()?) & mask;
     if value < mask {

@@ -33,17 +33,17 @@ pub fn encode(name: &[u8], value: &[u8], out: &mut Vec<u8>) {
             name_index = index;
         }
     }
-    integer(NEVER_INDEXED, 4, name_index, out);
+    write_integer(NEVER_INDEXED, 4, name_index, out);
     if name_index == 0 {
-        integer(0, 7, name.len(), out);
+        write_integer(0, 7, name.len(), out);
         out.extend(name.iter().map(u8::to_ascii_lowercase));
     }
-    integer(0, 7, value.len(), out);
+    write_integer(0, 7, value.len(), out);
     out.extend_from_slice(value);
 }
 
 /// Section 5.1.
-fn integer(flags: u8, prefix_bits: u32, value: usize, out: &mut Vec<u8>) {
+pub fn write_integer(flags: u8, prefix_bits: u32, value: usize, out: &mut Vec<u8>) {
     let mask = (1 << prefix_bits) - 1;
     out.push(flags | value.min(mask) as u8);
     if let Some(mut rest) = value.checked_sub(mask) {

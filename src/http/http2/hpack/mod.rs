@@ -5,6 +5,6 @@ mod encode;
 mod huffman;
 mod table;
 
-pub use decode::decode;
-pub use encode::{NO_TABLE, encode};
+pub use decode::{decode, read_integer, read_string};
+pub use encode::{NO_TABLE, encode, write_integer};
 pub use table::{TABLE_SIZE, Table};

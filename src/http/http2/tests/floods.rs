@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::super::frame::kind::*;
 use super::*;
+use crate::http::decoded_head::BadHead;
 use crate::http::{Fields, Response};
 
 /// Feeds `next(0)`, `next(1)` and so on, and closes each stream that is reset. Returns how many were taken.

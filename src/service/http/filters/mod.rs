@@ -11,7 +11,7 @@ use self::compress::{Compressor, Offer};
 pub use self::spool::Spool;
 use super::client::{BodyPart, Client, Gone};
 use crate::admission::MemoryCharge;
-use crate::http::coding::Accepted;
+use crate::http::coding::{self, Accepted};
 use crate::http::{Fields, Response, StatusCode};
 use crate::routing::frontend::HttpRoute;
 use crate::service::connection::PerDirection;
@@ -25,6 +25,8 @@ pub struct Filtered<'a, C> {
     pub route: Option<&'a HttpRoute>,
     /// This is `None` until the final reply has begun.
     pub status: Option<StatusCode>,
+    /// The reply announces HTTP/3 on this port.
+    pub http3_port: Option<u16>,
     optional: Option<Box<Optional<'a>>>,
 }
 
@@ -43,7 +45,7 @@ struct Optional<'a> {
 
 impl<'a, C> Filtered<'a, C> {
     pub fn new(client: &'a mut C) -> Self {
-        Self { client, route: None, status: None, optional: None }
+        Self { client, route: None, status: None, http3_port: None, optional: None }
     }
 
     fn optional(&mut self) -> &mut Optional<'a> {
@@ -86,9 +88,17 @@ fn compressor<'b, 'a>(optional: &'b mut Option<Box<Optional<'a>>>) -> Option<&'b
 impl<C: Client> Client for Filtered<'_, C> {
     fn begin(&mut self, response: &mut Response, has_body: bool) -> Result<(), Outcome> {
         response.add_date();
+        if let Some(port) = self.http3_port {
+            response.fields.remove(&["alt-svc"]);
+            response.fields.push_display("Alt-Svc", format_args!("h3=\":{port}\"; ma=86400"));
+        }
         let filled = self.optional.as_ref().and_then(|optional| optional.response_headers.as_ref());
         if let Some(rules) = filled.or(self.route.map(|route| &route.response_headers)) {
             response.fields.apply(rules);
+            // A rule for `Vary` must not let a cache give a precompressed file to every client.
+            if !rules.is_empty() && self.route.is_some_and(HttpRoute::is_precompressed) {
+                coding::add_vary(&mut response.fields);
+            }
         }
         if let Some(optional) = &mut self.optional {
             response.fields.extend(&optional.added);

@@ -5,3 +5,5 @@
 
 pub mod http1;
 pub mod http2;
+pub mod http3;
+mod tasks;

@@ -34,6 +34,7 @@ pub async fn serve<C: Client>(
     upstream: &Upstream,
 ) -> Result<Answered, RequestError> {
     let Exchange { connection, session, .. } = *exchange;
+    let listed = connection.requests.add(&route.label);
     // A gRPC call may wait for the reply before it ends.
     let request = &exchange.request;
     if route.buffers_uploads && !request.length.is_empty() && !request.is_grpc() {
@@ -51,7 +52,7 @@ pub async fn serve<C: Client>(
         certificate_name: session.certificate_name.as_deref().filter(|_| route.asks_for_certificate),
     };
     forward::prepare_request(&mut exchange.request, &sender, &route.request_rules, &exchange.own_fields);
-    let listed = connection.requests.add(&route.label);
+
     let dialer = Dialer::new(route, upstream);
     match upstream.protocol {
         BackendProtocol::Http1 => over_http1::serve(exchange, dialer, &listed).await,

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use super::turns::Slot;
 use super::wire::Wire;
 use crate::http::http2::{FULL_DATA, StreamId};
 use crate::http::{Fields, Response};
@@ -13,6 +12,7 @@ use crate::runtime::buffers::SMALL_BATCH;
 use crate::runtime::deadline;
 use crate::service::connection::PerDirection;
 use crate::service::http::client::{BodyPart, Client, Gone};
+use crate::service::http::versions::tasks::Slot;
 use crate::service::http::window::WindowMemory;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::Direction;

@@ -9,7 +9,6 @@ mod intake;
 mod moving;
 mod request;
 mod shutdown;
-mod tasks;
 mod turns;
 mod wire;
 

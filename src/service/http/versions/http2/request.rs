@@ -6,9 +6,8 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::client::Http2Client;
-use super::turns::Slot;
 use super::wire::Wire;
-use crate::http::http2::BadHead;
+use crate::http::decoded_head::BadHead;
 use crate::http::{Request, StatusCode, Version};
 use crate::runtime::buffers::{self, MAX_BATCH};
 use crate::runtime::deadline::Deadline;
@@ -19,6 +18,7 @@ use crate::service::http::handlers::Answered;
 use crate::service::http::paused::PausedRequest;
 use crate::service::http::session::Session;
 use crate::service::http::steps;
+use crate::service::http::versions::tasks::Slot;
 use crate::service::http::window::WindowMemory;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 

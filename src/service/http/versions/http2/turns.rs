@@ -2,43 +2,9 @@
 //!
 //! Small replies go first. Large ones get equal shares of a batch, in rotation.
 
-use crate::http::http2::{FULL_DATA, MAX_STREAMS};
+use crate::http::http2::FULL_DATA;
 use crate::runtime::buffers::SMALL_BATCH;
-
-/// A stream's place among those of its connection.
-pub type Slot = usize;
-
-/// A set of slots, which yields them in order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Slots(pub u128);
-
-const _: () = assert!(MAX_STREAMS <= u128::BITS as usize);
-
-impl Slots {
-    pub fn insert(&mut self, slot: Slot) {
-        self.0 |= 1 << slot;
-    }
-
-    pub fn remove(&mut self, slot: Slot) {
-        self.0 &= !(1 << slot);
-    }
-
-    pub fn is_empty(self) -> bool {
-        self.0 == 0
-    }
-
-    pub fn union(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl Iterator for Slots {
-    type Item = Slot;
-
-    fn next(&mut self) -> Option<Slot> {
-        (self.0 != 0).then(|| self.0.trailing_zeros() as Slot).inspect(|&slot| self.remove(slot))
-    }
-}
+use crate::service::http::versions::tasks::{Slot, Slots};
 
 /// The streams that wait.
 #[derive(Clone, Copy, Default)]

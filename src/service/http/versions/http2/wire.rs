@@ -6,11 +6,12 @@ use std::os::unix::fs::FileExt;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::turns::{SendScheduler, Slot, Slots, Waiting};
+use super::turns::{SendScheduler, Waiting};
 use crate::http::http2::{Core, FULL_DATA, ReceiveBuffer, StreamId};
 use crate::runtime::buffers::{self, MAX_BATCH, SMALL_BATCH};
 use crate::runtime::{deadline, ring};
 use crate::service::connection::{TcpConnection, client_failed};
+use crate::service::http::versions::tasks::{Slot, Slots};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{Failure, Stream};

@@ -1,12 +1,23 @@
-//! Turns decoded fields into a request, a response or trailers (sections 8.1 to 8.3).
+//! Turns decoded fields into a request, a response or trailers.
+//!
+//! HTTP/2 and HTTP/3 have the same rules for that. The sections are those of RFC 9113, which RFC 9114 repeats in 4.2 and 4.3.
 
 use ::http::{Method, StatusCode};
 
-use super::error::BadHead::{self, Malformed, Refused};
+use self::BadHead::{Malformed, Refused};
 use crate::http::fields::{self, Fields, Kind, MAX_FIELDS, MAX_HEAD};
 use crate::http::message::BodyLength;
 use crate::http::request::{Request, Version, encoded_length};
 use crate::http::response::{self, Response};
+
+/// Why a head cannot be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BadHead {
+    /// It breaks the version's own rules, so its stream is reset.
+    Malformed(&'static str),
+    /// It is to be answered with this status, as in HTTP/1.1.
+    Refused(StatusCode),
+}
 
 /// These are the limits of HTTP/1.1, and a head is measured as that version would write it.
 #[derive(Clone, Copy)]
@@ -139,7 +150,7 @@ impl Head {
     }
 
     /// Sections 8.3.1 and 8.5.
-    pub fn into_request(mut self, is_last: bool) -> Result<Request, BadHead> {
+    pub fn into_request(mut self, version: Version, is_last: bool) -> Result<Request, BadHead> {
         let fields = self.take_fields()?;
         let (method, path) = match (self.method, self.scheme, self.path, self.status) {
             (Some(Method::CONNECT), None, None, None) => return Err(Refused(StatusCode::NOT_IMPLEMENTED)),
@@ -163,7 +174,7 @@ impl Head {
             Ok(length) if !is_last || length.is_empty() => length,
             _ => return Err(Malformed("its body does not match its Content-Length")),
         };
-        Request::new(method, path, authority, Version::Http2, fields, length).map_err(Refused)
+        Request::new(method, path, authority, version, fields, length).map_err(Refused)
     }
 
     /// Sections 8.3.2 and 8.6. A reply that has not ended may still bring trailers, so it counts as having a body.
@@ -172,7 +183,7 @@ impl Head {
         let status = self.status.filter(|_| !self.has_request_pseudo()).ok_or(BAD_PSEUDO)?;
         let declared = BodyLength::from_values(fields.values(Kind::ContentLength)).map_err(|malformed| malformed.0)?;
         let length = match (status.as_u16(), declared) {
-            (101, _) => return Err("it switched protocols, which HTTP/2 cannot do"),
+            (101, _) => return Err("it switched protocols, which this version cannot do"),
             (..200, _) if is_last => return Err("an interim reply ended its stream"),
             (..200 | 204, _) => BodyLength::None,
             (304, _) => declared,
@@ -202,4 +213,28 @@ fn without_default_port(authority: &str) -> &str {
 
 fn cause(fault: BadHead) -> &'static str {
     if let Malformed(cause) = fault { cause } else { "its head or its trailers are too large" }
+}
+
+/// Gives `encode` a request's fields as they go on the wire.
+pub fn each_request_field(request: &Request, is_tls: bool, mut encode: impl FnMut(&[u8], &[u8])) {
+    // Only the configuration can have set this field.
+    let host = request.fields.values(Kind::Host).next().unwrap_or(request.authority.as_bytes());
+    encode(b":method", request.method.as_str().as_bytes());
+    encode(b":scheme", if is_tls { b"https" } else { b"http" });
+    encode(b":authority", host);
+    encode(b":path", request.wire_target());
+    if request.fields.lists(Kind::Te, "trailers") {
+        encode(b"te", b"trailers");
+    }
+    each_field(&request.fields, request.length, encode);
+}
+
+/// Section 8.2.2: fields about the connection are left out.
+pub fn each_field(fields: &Fields, length: BodyLength, mut encode: impl FnMut(&[u8], &[u8])) {
+    for field in fields.iter().filter(|field| !field.kind.is_hop_by_hop() && field.kind != Kind::Host) {
+        encode(field.name, field.value);
+    }
+    if let BodyLength::Known(length) = length {
+        encode(b"content-length", itoa::Buffer::new().format(length).as_bytes());
+    }
 }

@@ -6,7 +6,42 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::task::{Context, Poll, Wake, Waker};
 
-use super::turns::{Slot, Slots};
+use crate::http::http2::MAX_STREAMS;
+
+/// A stream's place among those of its connection.
+pub type Slot = usize;
+
+/// A set of slots, which yields them in order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Slots(pub u128);
+
+const _: () = assert!(MAX_STREAMS <= u128::BITS as usize);
+
+impl Slots {
+    pub fn insert(&mut self, slot: Slot) {
+        self.0 |= 1 << slot;
+    }
+
+    pub fn remove(&mut self, slot: Slot) {
+        self.0 &= !(1 << slot);
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl Iterator for Slots {
+    type Item = Slot;
+
+    fn next(&mut self) -> Option<Slot> {
+        (self.0 != 0).then(|| self.0.trailing_zeros() as Slot).inspect(|&slot| self.remove(slot))
+    }
+}
 
 type Task<'a, T> = (Pin<Box<dyn Future<Output = T> + 'a>>, Waker);
 
@@ -43,7 +78,11 @@ impl<'a, T> Tasks<'a, T> {
         self.used
     }
 
-    /// The core's limit on streams leaves one.
+    pub fn has_room(&self) -> bool {
+        self.used.0 != u128::MAX
+    }
+
+    /// There must be room.
     pub fn free_slot(&self) -> Slot {
         Slots(!self.used.0).next().expect("there are no more streams than slots")
     }

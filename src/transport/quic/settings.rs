@@ -1,0 +1,63 @@
+//! QUIC's limits. quinn's defaults suit a client, or a server whose clients are trusted.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::{hkdf, hmac};
+use quinn_proto::{EndpointConfig, IdleTimeout, ServerConfig, TransportConfig, crypto};
+
+use super::ids::{Generator, ProcessTag};
+use crate::tls::quic::VERSION;
+
+pub const MAX_REQUESTS: u32 = 100;
+/// A client may send this much ahead on one stream, as far as its connection's window goes.
+pub const STREAM_WINDOW: u32 = 1 << 20;
+/// These are a connection's windows until it has been given memory for more.
+pub const BASE_RECEIVE_WINDOW: u32 = 64 << 10;
+pub const BASE_SEND_WINDOW: usize = 32 << 10;
+/// This many new connections may wait for their turn to handshake.
+const MAX_WAITING: usize = 1024;
+
+/// What all shards of a process must share, since a datagram may first reach any of them.
+pub struct ProcessKeys {
+    pub tag: ProcessTag,
+    reset: Arc<hmac::Key>,
+    token: Arc<hkdf::Prk>,
+}
+
+impl ProcessKeys {
+    pub fn generate() -> io::Result<Self> {
+        let (mut tag, mut reset, mut token) = ([0; 4], [0; 32], [0; 32]);
+        [&mut tag[..], &mut reset, &mut token]
+            .into_iter()
+            .try_for_each(aws_lc_rs::rand::fill)
+            .map_err(io::Error::other)?;
+        let token = hkdf::Salt::new(hkdf::HKDF_SHA256, &[]).extract(&token);
+        Ok(Self { tag, reset: hmac::Key::new(hmac::HMAC_SHA256, &reset).into(), token: token.into() })
+    }
+
+    pub fn endpoint_config(&self, shard: u16) -> Arc<EndpointConfig> {
+        let mut config = EndpointConfig::new(self.reset.clone());
+        let process = self.tag;
+        config.cid_generator(move || Box::new(Generator { shard, process })).supported_versions(vec![VERSION]);
+        config.into()
+    }
+
+    pub fn server_config(&self, tls: Arc<dyn crypto::ServerConfig>, idle: Duration) -> Arc<ServerConfig> {
+        let mut transport = TransportConfig::default();
+        transport
+            .max_concurrent_bidi_streams(MAX_REQUESTS.into())
+            .max_concurrent_uni_streams(8u32.into())
+            .stream_receive_window(STREAM_WINDOW.into())
+            .receive_window(BASE_RECEIVE_WINDOW.into())
+            .send_window(BASE_SEND_WINDOW as u64)
+            .datagram_receive_buffer_size(None)
+            // Our own idle timeout comes first, and ends a connection with GOAWAY.
+            .max_idle_timeout(IdleTimeout::try_from(idle.saturating_add(Duration::from_secs(30))).ok());
+        let mut config = ServerConfig::new(tls, self.token.clone());
+        config.transport_config(transport.into()).max_incoming(MAX_WAITING);
+        config.incoming_buffer_size(16 << 10).incoming_buffer_size_total(4 << 20);
+        config.into()
+    }
+}
