@@ -26,6 +26,6 @@ ENV XDG_STATE_HOME=/var/lib
 # The control socket needs a folder that stays writable under --read-only.
 VOLUME /run/ringbolt
 USER 65532:65532
-EXPOSE 8443 9464
+EXPOSE 8443 8443/udp 9464
 ENTRYPOINT ["ringbolt"]
 CMD ["serve", "--listen", "0.0.0.0:8443"]

@@ -70,6 +70,7 @@ spec:
           args: [serve, --config, /etc/ringbolt/config/ringbolt.toml]
           ports:
             - { name: tls, containerPort: 8443 }
+            - { name: quic, containerPort: 8443, protocol: UDP }
             - { name: admin, containerPort: 9464 }
           readinessProbe:
             httpGet: { path: /readyz, port: admin }
@@ -120,6 +121,8 @@ spec:
     app.kubernetes.io/name: ringbolt
   ports:
     - { name: tls, port: 443, targetPort: tls }
+    # For a listener with http3 = true. Not every cloud's balancer takes both protocols.
+    # - { name: quic, port: 443, targetPort: quic, protocol: UDP }
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -605,6 +605,12 @@ def requests() -> list[Panel]:
             stacked=True,
         ),
         graph(
+            "HTTP/3",
+            "QUIC's handshakes and datagrams. Retries mean a flood, and unsent datagrams a send buffer that is too small.",
+            "ops",
+            {"{{event}}": rate("ringbolt_quic_events_total", by="event")},
+        ),
+        graph(
             "Request time",
             "From the head of a request to the end of its reply. Downloads and event streams raise it.",
             "s",

@@ -14,6 +14,11 @@ pub struct Site {
 impl Site {
     /// `/static/` comes from the folder `www/static`, and all else from the application.
     pub fn start() -> Self {
+        Self::with("")
+    }
+
+    /// `more` has further keys of the listener.
+    pub fn with(more: &str) -> Self {
         let folder = Folder::new();
         folder.write("www/static/site.css", "body { color: rgb(1, 2, 3) }");
         let output = File::create(folder.path("application.log")).unwrap();
@@ -23,7 +28,7 @@ impl Site {
         assert!(eventually(|| folder.read("application.log").contains('\n')), "the application did not start");
         let port: u16 = folder.read("application.log").trim().parse().unwrap();
         let listener = format!(
-            "mode = 'http'\nbackends = ['127.0.0.1:{port}']\n[[listener.route]]\npaths = ['/static/']\nroot = 'www'"
+            "mode = 'http'\n{more}\nbackends = ['127.0.0.1:{port}']\n[[listener.route]]\npaths = ['/static/']\nroot = 'www'"
         );
         Self { server: folder.serve("", &listener), _application: application }
     }

@@ -28,7 +28,17 @@ impl Drop for Browser {
 #[test]
 #[ignore = "needs chromium and node"]
 fn chromium_loads_a_page_with_assets_and_a_websocket() {
-    let site = Site::start();
+    load_page("h2");
+}
+
+#[test]
+#[ignore = "needs chromium and node"]
+fn chromium_loads_the_page_over_http3() {
+    load_page("h3");
+}
+
+fn load_page(protocol: &str) {
+    let site = Site::with(&format!("http3 = {}", protocol == "h3"));
     let folder = &site.server.folder;
     folder.write("www/static/page.js", include_str!("page.js"));
     folder.write("www/static/logo.svg", "<svg xmlns='http://www.w3.org/2000/svg' width='17' height='5'/>");
@@ -38,6 +48,10 @@ fn chromium_loads_a_page_with_assets_and_a_websocket() {
 
     let mut chromium = folder.command_of("chromium", FLAGS);
     chromium.arg(format!("--ignore-certificate-errors-spki-list={pin}"));
+    if protocol == "h3" {
+        // Chromium otherwise uses QUIC only with a public CA's certificate.
+        chromium.arg(format!("--origin-to-force-quic-on=localhost:{}", site.port()));
+    }
     // No other name resolves, so the browser stays on loopback.
     chromium.arg("--host-resolver-rules=MAP localhost 127.0.0.1, MAP * ~NOTFOUND").arg(site.url("/"));
     chromium.env("HOME", folder.path("")).env("TMPDIR", folder.path("")).stderr(Stdio::null()).process_group(0);
@@ -45,7 +59,7 @@ fn chromium_loads_a_page_with_assets_and_a_websocket() {
 
     let report: Value = serde_json::from_str(&site.wait_for_line("report ")).unwrap();
     let expected = json!({
-        "protocols": ["h2", "h2", "h2", "h2"],
+        "protocols": ([protocol; 4]),
         "color": "rgb(1, 2, 3)",
         "width": 17,
         "messages": ["one", "two"],

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::task::{Context, Waker};
+use std::time::{Duration, Instant};
 
 use quinn_proto::{ConnectionError, ConnectionHandle, EndpointEvent, Incoming};
 
@@ -25,6 +26,8 @@ pub struct QuicConnection {
     mailbox: Rc<Mailbox>,
     timer: Deadline,
     is_forgotten: bool,
+    /// When the last datagram came.
+    pub last_heard: Instant,
 }
 
 impl QuicConnection {
@@ -38,8 +41,16 @@ impl QuicConnection {
         })?;
         let mailbox = Rc::new(Mailbox { events: RefCell::default(), task });
         endpoint.connections.borrow_mut().insert(handle, mailbox.clone());
-        let timer = Deadline::after(std::time::Duration::MAX);
-        Ok(Self { quinn: Box::new(quinn), endpoint, handle, mailbox, timer, is_forgotten: false })
+        let timer = Deadline::after(Duration::MAX);
+        Ok(Self {
+            quinn: Box::new(quinn),
+            endpoint,
+            handle,
+            mailbox,
+            timer,
+            is_forgotten: false,
+            last_heard: deadline::now(),
+        })
     }
 
     pub fn task(&self) -> &Waker {
@@ -53,6 +64,7 @@ impl QuicConnection {
     /// Takes what has come, and what is due. Call it at the start of each turn.
     pub fn receive(&mut self) {
         for event in self.mailbox.events.take() {
+            self.last_heard = deadline::now();
             self.quinn.handle_event(event);
         }
         if self.quinn.poll_timeout().is_some_and(|due| due <= deadline::now()) {

@@ -20,6 +20,8 @@ use crate::telemetry::outcome::{Outcome, Reason};
 
 /// A client's own idle timeout may be shorter than a request takes, so it is sent a PING this often meanwhile.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
+/// A client that is asked to leave, and has acknowledged nothing of its last reply for this long, has gone.
+const MAX_SILENCE: Duration = Duration::from_secs(7);
 /// These are HTTP/2's limits on cancelled streams.
 const MAX_CANCELLED: u32 = 512;
 const CANCELS_PER_SECOND: u64 = 100;
@@ -216,8 +218,15 @@ impl<'a, 'w> Driver<'a, 'w> {
             wire.quic.quinn.ping();
         }
         wire.should_send_goaway |= is_idle || self.connection.shard.is_draining.get() || wire.quic.is_retired();
+        if wire.should_send_goaway && !has_streams && now >= self.silence_end(wire) {
+            self.quiet_since.get_or_insert(wire.quic.last_heard);
+        }
         let activity = Activity { next_stream: self.next_stream, quiet_since: self.quiet_since };
         wire.should_send_goaway && self.shutdown.advance(&activity, &mut self.control_unsent)
+    }
+
+    fn silence_end(&self, wire: &Wire<'_>) -> Instant {
+        wire.quic.last_heard.max(self.last_activity) + MAX_SILENCE
     }
 
     fn write_control(&mut self, wire: &mut Wire<'_>) {
@@ -241,6 +250,7 @@ impl<'a, 'w> Driver<'a, 'w> {
     fn set_deadline(&self, wire: &Wire<'_>) {
         let own = match self.tasks.used().is_empty() {
             true if wire.should_send_goaway && self.quiet_since.is_some() => None,
+            true if wire.should_send_goaway => Some(self.silence_end(wire)),
             true => Some(self.last_activity + self.connection.idle_timeout()),
             false => Some(self.last_activity + KEEP_ALIVE),
         };

@@ -1,0 +1,111 @@
+//! HTTP/3 with clients that stall, cancel, move, flood and break the rules.
+
+use std::net::UdpSocket;
+
+use crate::application::Site;
+use crate::http3::{LARGE, files};
+use crate::origin::Origin;
+use crate::quic::{DATA, Quic, frame, head};
+use crate::support::{Ringbolt, payload};
+
+fn resident_kib(server: &Ringbolt) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
+    status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[test]
+#[ignore = "needs node"]
+fn a_cancelled_request_frees_its_backend_and_a_cut_off_reply_is_reset() {
+    let site = Site::with("http3 = true");
+    let mut client = Quic::connect(site.server.address());
+    let id = client.stall("/events");
+    client.quinn.recv_stream(id).stop(0x10c_u32.into()).unwrap();
+    client.until(|_| site.server.folder.read("application.log").contains("left /events"));
+    for path in ["/cut/length", "/cut/chunked"] {
+        let id = client.request(path);
+        assert_eq!(client.finish(id).end, Some(Err(0x102)), "{path}");
+    }
+    assert_eq!(client.get("/hints"), b"final");
+}
+
+#[test]
+fn a_connection_outlasts_new_ports_and_a_stalled_stream_holds_up_no_other() {
+    let server = files("", "");
+    let mut client = Quic::connect(server.address());
+    let id = client.stall("/large");
+    for _ in 0..8 {
+        client.rebind();
+        assert_eq!(client.get("/small"), b"small");
+    }
+    client.stalled.clear();
+    assert!(client.finish(id).body() == payload(LARGE));
+    assert_eq!(server.metric("ringbolt_quic_events_total connected"), 1.0);
+}
+
+#[test]
+fn stalled_clients_hold_little_memory() {
+    let server = files("shards = 1", "");
+    assert_eq!(Quic::connect(server.address()).get("/large").len(), LARGE);
+    let before = resident_kib(&server);
+    let mut clients: Vec<_> = (0..4).map(|_| Quic::connect(server.address())).collect();
+    for client in &mut clients {
+        (0..40).for_each(|_| _ = client.stall("/large"));
+        assert_eq!(client.get("/small"), b"small");
+    }
+    // They have asked for 480 MiB, and allowed 40 MiB to be sent.
+    let growth = resident_kib(&server).saturating_sub(before);
+    assert!(growth < 36 << 10, "{growth} KiB");
+}
+
+#[test]
+fn a_malformed_request_ends_only_its_stream_and_a_misplaced_frame_the_connection() {
+    let origin = Origin::new("a");
+    let server = origin.behind("", "http3 = true");
+    let mut client = Quic::connect(server.address());
+    for bytes in [
+        head("GET", "/bad", &[("x-a", "1\r\nx-b: 2")]),
+        head("GET", "/bad", &[("transfer-encoding", "chunked")]),
+        head("GET", "/bad", &[("Upper", "case")]),
+        head("GET", "/bad", &[(":path", "/again")]),
+        [head("POST", "/long", &[("content-length", "1")]), frame(DATA, b"too long")].concat(),
+    ] {
+        let id = client.open(bytes, true);
+        assert_eq!(client.finish(id).end, Some(Err(0x10e)));
+    }
+    assert!(client.get("/").starts_with(b"a GET / "));
+    assert!(origin.heads().iter().all(|head| !head.contains("/bad")));
+    client.open(frame(DATA, b"first"), true);
+    assert_eq!(client.close_code(), 0x105);
+}
+
+#[test]
+fn first_datagrams_that_nobody_follows_up_use_no_limit_of_a_real_client() {
+    let server = files("shards = 1\nlimits.connections_per_client = 4\ntimeouts.handshake = '5m'", "");
+    let mut established = Quic::connect(server.address());
+    for _ in 0..100 {
+        if server.metric("ringbolt_quic_events_total retried") > 0.0 {
+            break;
+        }
+        (0..32).for_each(|_| Quic::new(server.address()).send());
+        assert_eq!(established.get("/small"), b"small");
+    }
+    assert!(server.metric("ringbolt_quic_events_total retried") > 0.0);
+    assert_eq!(Quic::connect(server.address()).get("/small"), b"small");
+    server.connect();
+}
+
+#[test]
+fn random_datagrams_get_no_larger_answer_and_disturb_nobody() {
+    let server = files("shards = 1", "");
+    let mut client = Quic::connect(server.address());
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    socket.set_nonblocking(true).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..300 {
+        let mut bytes: Vec<u8> = (0..random.usize(..1400)).map(|_| random.u8(..)).collect();
+        bytes.iter_mut().zip([0xc0, 0, 0, 0, 1, 8]).take(round % 7).for_each(|(byte, valid)| *byte = valid);
+        socket.send_to(&bytes, server.address()).unwrap();
+        assert_eq!(client.get("/small"), b"small");
+        assert!(!socket.recv(&mut [0; 2048]).is_ok_and(|answer| answer > bytes.len()));
+    }
+}
