@@ -32,6 +32,7 @@ mod runtime;
 
 mod http;
 mod proxy_protocol;
+mod starttls;
 mod tls;
 
 mod pki;

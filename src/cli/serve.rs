@@ -130,6 +130,9 @@ impl Args {
             .map(|address| Listener { http3: self.http3, ..Listener::new(address.0, service.clone()) })
             .collect();
         let acme = (!self.acme.is_empty()).then(|| self.acme_from_flags());
+        if let Some(acme) = &acme {
+            acme.check_wildcards(self.acme.iter().map(|name| &name.0)).map_err(anyhow::Error::msg)?;
+        }
         Ok(Config { listeners, acme, ..Config::default() })
     }
 

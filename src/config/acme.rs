@@ -1,5 +1,6 @@
 //! Defines the settings of ACME, and validates their values for the file and the flags alike.
 
+use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -21,6 +22,8 @@ pub struct Acme {
     pub profile: Option<String>,
     /// With none, every challenge that a listener can answer is tried.
     pub challenge: Option<AcmeChallenge>,
+    /// The program that publishes a DNS challenge, and its first arguments. It is empty if there is none.
+    pub dns_command: Vec<OsString>,
     pub external_account: Option<ExternalAccount>,
 }
 
@@ -33,7 +36,20 @@ impl Default for Acme {
             storage: "/var/lib/ringbolt/acme".into(),
             profile: None,
             challenge: None,
+            dns_command: Vec::new(),
             external_account: None,
+        }
+    }
+}
+
+impl Acme {
+    /// Fails if a name is a wildcard, and there is no way to prove it.
+    pub fn check_wildcards<'a>(&self, names: impl IntoIterator<Item = &'a String>) -> Result<(), String> {
+        match names.into_iter().find(|name| name.starts_with('*') && self.dns_command.is_empty()) {
+            Some(name) => Err(format!(
+                "{name:?} is a wildcard, which needs a DNS challenge: set dns_command in a file's [acme] table"
+            )),
+            None => Ok(()),
         }
     }
 }
@@ -52,6 +68,8 @@ pub enum AcmeChallenge {
     TlsAlpn,
     #[serde(rename = "http-01")]
     Http,
+    #[serde(rename = "dns-01")]
+    Dns,
 }
 
 /// The URL of a CA's directory.
@@ -75,7 +93,7 @@ impl FromStr for AcmeDirectory {
     }
 }
 
-/// A host name that can be ordered. It is in lower case, and is safe to use as a file name.
+/// A host name or a wildcard that can be ordered. It is in lower case, and is safe to use as a file name.
 #[derive(Clone, Debug)]
 pub struct AcmeName(pub String);
 
@@ -85,17 +103,14 @@ impl FromStr for AcmeName {
     fn from_str(text: &str) -> Result<Self, String> {
         /// A file's name has at most 255 bytes, and the storage adds endings.
         const MAX_LENGTH: usize = 240;
-        if text.contains('*') {
-            return Err(format!(
-                "{text:?} is a wildcard, which needs a DNS challenge: list each name, or get it with certbot or lego \
-                 and name their folder in certs"
-            ));
-        }
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-        if DnsName::try_from(name.as_str()).is_err() || name.ends_with('.') || name.len() > MAX_LENGTH {
+        if DnsName::try_from(name.strip_prefix("*.").unwrap_or(&name)).is_err()
+            || name.ends_with('.')
+            || name.len() > MAX_LENGTH
+        {
             return Err(format!(
-                "{text:?} cannot be ordered: write a host name like \"example.com\", with no port, and \
-                 international names in their xn-- form"
+                "{text:?} cannot be ordered: write a host name like \"example.com\" or \"*.example.com\", with \
+                 no port, and international names in their xn-- form"
             ));
         }
         Ok(Self(name))

@@ -115,6 +115,16 @@ pub enum Mode {
     Passthrough,
 }
 
+/// A protocol that begins in the clear, and then asks for TLS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Starttls {
+    Postgres,
+    Smtp,
+    Imap,
+    Pop3,
+}
+
 /// Where a certificate and the files that belong to it are.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CertSource {

@@ -1,4 +1,4 @@
-//! Handles one connection: admission, PROXY header, ClientHello, TLS handshake and service.
+//! Handles one connection: admission, PROXY header, STARTTLS, ClientHello, TLS handshake and service.
 
 mod active;
 mod detach;
@@ -9,6 +9,7 @@ mod panic;
 mod proxy_header;
 pub mod quic;
 mod receive;
+mod starttls;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,10 +19,12 @@ pub use limiter::HandshakeLimiter;
 use self::active::ActiveService;
 use crate::routing::frontend::{Frontend, Target};
 use crate::runtime::ring::Socket;
+use crate::service::close;
 use crate::service::connection::{Served, TcpConnection};
 use crate::service::http::Session;
 use crate::service::pause::state::Detached;
 use crate::service::relay::{self, Relay};
+use crate::service::starttls::drop_greeting;
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::transport::Stream;
 
@@ -55,7 +58,7 @@ pub async fn run(connection: &TcpConnection, origin: Origin) {
 /// so that a long connection keeps no old certificates alive after a reload.
 async fn open(
     connection: &TcpConnection,
-    socket: Socket,
+    mut socket: Socket,
     frontend: Arc<Frontend>,
     limiter: Rc<HandshakeLimiter>,
 ) -> Result<(Stream, ActiveService), Outcome> {
@@ -64,14 +67,24 @@ async fn open(
         return Err(Reason::ConnectionLimit.into());
     }
     let permit = limiter.admit(connection.deadline.interrupter(), connection.settings.limits.handshakes_per_shard);
-    let (mut peer, received) = proxy_header::identify_and_admit(connection, &socket, &frontend).await?;
+    let (mut peer, mut received) = proxy_header::identify_and_admit(connection, &socket, &frontend).await?;
+    if let Some(protocol) = frontend.starttls {
+        socket = Box::pin(starttls::run(connection, protocol, socket, &mut received, &frontend, &peer)).await?;
+    }
     let (mut client, service) = handshake::run(connection, socket, received, &frontend, &limiter, &mut peer).await?;
     drop(permit);
     connection.route.get_or_init(|| service.label.clone());
     connection.set_idle_timeout(service.timeouts.idle);
     let active = match &service.target {
         Target::Relay(upstream) | Target::Passthrough(upstream) => {
-            let backend = relay::connect(connection, &mut client, upstream, &peer, service.timeouts.connect).await?;
+            let mut backend =
+                relay::connect(connection, &mut client, upstream, &peer, service.timeouts.connect).await?;
+            if let Some(protocol) = frontend.starttls
+                && let Err(outcome) = Box::pin(drop_greeting(connection, protocol, &mut backend)).await
+            {
+                close::reset_after_flush(connection, &mut client).await;
+                return Err(outcome);
+            }
             ActiveService::Relay(Relay::start(connection, backend))
         }
         Target::Http(_) => {

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use crate::config::Cipher;
+use crate::config::Starttls;
 use crate::config::dialect::getopt::CommandLine;
 use crate::config::dialect::hitch::{self, Hitch};
 use crate::config::dialect::stud::Stud;
@@ -29,6 +30,7 @@ use crate::pki::x509::CertInfo;
 use crate::proxy_protocol::incoming;
 use crate::proxy_protocol::incoming::Header;
 use crate::service::http::handlers::files::reply;
+use crate::starttls::{Exchange, Greeting, Step, read_greeting};
 use crate::supervisor::upgrade::InheritedStateMessage;
 use crate::sys::disk::{Contents, Disk, Kind, LocalDisk, Stamp};
 use crate::tls::hello::HelloReader;
@@ -317,6 +319,31 @@ pub fn records(bytes: &[u8]) {
     assert!(whole.0.len() <= sent.len() && whole == read(usize::from(piece) + 1));
 }
 
+/// However the input is split, it gets the same answers, which are short. A handshake starts with no earlier byte.
+pub fn starttls(bytes: &[u8]) {
+    for protocol in [Starttls::Postgres, Starttls::Smtp, Starttls::Imap, Starttls::Pop3] {
+        let run = |bytes: &[u8], size: usize| {
+            let (mut input, mut out, mut taken) = (Vec::new(), Vec::new(), 0);
+            let mut exchange = Exchange::start(protocol, "host", &mut out);
+            let step = bytes
+                .chunks(size)
+                .map(|piece| {
+                    input.extend(piece);
+                    taken += piece.len();
+                    exchange.advance(&mut input, &mut out)
+                })
+                .find(|step| *step != Step::Continue);
+            assert!(out.len() < 4096 && (step != Some(Step::StartTls) || input.is_empty() || out.is_empty()));
+            (step, out, taken)
+        };
+        let in_pieces = run(bytes, 1);
+        assert!(run(&bytes[..in_pieces.2], bytes.len().max(1)) == in_pieces);
+        if let Greeting::Drop(length) = read_greeting(protocol, bytes) {
+            assert!(length == 0 || bytes[length - 1] == b'\n');
+        }
+    }
+}
+
 pub fn client_hello(bytes: &[u8]) {
     let mut reader = HelloReader::default();
     if reader.feed(bytes) == Ok(true)
@@ -388,5 +415,5 @@ mod seeds {
         )*};
     }
 
-    replay!(pem toml hitch stud stunnel ciphers proxy http http_proxy http2_frames hpack http3_frames qpack records client_hello tickets upgrade ocsp_staple lab_input token_uri);
+    replay!(pem toml hitch stud stunnel ciphers proxy http http_proxy http2_frames hpack http3_frames qpack starttls records client_hello tickets upgrade ocsp_staple lab_input token_uri);
 }

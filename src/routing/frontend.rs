@@ -25,6 +25,7 @@ use crate::upstream::connect::Upstream;
 pub struct Frontend {
     pub settings: Arc<Settings>,
     pub accept_proxy: bool,
+    pub starttls: Option<crate::config::Starttls>,
     /// These peers may send a PROXY header.
     pub trusted_proxies: Vec<IpNet>,
     /// These peers may name their own client in `X-Forwarded-For` and the like.

@@ -12,3 +12,4 @@ pub mod pause;
 pub mod peer;
 pub mod relay;
 pub mod request_details;
+pub mod starttls;

@@ -131,6 +131,10 @@ impl Stream {
         &self.buffered
     }
 
+    pub fn take_buffered(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.buffered)
+    }
+
     /// Is ready once there is data or an end, and leaves that to be read. Returns the end if no data comes before it.
     pub fn poll_peek(&mut self, context: &Context<'_>) -> Poll<Option<Result<End, Failure>>> {
         if self.buffered.is_empty() && self.ending.is_none() {

@@ -8,6 +8,7 @@ mod pebble;
 mod proxy;
 #[path = "../support/mod.rs"]
 mod support;
+mod wildcards;
 
 use std::fs;
 use std::io::Write;
@@ -221,7 +222,7 @@ fn check_contacts_no_one_and_explains_mistakes() {
     let folder = Folder::new();
     for (terms, name, is_good, expected) in [
         (true, "a.test", true, "the server will order one"),
-        (true, "*.a.test", false, "certbot or lego"),
+        (true, "*.a.test", false, "dns_command"),
         (true, "../a", false, "cannot be ordered"),
         (false, "a.test", false, "accept_terms = true"),
     ] {

@@ -18,6 +18,8 @@ pub struct Pebble {
     pub lifetime: u32,
     pub bad_nonces: u32,
     pub needs_external_account: bool,
+    /// Without this, every name leads to 127.0.0.1.
+    pub dns: Option<SocketAddr>,
     port: u16,
     process: Option<Process>,
 }
@@ -37,6 +39,7 @@ impl Pebble {
             lifetime: 86_400,
             bad_nonces: 0,
             needs_external_account: false,
+            dns: None,
             port,
             process: None,
         }
@@ -49,7 +52,7 @@ impl Pebble {
     }
 
     pub fn start(&mut self) {
-        let dns = crate::dns::start();
+        let dns = self.dns.unwrap_or_else(crate::dns::start);
         let config = json!({ "pebble": {
             "listenAddress": self.address().to_string(),
             "certificate": "api.crt",

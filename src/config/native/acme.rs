@@ -1,5 +1,6 @@
 //! Turns the `[acme]` table into [`Acme`], once the listeners have been read.
 
+use std::ffi::OsString;
 use std::path::Path;
 
 use toml::Spanned;
@@ -32,8 +33,19 @@ fn settings(table: AcmeTable, config: &Config, folder: &Path) -> Result<Acme, St
         (None, None) => None,
         _ => return Err("eab_key_id and eab_key_file belong together: set both".into()),
     };
+    if table.dns_command.as_ref().map_or(table.challenge == Some(AcmeChallenge::Dns), Vec::is_empty) {
+        return Err(
+            "dns-01 needs a program that publishes the record: set dns_command = [\"/usr/local/bin/set-txt\"]".into()
+        );
+    }
+    let mut dns_command: Vec<OsString> = table.dns_command.into_iter().flatten().map(Into::into).collect();
+    if let Some(program) = dns_command.first_mut() {
+        // A bare name is a file beside this one, as any path is, and is not looked for in PATH.
+        *program = Path::new(".").join(folder).join(&program).into();
+    }
     let default = Acme::default();
-    Ok(Acme {
+    let acme = Acme {
+        dns_command,
         directory: table.directory.map_or(default.directory, |directory| directory.0),
         email: table.email.map(|email| email.0.0),
         ca: table.ca.map(|path| folder.join(path)),
@@ -41,5 +53,7 @@ fn settings(table: AcmeTable, config: &Config, folder: &Path) -> Result<Acme, St
         profile: table.profile.map(|profile| profile.0.0),
         challenge: table.challenge,
         external_account,
-    })
+    };
+    acme.check_wildcards(&config.acme_names())?;
+    Ok(acme)
 }

@@ -129,7 +129,17 @@ fn bare_listener(table: &ListenerTable, folder: &Path) -> Result<Listener, Strin
     }
     check_forwarding(service, &listener)?;
     check_http3(&listener)?;
+    check_starttls(&listener.service, &listener)?;
     Ok(listener)
+}
+
+fn check_starttls(service: &Service, listener: &Listener) -> Result<(), String> {
+    let is_relay = service.mode == Mode::Relay && matches!(service.target, Target::Backends(_) | Target::Refuse);
+    match listener.starttls {
+        Some(_) if listener.tls.is_none() => Err("starttls needs TLS: remove tls = false".into()),
+        Some(_) if !is_relay => Err("a listener with starttls only relays to backends: remove mode and root".into()),
+        _ => Ok(()),
+    }
 }
 
 fn check_http3(listener: &Listener) -> Result<(), String> {
@@ -235,6 +245,7 @@ fn route(
         return Err("certs is empty: name a certificate, or remove the key to use the listener's".into());
     }
     check_forwarding(&service, listener)?;
+    check_starttls(&service, listener)?;
     if service.mode != Mode::Http && listener.tls.is_none() {
         return Err("without TLS, only a request can choose a route: remove this route's mode".into());
     }

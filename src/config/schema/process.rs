@@ -166,6 +166,7 @@ pub struct AcmeTable {
     pub storage: Option<PathBuf>,
     pub profile: Option<Parsed<WireText>>,
     pub challenge: Option<AcmeChallenge>,
+    pub dns_command: Option<Vec<String>>,
     pub eab_key_id: Option<String>,
     pub eab_key_file: Option<PathBuf>,
 }

@@ -7,6 +7,7 @@
 mod account;
 mod challenges;
 mod client;
+mod dns;
 mod issued;
 mod manager;
 mod order;

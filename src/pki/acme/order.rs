@@ -14,6 +14,7 @@ use instant_acme::{
 use zeroize::Zeroizing;
 
 use super::client::Client;
+use super::dns::Record;
 use super::settings::Settings;
 use super::state::{State, now};
 use super::{account, storage};
@@ -109,14 +110,14 @@ impl Attempt<'_> {
             Some(order) => order,
             None => self.place_order(account).await?,
         };
-        let started = Instant::now();
+        let mut started = Instant::now();
         let mut has_answered = false;
         let mut pause = Duration::from_millis(250);
         loop {
             match order.state().status {
                 OrderStatus::Pending if !has_answered => {
                     self.prove(&mut order).await?;
-                    has_answered = true;
+                    (has_answered, started) = (true, Instant::now());
                 }
                 OrderStatus::Ready => self.finalize(&mut order).await?,
                 OrderStatus::Pending | OrderStatus::Processing => {}
@@ -191,13 +192,15 @@ impl Attempt<'_> {
 
     /// Each refusal moves on to the next kind of challenge.
     fn challenge(&self) -> AcmeChallenge {
-        self.settings.challenges[self.state.refusals as usize % self.settings.challenges.len()]
+        let challenges = self.settings.challenges_of(self.name);
+        challenges[self.state.refusals as usize % challenges.len()]
     }
 
     async fn prove(&mut self, order: &mut Order) -> Result<()> {
         let kind = match self.challenge() {
             AcmeChallenge::TlsAlpn => ChallengeType::TlsAlpn01,
             AcmeChallenge::Http => ChallengeType::Http01,
+            AcmeChallenge::Dns => ChallengeType::Dns01,
         };
         let path = self.settings.storage.challenge(self.name);
         let mut authorizations = order.authorizations();
@@ -209,7 +212,15 @@ impl Attempt<'_> {
         let Some(mut challenge) = authorization.challenge(kind.clone()) else {
             return Err(self.refused(anyhow!("the CA does not offer the challenge {kind:?}")));
         };
-        storage::write(&path, challenge.key_authorization().as_str().as_bytes())?;
+        if kind != ChallengeType::Dns01 {
+            storage::write(&path, challenge.key_authorization().as_str().as_bytes())?;
+        } else if let Err(error) =
+            (Record { settings: self.settings, name: self.name }).present(&challenge.key_authorization().dns_value())
+        {
+            // The command may not serve this name's zone, so another challenge gets its turn.
+            let has_others = self.settings.challenges_of(self.name).len() > 1;
+            return Err(if has_others { self.refused(error) } else { error });
+        }
         Ok(challenge.set_ready().await?)
     }
 
@@ -250,6 +261,11 @@ impl Attempt<'_> {
         let place = match self.challenge() {
             AcmeChallenge::TlsAlpn => "port 443 reaches Ringbolt with nothing that ends TLS before it",
             AcmeChallenge::Http => "port 80 reaches the listener with redirect",
+            AcmeChallenge::Dns => {
+                return anyhow!(
+                    "validation failed ({reason}): dns_command must return only when every name server has the record"
+                );
+            }
         };
         anyhow!("validation failed ({reason}): check that the name's A and AAAA records lead here, and that {place}")
     }

@@ -1,6 +1,7 @@
 //! Decides what is due for one name, and does it. All that it knows comes from the storage, so a restart or another
 //! node comes to the same decision. Times are in Unix seconds.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -9,6 +10,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use instant_acme::CertificateIdentifier;
 
 use super::client::{Client, Window};
+use super::dns::Record;
 use super::issued::{self, Validity, Verdict};
 use super::order::Attempt;
 use super::settings::Settings;
@@ -99,11 +101,15 @@ impl Renewal<'_> {
     /// Fails only if the storage does.
     pub fn run(self) -> Result<Report> {
         let storage = &self.settings.storage;
-        let report = self.read()?.report(None);
-        if now() < report.due {
+        let record = Record { settings: self.settings, name: self.name };
+        let has_leftover =
+            |stored: &Stored| Ok::<_, anyhow::Error>(stored.state.order.is_none() && record.is_due_for_cleanup()?);
+        let stored = self.read()?;
+        let report = stored.report(None);
+        if now() < report.due && !has_leftover(&stored)? {
             return Ok(report);
         }
-        let Some(_lock) = storage.try_lock(self.name)? else {
+        let Some(_locks) = self.lock(&record)? else {
             return Ok(Report { due: now() + WHILE_LOCKED, ..report });
         };
         let mut stored = self.read()?;
@@ -120,7 +126,19 @@ impl Renewal<'_> {
         let is_due = stored.renew_at().max(stored.state.retry_at) <= now();
         let attempt = is_due.then(|| self.attempt(&mut stored)).transpose()?;
         stored.state.save(storage, self.name)?;
+        if has_leftover(&stored)? {
+            record.clean_up()?;
+        }
         Ok(stored.report(attempt))
+    }
+
+    /// Returns `None` while another thread or process works on the name, or on its DNS record.
+    fn lock(&self, record: &Record<'_>) -> Result<Option<Vec<File>>> {
+        let mut locks = vec![self.settings.storage.try_lock(self.name)?];
+        if !self.settings.config.dns_command.is_empty() {
+            locks.push(self.settings.storage.try_lock_record(record.domain())?);
+        }
+        Ok(locks.into_iter().collect())
     }
 
     fn read(&self) -> Result<Stored> {
@@ -187,7 +205,7 @@ impl Renewal<'_> {
                 state.count_failure();
                 let pause = if state.refusals > refusals {
                     state.retry_at = 0;
-                    pause_after_refusal(state.refusals, self.settings.challenges.len() as u32)
+                    pause_after_refusal(state.refusals, self.settings.challenges_of(name).len() as u32)
                 } else {
                     pause_after_failure(state.failures)
                 };

@@ -24,6 +24,13 @@ pub struct Settings {
     pub external_key: Option<Contents>,
 }
 
+impl Settings {
+    /// Only DNS can prove control of a wildcard.
+    pub fn challenges_of(&self, name: &str) -> &[AcmeChallenge] {
+        if name.starts_with('*') { &[AcmeChallenge::Dns] } else { &self.challenges }
+    }
+}
+
 /// Reads the HMAC key of an external account, as CAs hand it out.
 pub fn parse_external_key(path: &Path, bytes: &[u8]) -> anyhow::Result<Contents> {
     let digits = bytes.trim_ascii().split(|&byte| byte == b'=').next().unwrap_or_default();

@@ -56,30 +56,38 @@ impl Storage {
     }
 
     pub fn certificate(&self, name: &str) -> PathBuf {
-        self.0.join("certificates").join(format!("{name}.pem"))
+        self.file("certificates", name, ".pem")
     }
 
     pub fn state(&self, name: &str) -> PathBuf {
-        self.0.join("orders").join(format!("{name}.json"))
+        self.file("orders", name, ".json")
     }
 
     pub fn pending_key(&self, name: &str) -> PathBuf {
-        self.0.join("orders").join(format!("{name}.key"))
+        self.file("orders", name, ".key")
     }
 
     pub fn challenge(&self, name: &str) -> PathBuf {
-        self.0.join("challenges").join(name)
+        self.file("challenges", name, "")
+    }
+
+    pub fn record(&self, name: &str) -> PathBuf {
+        self.file("records", name, ".json")
+    }
+
+    /// A `*` in a file's name would be a pattern to the operator's shell.
+    fn file(&self, folder: &str, name: &str, ending: &str) -> PathBuf {
+        self.0.join(folder).join(name.replace('*', "_") + ending)
     }
 
     /// Returns `None` while another process holds the name. The kernel releases a lock when its holder dies.
     pub fn try_lock(&self, name: &str) -> Result<Option<File>> {
-        let path = self.0.join("locks").join(name);
-        let file = open_lock(&path)?;
-        match file.try_lock() {
-            Ok(()) => Ok(Some(file)),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
-        }
+        try_lock(&self.file("locks", name, ""))
+    }
+
+    /// A name and its wildcard take turns, since a careless command replaces or removes all of their record's values.
+    pub fn try_lock_record(&self, domain: &str) -> Result<Option<File>> {
+        try_lock(&self.file("records", domain, ".lock"))
     }
 
     pub fn lock_account(&self) -> Result<File> {
@@ -93,6 +101,15 @@ impl Storage {
 fn give(folder: &Path, user: Option<u32>, group: Option<u32>) -> io::Result<()> {
     let folder = OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(folder)?;
     std::os::unix::fs::fchown(folder, user, group)
+}
+
+fn try_lock(path: &Path) -> Result<Option<File>> {
+    let file = open_lock(path)?;
+    match file.try_lock() {
+        Ok(()) => Ok(Some(file)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
+    }
 }
 
 fn open_lock(path: &Path) -> Result<File> {

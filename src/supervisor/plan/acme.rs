@@ -24,11 +24,14 @@ pub fn settings(
     roots: Vec<CertificateDer<'static>>,
     external_key: Option<Contents>,
 ) -> Settings {
-    let challenges = match acme.challenge {
+    let mut challenges = match acme.challenge {
         Some(challenge) => vec![challenge],
         None if config.has_plain_redirect() => vec![AcmeChallenge::TlsAlpn, AcmeChallenge::Http],
         None => vec![AcmeChallenge::TlsAlpn],
     };
+    if acme.challenge.is_none() && !acme.dns_command.is_empty() {
+        challenges.push(AcmeChallenge::Dns);
+    }
     Settings { config: acme.clone(), storage, names: config.acme_names(), challenges, roots, external_key }
 }
 

@@ -11,7 +11,7 @@ use super::addresses;
 use super::credentials::{BackendCredentials, Loader, PlanReason};
 use super::sites::{self, Pages};
 use crate::admission::{Limits, Networks, RateLimit};
-use crate::config::{self, Backends, CertSource, ClientAuth, Config, Listener, Mode, SharedList, Tls};
+use crate::config::{self, Backends, CertSource, ClientAuth, Config, Listener, Mode, SharedList, Starttls, Tls};
 use crate::file_store::{Secrets, Site};
 use crate::http::forward::RequestRules;
 use crate::http::{http3, placeholders};
@@ -22,6 +22,7 @@ use crate::routing::frontend::{Frontend, Handler, HttpRoute, Service, ServiceTls
 use crate::routing::guards::{AuthService, Guard, GuardSet, PathGuards};
 use crate::routing::routes::Routes;
 use crate::routing::settings::Settings;
+use crate::starttls::POSTGRES_ALPN;
 use crate::sys::disk::Kind;
 use crate::tls::client_auth::ClientPolicy;
 use crate::tls::resumption::SessionStore;
@@ -103,6 +104,7 @@ impl PlanBuilder<'_> {
         Ok(Frontend {
             settings: settings.into(),
             accept_proxy: listener.accept_proxy,
+            starttls: listener.starttls,
             trusted_proxies: listener.trusted_proxies.clone(),
             trusted_forwarders: listener.trusted_forwarders.clone(),
             challenges: None,
@@ -199,6 +201,7 @@ impl PlanBuilder<'_> {
         let alpn = match &target {
             Target::Http(route) if route.is_chosen_by_handshake => http[1..].to_vec(),
             Target::Http(_) if service.alpn.is_empty() => http.to_vec(),
+            _ if service.alpn.is_empty() && listener.starttls == Some(Starttls::Postgres) => vec![POSTGRES_ALPN.into()],
             _ => service.alpn.clone(),
         };
         let key = SharedTlsSettings { certs: service.certs.clone(), alpn, client_auth: service.client_auth.clone() };

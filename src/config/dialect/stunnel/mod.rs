@@ -84,6 +84,7 @@ fn add_listeners(family: &[&Options], config: &mut Config, disk: &dyn Disk, note
             routes.push(Route::new(names, own));
         }
     }
+    let starttls = master.starttls.map(|(protocol, _)| protocol);
     let text = accept.text();
     let (host, port) = split_address(&text, "0.0.0.0");
     for address in address::listen(host, port, accept, disk)? {
@@ -91,7 +92,7 @@ fn add_listeners(family: &[&Options], config: &mut Config, disk: &dyn Disk, note
             return Err(accept.error(format!("an earlier service accepts on {address} too: change one of them")));
         }
         let listener = Listener::new(address, service.clone());
-        config.listeners.push(Listener { tls: tls.clone(), routes: routes.clone(), ..listener });
+        config.listeners.push(Listener { starttls, tls: tls.clone(), routes: routes.clone(), ..listener });
     }
     Ok(())
 }

@@ -12,6 +12,8 @@ use crate::sys::disk::Disk;
 
 /// The versions are listed oldest first, as `sslVersion` spells them.
 const VERSIONS: [&str; 6] = ["sslv2", "sslv3", "tlsv1", "tlsv1.1", "tlsv1.2", "tlsv1.3"];
+const STARTTLS: [(&str, Starttls); 4] =
+    [("pgsql", Starttls::Postgres), ("smtp", Starttls::Smtp), ("imap", Starttls::Imap), ("pop3", Starttls::Pop3)];
 const SYSTEM_ROOTS: &str = "/etc/ssl/certs";
 
 pub struct Options<'a> {
@@ -25,6 +27,7 @@ pub struct Options<'a> {
     backends: Backends,
     round_robin: bool,
     proxy: Option<&'a Setting>,
+    pub starttls: Option<(Starttls, &'a Setting)>,
     cert: Option<&'a Setting>,
     key: Option<&'a Setting>,
     sni: Vec<&'a Setting>,
@@ -59,6 +62,7 @@ impl<'a> Options<'a> {
             backends: Backends { resolve_every: None, ..Backends::new([]) },
             round_robin: false,
             proxy: None,
+            starttls: None,
             cert: None,
             key: None,
             sni: Vec::new(),
@@ -97,8 +101,14 @@ impl<'a> Options<'a> {
             "failover" if word == "rr" || word == "prio" => self.round_robin = word == "rr",
             "failover" => return Err(setting.error("expected rr or prio")),
             "delay" => self.backends.resolve_every = if_on()?.and(Backends::new([]).resolve_every),
-            "protocol" if word == "proxy" => self.proxy = Some(setting),
-            "protocol" => lacks("Ringbolt starts TLS at once, with no STARTTLS, CONNECT or SOCKS"),
+            "protocol" => {
+                self.proxy = (word == "proxy").then_some(setting);
+                self.starttls =
+                    STARTTLS.iter().find(|(name, _)| *name == word).map(|(_, protocol)| (*protocol, setting));
+                if self.proxy.is_none() && self.starttls.is_none() {
+                    lacks("Ringbolt has only the protocols proxy, pgsql, smtp, imap and pop3");
+                }
+            }
             "verifychain" => {
                 self.verify_chain = if_on()?;
                 self.require_cert =
@@ -234,8 +244,11 @@ impl<'a> Options<'a> {
         let mut unsupported_settings = self.unsupported.clone();
         unsupported_settings
             .extend(self.proxy.filter(|_| self.client).map(|by| (by, "only a server can send a PROXY header")));
+        unsupported_settings.extend(
+            self.starttls.filter(|_| self.client).map(|(_, by)| (by, "Ringbolt does not ask a backend to start TLS")),
+        );
         for (_, pattern, setting) in self.masters() {
-            if rustls::pki_types::DnsName::try_from(pattern.strip_prefix("*.").unwrap_or(pattern)).is_err() {
+            if !is_host_name(pattern.strip_prefix("*.").unwrap_or(pattern)) {
                 unsupported_settings.push((setting, "a route takes a whole name, or *. and a domain"));
             }
         }
@@ -258,6 +271,7 @@ impl<'a> Options<'a> {
                 "crlpath" => "the lists must be in one file, named by CRLfile",
                 "ocsp" | "ocspaia" => "Ringbolt checks revocation only by CRLfile",
                 "checkhost" | "checkip" if self.client => continue,
+                "checkhost" if is_host_name(&check.text()) => continue,
                 "checkhost" | "checkip" | "checkemail" => "Ringbolt cannot check this name in a peer's certificate",
                 _ => continue,
             };
@@ -307,11 +321,22 @@ impl<'a> Options<'a> {
             return Ok((Service::new(Vec::new(), Target::Backends(backends)), None));
         }
         let cert = cert.ok_or_else(|| self.header.error("this server has no certificate: add cert"))?;
+        if let Some(check) = self.check("checkhost") {
+            notes.add(
+                check,
+                "client_names also matches the common name of a certificate that has other names, and no wildcard",
+            );
+        }
         let client_auth = self.verifies().map(|_| ClientAuth {
             ca,
             crl,
             pins,
-            names: Vec::new(),
+            names: self
+                .checks
+                .iter()
+                .filter(|check| key(check) == "checkhost")
+                .map(|check| check.text().to_string())
+                .collect(),
             required: self.require_cert.is_some(),
         });
         let tls = Tls {
@@ -388,4 +413,8 @@ fn version(setting: &Setting) -> Result<Option<(usize, &Setting)>> {
         None if name != "all" => Err(setting.error("expected all, or a version such as TLSv1.2")),
         at => Ok(at.map(|at| (at, setting))),
     }
+}
+
+fn is_host_name(text: &str) -> bool {
+    rustls::pki_types::DnsName::try_from(text).is_ok()
 }

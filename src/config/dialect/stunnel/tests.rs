@@ -77,9 +77,18 @@ fn services_become_listeners_and_routes() {
 }
 
 #[test]
+fn a_server_keeps_its_starttls_and_its_names() {
+    let text = "[a]\naccept = 1\nconnect = 2\ncert = c\nprotocol = pgsql\nverifyChain = yes\nCAfile = ca\ncheckHost = a.test\n";
+    let listener = load(text).unwrap().config.listeners.remove(0);
+    assert_eq!(listener.starttls, Some(crate::config::Starttls::Postgres));
+    assert_eq!(listener.service.client_auth.unwrap().names, ["a.test"]);
+    assert!(load(format!("{text}client = yes")).is_err());
+}
+
+#[test]
 fn a_service_never_runs_with_less_protection() {
     for line in [
-        "checkHost = a",
+        "checkHost = .a",
         "checkEmail = a",
         "OCSPaia = yes",
         "CRLpath = /a",
@@ -87,7 +96,7 @@ fn a_service_never_runs_with_less_protection() {
         "PSKsecrets = /a",
         "securityLevel = 3",
         "config = MinProtocol:TLSv1.3",
-        "protocol = smtp",
+        "protocol = nntp",
         "sni = web:*example.com",
     ] {
         let Loaded { config, warnings, .. } = load(SAMPLE.replace("[out]", &format!("{line}\n[out]"))).unwrap();

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::forms::Value;
-use crate::config::listener::{BackendReuse, SendProxy};
+use crate::config::listener::{BackendReuse, SendProxy, Starttls};
 use crate::config::process::{AccessFormat, LogLevel};
 
 /// For settings that serde reads and writes as they are.
@@ -57,6 +57,18 @@ impl Value for PathOrDash {
 
     fn write(path: &PathBuf) -> Result<Self> {
         Ok(Self(if path == Path::new("-") { path.clone() } else { PathBuf::write(path)? }))
+    }
+}
+
+impl Value for Starttls {
+    type Setting = Option<Self>;
+
+    fn read(&self, _: &Path) -> Option<Self> {
+        Some(*self)
+    }
+
+    fn write(setting: &Option<Self>) -> Result<Self> {
+        setting.context("starttls is not set")
     }
 }
 
