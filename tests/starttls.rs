@@ -45,6 +45,9 @@ fn answer(protocol: &str, line: &str) -> String {
     match (protocol, first) {
         ("smtp", "EHLO") => "250-own\r\n250 SIZE 9".into(),
         ("smtp", _) => "250 marker".into(),
+        ("imap", _) if line.ends_with("CAPABILITY") => {
+            format!("* CAPABILITY IMAP4rev1 SASL-IR AUTH=PLAIN\r\n{first} OK")
+        }
         ("imap", _) if line.contains("LIST") => format!("* LIST () \"/\" marker\r\n{first} OK done"),
         ("imap", _) => format!("{first} OK marker"),
         (_, "CAPA") => "+OK\r\nUSER\r\n.".into(),
@@ -100,7 +103,7 @@ fn a_silent_client_is_closed_and_a_silent_backend_is_reported() {
     let listener = format!("starttls = 'pop3'\n{}", backend.setting());
     let server = Ringbolt::start("timeouts.handshake = '200ms'", &listener);
     let _ = plain(&server).read_to_end(&mut Vec::new());
-    server.wait_for_log("handshake_timeout");
+    server.wait_for_log("within timeouts.handshake");
 
     let server = Ringbolt::start("timeouts.response = '200ms'", &listener);
     let mut socket = plain(&server);

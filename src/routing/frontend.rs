@@ -12,6 +12,7 @@ use super::guards::{Guard, GuardSet, HostGuards, PathGuards};
 use super::id::{PerRoute, RouteId};
 use super::routes::{HostMatch, Routes};
 use super::settings::Settings;
+use crate::config::Starttls;
 use crate::config::{BackendReuse, Group, Redirect, Timeouts};
 use crate::file_store::Site;
 use crate::http::forward::RequestRules;
@@ -25,7 +26,8 @@ use crate::upstream::connect::Upstream;
 pub struct Frontend {
     pub settings: Arc<Settings>,
     pub accept_proxy: bool,
-    pub starttls: Option<crate::config::Starttls>,
+    pub http3: bool,
+    pub starttls: Option<Starttls>,
     /// These peers may send a PROXY header.
     pub trusted_proxies: Vec<IpNet>,
     /// These peers may name their own client in `X-Forwarded-For` and the like.

@@ -35,7 +35,8 @@ struct Port {
     endpoint: Rc<Endpoint>,
     frontend: Arc<ArcSwap<Frontend>>,
     readers: Vec<Reader>,
-
+    /// Whether the configuration still has its listener.
+    is_listed: bool,
     users: Arc<PortUsers>,
     /// Whether a newer process reads the sockets, and passes our datagrams on.
     is_read_by_successor: bool,
@@ -61,7 +62,10 @@ impl QuicPorts {
 
     /// A port that stays keeps its connections.
     pub fn replace(&mut self, specs: Vec<QuicSpec>) {
-        self.ports.iter_mut().for_each(|port| port.endpoint.is_retired.set(true));
+        for port in &mut self.ports {
+            port.is_listed = false;
+            port.endpoint.is_retired.set(true);
+        }
         for QuicSpec { sender, readers, frontend, users } in specs {
             let address = frontend.settings.listener;
             let index = self.ports.iter().position(|port| port.address == address);
@@ -73,7 +77,8 @@ impl QuicPorts {
                     self.ports.last_mut().expect("it has just been added")
                 }
             };
-            port.endpoint.is_retired.set(false);
+            port.is_listed = true;
+            port.endpoint.is_retired.set(!frontend.http3);
             port.users = users;
             port.frontend.store(frontend.clone());
             let tls = quic::acceptor(port.frontend.clone());
@@ -89,13 +94,21 @@ impl QuicPorts {
 
     fn open(&self, sender: Arc<OwnedFd>, frontend: Arc<Frontend>, users: Arc<PortUsers>) -> Option<Port> {
         let (address, metrics) = (frontend.settings.listener, &self.shard.metrics);
-        let config = self.shard.process.quic_keys.endpoint_config(metrics.shard as u16);
+        let config = self.shard.process.quic_keys.endpoint_config(address, metrics.shard as u16);
         let quinn = quinn_proto::Endpoint::new(config, None, true, None);
         let endpoint = Endpoint::new(sender, quinn, metrics.quic(QuicEvent::Unsent).clone());
         let endpoint =
             endpoint.inspect_err(|error| log::error!("cannot serve HTTP/3 on {address}: {error}")).ok()?.into();
         let frontend = ArcSwap::new(frontend).into();
-        Some(Port { address, endpoint, frontend, readers: Vec::new(), users, is_read_by_successor: false })
+        Some(Port {
+            address,
+            endpoint,
+            frontend,
+            readers: Vec::new(),
+            is_listed: true,
+            users,
+            is_read_by_successor: false,
+        })
     }
 
     /// Leaves the sockets of just these listeners to a newer process.
@@ -111,7 +124,7 @@ impl QuicPorts {
         let mut has_more = false;
         // Another shard's connections may still need what comes to this one's sockets.
         let is_used = |port: &Port| Rc::strong_count(&port.endpoint) > 1 || port.users.load(Relaxed) > 0;
-        self.ports.retain(|port| !port.endpoint.is_retired.get() || is_used(port));
+        self.ports.retain(|port| port.is_listed || is_used(port));
         for index in 0..self.ports.len() {
             for place in 0..self.ports[index].readers.len() {
                 let port = &mut self.ports[index];
@@ -128,7 +141,7 @@ impl QuicPorts {
 
     /// Whether a port waits only for other shards' connections to end, of which nothing wakes this shard.
     pub fn is_closing_any(&self) -> bool {
-        self.ports.iter().any(|port| port.endpoint.is_retired.get())
+        self.ports.iter().any(|port| !port.is_listed)
     }
 
     /// Returns how many buffers it has filled.

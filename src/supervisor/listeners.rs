@@ -34,7 +34,7 @@ pub struct SocketSet {
 pub struct ListeningSockets {
     /// These are in the order of the configuration.
     pub listeners: Vec<SocketSet>,
-    /// Each listener with `http3` has its UDP sockets here, in its own place.
+    /// Each listener that has had `http3` has its UDP sockets here, in its own place.
     pub quic: Vec<Option<SocketSet>>,
     pub admin: Option<SocketSet>,
     pub control: Option<ControlSocket>,
@@ -100,10 +100,13 @@ impl ListeningSockets {
                 ..Binding::default()
             };
             let tcp = claim(&mut unused, listener.address, false).bind_missing(shards, binding, privileged)?;
-            // QUIC takes the very port that TCP has been given.
-            let udp = listener.http3.then(|| claim(&mut unused, tcp.bound().unwrap_or(tcp.address), true));
+            // QUIC takes the very port that TCP has been given. Its sockets stay when it is switched off, since
+            // connections may still use them, and new sockets beside those would miss datagrams.
+            let udp = Some(claim(&mut unused, tcp.bound().unwrap_or(tcp.address), true))
+                .filter(|udp| listener.http3 || !udp.sockets.is_empty());
             let binding = Binding {
                 is_udp: true,
+                must_be_free: true,
                 ipv6_only: SockRef::from(&tcp.sockets[0]).only_v6().unwrap_or(false),
                 ..binding
             };

@@ -11,6 +11,7 @@ pub mod handshake;
 pub mod hello;
 pub mod provider;
 pub mod quic;
+mod quic_aead;
 pub mod record;
 pub mod resumption;
 pub mod server;

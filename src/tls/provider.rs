@@ -4,13 +4,13 @@ use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{self, ALL_CIPHER_SUITES};
 use rustls::{NamedGroup, SupportedCipherSuite, SupportedProtocolVersion};
 
-use super::groups;
+use super::{groups, quic_aead};
 use crate::config::{Cipher, Group, Version};
 
 pub fn build(ciphers: &[Cipher], groups: &[Group]) -> CryptoProvider {
     let suite = |cipher: &Cipher| ALL_CIPHER_SUITES.iter().find(|suite| u16::from(suite.suite()) == cipher.id).copied();
     CryptoProvider {
-        cipher_suites: ciphers.iter().filter_map(suite).collect(),
+        cipher_suites: ciphers.iter().filter_map(suite).map(quic_aead::fastest).collect(),
         kx_groups: groups.iter().map(|&group| groups::implementation(group)).collect(),
         ..aws_lc_rs::default_provider()
     }

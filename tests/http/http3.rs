@@ -113,6 +113,25 @@ fn downloads_outlast_a_reload_and_upgrades_that_change_the_shards() {
 }
 
 #[test]
+fn http3_can_be_switched_off_and_on_around_upgrades_while_a_download_runs() {
+    let address = format!("address = '127.0.0.1:{}'", free_port());
+    let server = files("", &address);
+    let mut client = Quic::connect(server.address());
+    let id = client.stall("/large");
+    for (is_on, by_upgrade) in [(false, false), (true, false), (true, true), (false, true), (true, false)] {
+        server.folder.configure("", &format!("mode = 'http'\nhttp3 = {is_on}\nroot = 'www'\n{address}"));
+        assert!(if by_upgrade { server.upgrade() } else { server.reload() });
+        for _ in 0..8 {
+            let mut new = Quic::new(server.address());
+            new.until(|new| new.lost.is_some() || !new.quinn.is_handshaking());
+            assert_eq!(new.lost.is_none(), is_on);
+        }
+    }
+    client.stalled.clear();
+    assert!(client.finish(id).body() == payload(LARGE));
+}
+
+#[test]
 fn a_stop_waits_for_a_download_and_then_closes_without_an_error() {
     let mut server = files("", "");
     let mut client = Quic::connect(server.address());

@@ -2,6 +2,8 @@
 
 use std::net::UdpSocket;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+
 use crate::application::Site;
 use crate::http3::{LARGE, files};
 use crate::origin::Origin;
@@ -40,6 +42,31 @@ fn a_connection_outlasts_new_ports_and_a_stalled_stream_holds_up_no_other() {
     client.stalled.clear();
     assert!(client.finish(id).body() == payload(LARGE));
     assert_eq!(server.metric("ringbolt_quic_events_total connected"), 1.0);
+}
+
+#[test]
+fn a_compressed_reply_that_outgrows_the_window_arrives_whole() {
+    let server = files("", "compress = true");
+    for length in [33_000, 45_000, 60_000, 300_000] {
+        let text = BASE64_STANDARD.encode(payload(length));
+        server.folder.write(&format!("www/{length}.txt"), &text);
+        let mut client = Quic::connect(server.address());
+        let id = client.open(head("GET", &format!("/{length}.txt"), &[("accept-encoding", "zstd")]), true);
+        assert!(zstd::decode_all(&client.finish(id).body()[..]).unwrap() == text.as_bytes());
+    }
+}
+
+#[test]
+fn a_client_that_has_many_streams_reset_is_closed() {
+    let server = files("", "");
+    let mut client = Quic::connect(server.address());
+    for _ in 0..20_000 {
+        client.until(|client| {
+            client.lost.is_some() || client.try_open(head("GET", "/", &[("Upper", "a")]), true).is_some()
+        });
+        client.replies.clear();
+    }
+    assert_eq!(client.close_code(), 0x107);
 }
 
 #[test]

@@ -94,12 +94,17 @@ impl Quic {
     pub fn open(&mut self, bytes: Vec<u8>, is_last: bool) -> StreamId {
         let mut id = None;
         self.until(|client| {
-            id = client.quinn.streams().open(Dir::Bi);
+            id = client.try_open(bytes.clone(), is_last);
             id.is_some()
         });
-        self.replies.insert(id.unwrap(), Reply::default());
-        self.unsent.push((id.unwrap(), bytes, is_last));
         id.unwrap()
+    }
+
+    pub fn try_open(&mut self, bytes: Vec<u8>, is_last: bool) -> Option<StreamId> {
+        let id = self.quinn.streams().open(Dir::Bi)?;
+        self.replies.insert(id, Reply::default());
+        self.unsent.push((id, bytes, is_last));
+        Some(id)
     }
 
     #[track_caller]

@@ -46,7 +46,7 @@ impl QuicClient {
         let is_alert = |code: TransportErrorCode| (0x100..0x200).contains(&u64::from(code));
         let reason = match (error, self.stage.get() == Stage::Handshake) {
             (ConnectionError::TransportError(it), _) if is(it.code, AlertDescription::UnrecognisedName) => {
-                Reason::UnknownName
+                return Outcome::because(Reason::UnknownName, "the name is unknown, or is served only over TCP");
             }
             (ConnectionError::TransportError(it), _) if is(it.code, AlertDescription::NoApplicationProtocol) => {
                 Reason::NoCommonProtocol

@@ -104,6 +104,7 @@ impl PlanBuilder<'_> {
         Ok(Frontend {
             settings: settings.into(),
             accept_proxy: listener.accept_proxy,
+            http3: listener.http3,
             starttls: listener.starttls,
             trusted_proxies: listener.trusted_proxies.clone(),
             trusted_forwarders: listener.trusted_forwarders.clone(),

@@ -1,6 +1,7 @@
 //! QUIC's limits. quinn's defaults suit a client, or a server whose clients are trusted.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,8 @@ use quinn_proto::{EndpointConfig, IdleTimeout, ServerConfig, TransportConfig, cr
 use super::ids::{Generator, ProcessTag};
 use crate::tls::quic::VERSION;
 
-pub const MAX_REQUESTS: u32 = 100;
+/// quinn tells of freed streams only in eighths of this, so a client can always have 100 open.
+const MAX_REQUESTS: u32 = 115;
 /// A client may send this much ahead on one stream, as far as its connection's window goes.
 pub const STREAM_WINDOW: u32 = 1 << 20;
 /// These are a connection's windows until it has been given memory for more.
@@ -22,7 +24,7 @@ const MAX_WAITING: usize = 1024;
 /// What all shards of a process must share, since a datagram may first reach any of them.
 pub struct ProcessKeys {
     pub tag: ProcessTag,
-    reset: Arc<hmac::Key>,
+    reset: hmac::Key,
     token: Arc<hkdf::Prk>,
 }
 
@@ -34,11 +36,13 @@ impl ProcessKeys {
             .try_for_each(aws_lc_rs::rand::fill)
             .map_err(io::Error::other)?;
         let token = hkdf::Salt::new(hkdf::HKDF_SHA256, &[]).extract(&token);
-        Ok(Self { tag, reset: hmac::Key::new(hmac::HMAC_SHA256, &reset).into(), token: token.into() })
+        Ok(Self { tag, reset: hmac::Key::new(hmac::HMAC_SHA256, &reset), token: token.into() })
     }
 
-    pub fn endpoint_config(&self, shard: u16) -> Arc<EndpointConfig> {
-        let mut config = EndpointConfig::new(self.reset.clone());
+    pub fn endpoint_config(&self, listener: SocketAddr, shard: u16) -> Arc<EndpointConfig> {
+        // With one key for all, a listener would give away the tokens that end another's connections (RFC 9000, section 21.11).
+        let reset = hmac::sign(&self.reset, listener.to_string().as_bytes());
+        let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, reset.as_ref())));
         let process = self.tag;
         config.cid_generator(move || Box::new(Generator { shard, process })).supported_versions(vec![VERSION]);
         config.into()

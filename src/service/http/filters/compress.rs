@@ -137,7 +137,7 @@ impl Compressor<'_> {
             self.encoder.input().flush().map_err(failed)?;
         }
         ready!(self.poll_output(context, client))?;
-        Poll::Ready(client.flush())
+        client.poll_flush(context)
     }
 
     fn poll_output(&mut self, context: &mut Context<'_>, client: &mut impl Client) -> Poll<Result<(), Outcome>> {

@@ -11,7 +11,7 @@ use super::wire::{Received, Wire};
 use crate::admission::MemoryCharge;
 use crate::http::decoded_head::{BadHead, REQUEST_LIMITS};
 use crate::http::http3::{self, ErrorCode, MessageReader, Part};
-use crate::http::{BodyLength, Fields, Request, Response, StatusCode, Version};
+use crate::http::{BodyLength, Fields, Method, Request, Response, StatusCode, Version};
 use crate::runtime::buffers::SMALL_BATCH;
 use crate::runtime::deadline;
 use crate::service::connection::{Connection, PerDirection};
@@ -24,6 +24,8 @@ const BULK_BATCH: usize = 64 << 10;
 /// With this much waiting in all its streams, a connection's streams take only a little at a time.
 const MAX_UNSENT: usize = 256 << 10;
 const MIN_BATCH: usize = 4 << 10;
+/// A larger body gets a window of its own.
+const SMALL_UPLOAD: u64 = 16 << 10;
 /// A head of this size needs no charge, so that every client can make a request.
 const UNCHARGED: usize = 4 << 10;
 
@@ -109,7 +111,12 @@ impl<'a, 'w> Http3Client<'a, 'w> {
             Ok(request) => {
                 // The stream's end may come later, and nothing but that may follow an empty body.
                 self.reader.begin_body(request.length);
-                self.set_uploading(!is_last && !matches!(request.length, BodyLength::Known(..=16_384)));
+                let is_small = if let BodyLength::Known(length) = request.length {
+                    length <= SMALL_UPLOAD
+                } else {
+                    request.method == Method::GET
+                };
+                self.set_uploading(!is_last && !is_small);
                 Ok(Ok(request))
             }
             Err(BadHead::Refused(status)) => Ok(Err(status)),
@@ -144,12 +151,12 @@ impl<'a, 'w> Http3Client<'a, 'w> {
         if self.charge.set((self.head_size + self.reader.memory()).saturating_sub(UNCHARGED)) {
             return Ok(());
         }
-        self.reset(code);
+        self.reset_for_client(code);
         Err(Reason::StreamLimit.into())
     }
 
     fn broken(&mut self, error: http3::Error) -> Outcome {
-        self.reset(error.code);
+        self.reset_for_client(error.code);
         if !error.ends_only_its_stream() {
             self.wire.borrow_mut().error.get_or_insert(error);
         }
@@ -157,17 +164,17 @@ impl<'a, 'w> Http3Client<'a, 'w> {
     }
 
     fn cancelled(&mut self) -> Outcome {
-        self.wire.borrow_mut().cancelled += u32::from(self.output != Output::Ended);
-        self.reset(ErrorCode::REQUEST_CANCELLED);
+        self.reset_for_client(ErrorCode::REQUEST_CANCELLED);
         Outcome::because(Reason::ClientReset, "it cancelled its request")
     }
 
-    /// Ends both directions, unless they have ended.
-    pub fn reset(&mut self, code: ErrorCode) {
-        let quinn = &mut self.wire.borrow_mut().quic.quinn;
-        let _ = quinn.recv_stream(self.id).stop(code.0.into());
+    /// Ends both directions, unless they have ended, because of what the client has done.
+    fn reset_for_client(&mut self, code: ErrorCode) {
+        let mut wire = self.wire.borrow_mut();
+        wire.stop_reading(self.id, code);
         if std::mem::replace(&mut self.output, Output::Ended) != Output::Ended {
-            let _ = quinn.send_stream(self.id).reset(code.0.into());
+            wire.cancelled += 1;
+            let _ = wire.quic.quinn.send_stream(self.id).reset(code.0.into());
         }
     }
 
@@ -188,10 +195,11 @@ impl<'a, 'w> Http3Client<'a, 'w> {
                 self.unsent = std::mem::take(&mut self.frames).into();
                 wire.unsent += self.unsent.len();
             }
-            let count = match wire.quic.quinn.send_stream(self.id).write_chunks(std::slice::from_mut(&mut self.unsent))
-            {
+            let mut stream = wire.quic.quinn.send_stream(self.id);
+            let count = match stream.write_chunks(std::slice::from_mut(&mut self.unsent)) {
                 Ok(written) => written.bytes,
-                Err(WriteError::Blocked) => return Poll::Pending,
+                // While the connection has no room, quinn says so even of a stream that has been stopped.
+                Err(WriteError::Blocked) if stream.stopped() == Ok(None) => return Poll::Pending,
                 Err(_) => {
                     drop(wire);
                     return Poll::Ready(Err(self.cancelled()));
@@ -212,6 +220,11 @@ impl<'a, 'w> Http3Client<'a, 'w> {
         Poll::Ready(Ok(()))
     }
 
+    /// What QUIC had no room for must not wait for the next write, since the client may be waiting for it.
+    fn resume_writing(&mut self) -> Result<(), Outcome> {
+        if self.unsent.is_empty() { Ok(()) } else { self.flush() }
+    }
+
     fn end(&mut self) -> Result<(), Outcome> {
         if self.output == Output::Open {
             self.output = Output::Ending;
@@ -226,14 +239,22 @@ impl Drop for Http3Client<'_, '_> {
         let Ok(mut wire) = self.wire.try_borrow_mut() else { return };
         wire.unsent -= self.unsent.len();
         wire.uploads -= u32::from(self.is_uploading);
-        if !self.has_received_all && !std::thread::panicking() {
-            let _ = wire.quic.quinn.recv_stream(self.id).stop(ErrorCode::NO_ERROR.0.into());
+        if std::thread::panicking() {
+            return;
+        }
+        if !self.has_received_all {
+            wire.stop_reading(self.id, ErrorCode::NO_ERROR);
+        }
+        // A reply that was cut off must not look whole.
+        if self.output != Output::Ended {
+            let _ = wire.quic.quinn.send_stream(self.id).reset(ErrorCode::INTERNAL_ERROR.0.into());
         }
     }
 }
 
 impl Client for Http3Client<'_, '_> {
     fn poll_body(&mut self, _: &mut Context<'_>, buffer: &mut [u8], limit: usize) -> Poll<Result<BodyPart, Outcome>> {
+        self.resume_writing()?;
         let mut count = 0;
         let has_ended = loop {
             match self.poll_input()? {
@@ -255,6 +276,7 @@ impl Client for Http3Client<'_, '_> {
         self.bytes.inbound += count as u64;
         self.last_progress = deadline::now();
         if !has_ended {
+            self.set_uploading(self.is_uploading || self.bytes.inbound > SMALL_UPLOAD);
             return Poll::Ready(Ok(BodyPart::More(count)));
         }
         self.set_uploading(false);
@@ -271,7 +293,10 @@ impl Client for Http3Client<'_, '_> {
     }
 
     fn poll_gone(&mut self, _: &mut Context<'_>) -> Poll<Gone> {
-        self.check_stopped()
+        match self.resume_writing() {
+            Ok(()) => self.check_stopped(),
+            Err(outcome) => Poll::Ready(Gone::Failed(outcome)),
+        }
     }
 
     fn poll_space(&mut self, _: &mut Context<'_>, is_bulk: bool, _: u64) -> Poll<Result<usize, Outcome>> {

@@ -33,6 +33,7 @@ pub struct Driver<'a, 'w> {
     /// The stream of each slot.
     streams: Vec<StreamId>,
     due: Slots,
+    ran_first: usize,
     next_stream: u64,
     peer: PeerStreams,
     control: Option<StreamId>,
@@ -57,6 +58,7 @@ impl<'a, 'w> Driver<'a, 'w> {
             tasks: Tasks::new(wire.borrow().quic.task().clone()),
             streams: Vec::new(),
             due: Slots::default(),
+            ran_first: 0,
             next_stream: 0,
             peer: PeerStreams::default(),
             control: None,
@@ -91,6 +93,8 @@ impl<'a, 'w> Driver<'a, 'w> {
         }
         let shared = self.context.wire;
         shared.borrow_mut().quic.receive();
+        // GOAWAY must not wait for a download to leave it room.
+        self.write_control(&mut shared.borrow_mut());
         self.take_events(&mut shared.borrow_mut())?;
         self.accept_requests(&mut shared.borrow_mut());
         self.run_streams();
@@ -157,10 +161,7 @@ impl<'a, 'w> Driver<'a, 'w> {
             };
             match reading {
                 Ok(Reading::Continue) => {}
-                Ok(Reading::Stop) => {
-                    let _ = wire.quic.quinn.recv_stream(id).stop(ErrorCode::STREAM_CREATION_ERROR.0.into());
-                    return;
-                }
+                Ok(Reading::Stop) => return wire.stop_reading(id, ErrorCode::STREAM_CREATION_ERROR),
                 Err(error) => wire.error = Some(error),
             }
         }
@@ -172,7 +173,7 @@ impl<'a, 'w> Driver<'a, 'w> {
         {
             self.next_stream = u64::from(id) + 4;
             if self.shutdown.refuses_requests() {
-                let _ = wire.quic.quinn.recv_stream(id).stop(ErrorCode::REQUEST_REJECTED.0.into());
+                wire.stop_reading(id, ErrorCode::REQUEST_REJECTED);
                 let _ = wire.quic.quinn.send_stream(id).reset(ErrorCode::REQUEST_REJECTED.0.into());
                 continue;
             }
@@ -185,8 +186,13 @@ impl<'a, 'w> Driver<'a, 'w> {
         }
     }
 
+    /// The stream that runs first may take all of QUIC's room, so the streams take turns at that.
     fn run_streams(&mut self) {
-        for slot in std::mem::take(&mut self.due).union(self.tasks.take_woken()) {
+        let due = std::mem::take(&mut self.due).union(self.tasks.take_woken());
+        let later = Slots(due.0 & (!1 << self.ran_first));
+        let order = later.chain(Slots(due.0 & !later.0));
+        self.ran_first = order.clone().next().unwrap_or(self.ran_first);
+        for slot in order {
             if self.tasks.poll(slot).is_some() {
                 self.last_activity = deadline::now();
             }
@@ -208,9 +214,10 @@ impl<'a, 'w> Driver<'a, 'w> {
     /// Returns whether the connection may be closed.
     fn advance_shutdown(&mut self, wire: &mut Wire<'_>) -> bool {
         let (now, has_streams) = (deadline::now(), !self.tasks.used().is_empty());
+        // The control stream is always open.
+        let is_acknowledged = wire.quic.quinn.streams().send_streams() <= 1;
         let is_idle = !has_streams && now >= self.last_activity + self.connection.idle_timeout();
-        // A client that never acknowledges its last reply must not keep the connection for ever.
-        if !has_streams && (is_idle || wire.quic.quinn.streams().send_streams() <= 1) {
+        if !has_streams && is_acknowledged {
             self.quiet_since.get_or_insert(now);
         }
         if has_streams && now >= self.last_activity + KEEP_ALIVE {

@@ -8,7 +8,7 @@ use quinn_proto::StreamId;
 
 use super::client::Http3Client;
 use super::wire::Wire;
-use crate::http::http3::ErrorCode;
+
 use crate::http::{Request, StatusCode, Version};
 use crate::runtime::deadline::{Deadline, Interrupt};
 use crate::service::connection::Connection;
@@ -31,8 +31,6 @@ impl StreamContext<'_, '_> {
         let mut client = Http3Client::new(self.connection, self.wire, id);
         if let Err(outcome) = self.serve(&mut client).await {
             self.connection.log_outcome(Stage::Http, &outcome);
-            // A reply that was cut off must not look whole.
-            client.reset(ErrorCode::INTERNAL_ERROR);
         }
     }
 

@@ -18,7 +18,7 @@ pub struct Wire<'a> {
     pub uploads: u32,
     /// The bytes that streams hold because QUIC has not taken them yet.
     pub unsent: usize,
-    /// The streams that the client has cancelled, less those that it has let finish.
+    /// The streams that the client has cancelled or has had us reset, less those that it has let finish.
     pub cancelled: u32,
 }
 
@@ -33,6 +33,14 @@ pub enum Received {
 impl<'a> Wire<'a> {
     pub fn new(quic: &'a mut QuicConnection) -> Self {
         Self { quic, error: None, ended: None, should_send_goaway: false, uploads: 0, unsent: 0, cancelled: 0 }
+    }
+
+    /// Asks the client to send no more. quinn would credit a reset stream's bytes a second time, and so widen the window.
+    pub fn stop_reading(&mut self, id: StreamId, code: http3::ErrorCode) {
+        let mut stream = self.quic.quinn.recv_stream(id);
+        if stream.received_reset() == Ok(None) {
+            let _ = stream.stop(code.0.into());
+        }
     }
 
     pub fn read(&mut self, id: StreamId) -> Received {
