@@ -1,5 +1,6 @@
 //! HTTP/3 with clients that stall, cancel, move, flood and break the rules.
 
+use std::io::Write;
 use std::net::UdpSocket;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -8,7 +9,7 @@ use crate::application::Site;
 use crate::http3::{LARGE, files};
 use crate::origin::Origin;
 use crate::quic::{DATA, Quic, frame, head};
-use crate::support::{Ringbolt, payload};
+use crate::support::{Backend, Ringbolt, payload};
 
 fn resident_kib(server: &Ringbolt) -> usize {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
@@ -67,6 +68,25 @@ fn a_client_that_has_many_streams_reset_is_closed() {
         client.replies.clear();
     }
     assert_eq!(client.close_code(), 0x107);
+}
+
+#[test]
+fn an_interim_reply_goes_out_once_the_window_opens() {
+    let backend = Backend::new();
+    let server = Ringbolt::start("", &format!("mode = 'http'\nhttp3 = true\n{}", backend.setting()));
+    let mut client = Quic::with_window(server.address(), 0);
+    let id = client.open(head("POST", "/", &[("content-length", "5"), ("expect", "100-continue")]), false);
+    client.until(|_| server.metric("ringbolt_backend_connects_total") > 0.0);
+    let mut socket = backend.accept();
+    socket.write_all(b"HTTP/1.1 100 Continue\r\n\r\n").unwrap();
+    // The server reads the backend before it acknowledges these.
+    for _ in 0..3 {
+        let acknowledgements = client.quinn.stats().frame_rx.acks;
+        client.quinn.ping();
+        client.until(|client| client.quinn.stats().frame_rx.acks > acknowledgements);
+    }
+    client.quinn.set_receive_window(1_000_000u32.into());
+    client.until(|client| !client.replies[&id].bytes.is_empty());
 }
 
 #[test]

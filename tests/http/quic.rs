@@ -68,10 +68,16 @@ pub fn head(method: &str, path: &str, more: &[(&str, &str)]) -> Vec<u8> {
 impl Quic {
     /// Sends nothing yet.
     pub fn new(server: SocketAddr) -> Self {
+        Self::with_window(server, u32::MAX)
+    }
+
+    /// `window` is that of the whole connection.
+    pub fn with_window(server: SocketAddr, window: u32) -> Self {
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
         let tls = QuicClientConfig::try_from(Offer::new().alpn(&["h3"]).config).unwrap();
         let mut transport = TransportConfig::default();
         transport.max_idle_timeout(None).stream_receive_window((256u32 << 10).into());
+        transport.receive_window(window.into());
         let mut config = ClientConfig::new(Arc::new(tls));
         config.transport_config(transport.into());
         let mut endpoint = Endpoint::new(Arc::default(), None, false, None);

@@ -87,7 +87,7 @@ listener_settings! {
         accept_proxy: bool as bool = false,
         /// Whether the port takes QUIC too.
         http3: bool as bool = false,
-        starttls: Option<Starttls> as Starttls = None,
+        starttls: Option<Starttls> as StarttlsValue = None,
         /// Who may send a PROXY header.
         trusted_proxies: Vec<IpNet> as Vec<Parsed<Network>> = private_networks(),
         /// The HTTP proxies whose `X-Forwarded-For` and the like are believed.

@@ -208,6 +208,10 @@ impl Socket {
         let _ = self.with_descriptor(|socket| sys::socket::limit_unsent(socket, MAX_UNSENT as u32));
     }
 
+    pub fn set_cork(&self, is_corked: bool) {
+        let _ = self.with_descriptor(|socket| sockopt::set_tcp_cork(socket, is_corked));
+    }
+
     pub fn poll_unsent_room(&self, context: &Context<'_>) -> Poll<usize> {
         match self.with_descriptor(sys::socket::unsent_bytes).unwrap_or(0) {
             unsent if unsent < MAX_UNSENT / 2 => Poll::Ready(MAX_BATCH - unsent),

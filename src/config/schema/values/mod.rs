@@ -11,5 +11,5 @@ pub use forms::{OrOff, Parsed, Spelled, Switch, TextOrTable, Value, optional};
 pub use numbers::{Bytes, Count, Delay, DelayOrNever, Period, TicketPeriod};
 pub use paths::{ExactPath, MethodName, NewPath, RedirectTarget, RoutePath};
 pub use rate::Rate;
-pub use simple::{PathOrDash, SendProxyValue};
+pub use simple::{PathOrDash, SendProxyValue, StarttlsValue};
 pub use texts::{FRAMING_HEADERS, ListenAddress, Network, PassedHeader, RouteName, WireText};

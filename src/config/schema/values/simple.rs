@@ -60,15 +60,20 @@ impl Value for PathOrDash {
     }
 }
 
-impl Value for Starttls {
-    type Setting = Option<Self>;
+/// The value of `starttls`, which has no word for being off.
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[serde(transparent)]
+pub struct StarttlsValue(Option<Starttls>);
 
-    fn read(&self, _: &Path) -> Option<Self> {
-        Some(*self)
+impl Value for StarttlsValue {
+    type Setting = Option<Starttls>;
+
+    fn read(&self, _: &Path) -> Option<Starttls> {
+        self.0
     }
 
-    fn write(setting: &Option<Self>) -> Result<Self> {
-        setting.context("starttls is not set")
+    fn write(setting: &Option<Starttls>) -> Result<Self> {
+        Ok(Self(*setting))
     }
 }
 

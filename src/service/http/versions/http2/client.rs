@@ -142,15 +142,7 @@ impl Client for Http2Client<'_, '_> {
     ) -> Poll<Result<usize, Outcome>> {
         let count = ready!(self.poll_space(&mut Context::from_waker(context.waker()), true, count as u64))?.min(count);
         let mut wire = self.wire()?;
-        let mut sent = 0;
-        while sent < count {
-            let length = FULL_DATA.min(count - sent);
-            let has_room = wire.send_file_frame(self.id, file, offset + sent as u64, length)?;
-            sent += length;
-            if !has_room {
-                break;
-            }
-        }
+        let sent = wire.send_file(self.id, file, offset, count)?;
         self.count_sent(sent);
         Poll::Ready(Ok(sent))
     }

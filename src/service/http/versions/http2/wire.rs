@@ -181,8 +181,22 @@ impl<'a> Wire<'a> {
         }
     }
 
+    /// Sends up to `count` bytes of `file`, and returns how many it has sent.
+    pub fn send_file(&mut self, id: StreamId, file: &File, offset: u64, count: usize) -> Result<usize, Outcome> {
+        // Each `sendfile` would otherwise push a packet of its own.
+        self.stream.socket.set_cork(true);
+        let (mut sent, mut has_room) = (0, Ok(true));
+        while sent < count && matches!(has_room, Ok(true)) {
+            let length = FULL_DATA.min(count - sent);
+            has_room = self.send_file_frame(id, file, offset + sent as u64, length);
+            sent += length;
+        }
+        self.stream.socket.set_cork(false);
+        has_room.map(|_| sent)
+    }
+
     /// Sends one DATA frame, whose content the kernel takes from `file`. Returns whether the socket has taken it all.
-    pub fn send_file_frame(&mut self, id: StreamId, file: &File, offset: u64, length: usize) -> Result<bool, Outcome> {
+    fn send_file_frame(&mut self, id: StreamId, file: &File, offset: u64, length: usize) -> Result<bool, Outcome> {
         if !self.core.begin_data_frame(id, length, false) {
             return Err(Reason::ClientReset.into());
         }
