@@ -15,6 +15,8 @@ const TASKS: &str = include_str!("../docs/tasks.md");
 const WEB_APPLICATION: &str = "A web application with automatic certificates";
 const MIRROR: &str = "A download mirror";
 const TCP_SERVICE: &str = "A TCP service with client certificates";
+const STARTTLS: &str = "PostgreSQL and mail";
+const WILDCARD: &str = "A wildcard certificate";
 const HITCH: &str = "Replacing hitch";
 
 fn files(folder: &Path, ending: &str) -> Vec<PathBuf> {
@@ -118,8 +120,11 @@ fn write_pair(folder: &Folder, certificate_file: &str, key_file: &str, host: &st
 
 #[test]
 fn no_configuration_of_a_task_goes_untested() {
-    assert_eq!([WEB_APPLICATION, MIRROR, TCP_SERVICE, HITCH].map(|task| blocks(task, "toml").len()), [1; 4]);
-    assert_eq!(TASKS.matches("```toml").count(), 4, "give the new configuration in docs/tasks.md a test");
+    assert_eq!(
+        [WEB_APPLICATION, MIRROR, TCP_SERVICE, STARTTLS, WILDCARD, HITCH].map(|task| blocks(task, "toml").len()),
+        [1; 6]
+    );
+    assert_eq!(TASKS.matches("```toml").count(), 6, "give the new configuration in docs/tasks.md a test");
 }
 
 #[test]
@@ -144,6 +149,18 @@ fn the_web_application_passes_check() {
     let folder = Folder::new();
     folder.write("srv/www/static/a.css", "");
     assert!(check(WEB_APPLICATION, &folder).contains("www.example.com has no certificate yet"));
+}
+
+#[test]
+fn postgresql_and_mail_pass_check() {
+    let folder = Folder::new();
+    folder.issue("etc/ringbolt/certs/site.pem", "db.example.com");
+    assert!(check(STARTTLS, &folder).contains("db.example.com"));
+}
+
+#[test]
+fn the_wildcard_passes_check() {
+    assert!(check(WILDCARD, &Folder::new()).contains("*.example.com has no certificate yet"));
 }
 
 #[test]

@@ -4,12 +4,13 @@
 //! plenty, and some are always left for others.
 
 use std::collections::hash_map::Entry;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ahash::{AHashMap, RandomState};
 
+use super::client_key::client_key;
 use super::disk_space::DiskSpace;
 use super::limits::Limits;
 use super::rates::RateTable;
@@ -47,14 +48,6 @@ pub struct DescriptorPermit(Arc<Admission>);
 
 /// Counts a file or a backend connection against the client that uses it. It is empty for a client without limits.
 pub struct ClientCharge(Option<(Arc<Admission>, IpAddr)>);
-
-/// The address that a client is counted under. An IPv6 client is a /64, since each has at least that.
-pub fn client_key(client: IpAddr) -> IpAddr {
-    match client {
-        IpAddr::V4(_) => client,
-        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
-    }
-}
 
 impl Admission {
     pub fn open(&self) -> usize {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ahash::AHashMap;
 
-use super::counts::client_key;
+use super::client_key::client_key;
 
 /// A client may hold as much as is still free, so one that takes all it can leaves half to the others.
 pub struct MemoryBudget {

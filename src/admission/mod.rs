@@ -1,5 +1,6 @@
 //! Decides who gets in, and who gets a connection, a descriptor or memory, so that no client and no site can take it all.
 
+mod client_key;
 mod counts;
 mod disk_space;
 mod limits;
@@ -8,7 +9,8 @@ mod networks;
 mod passwords;
 mod rates;
 
-pub use counts::{Admission, ClientCharge, ConnectionPermit, DescriptorPermit, client_key};
+pub use client_key::client_key;
+pub use counts::{Admission, ClientCharge, ConnectionPermit, DescriptorPermit};
 pub use disk_space::DiskCharge;
 pub use limits::Limits;
 pub use memory::{MemoryBudget, MemoryCharge};

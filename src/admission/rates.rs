@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use ahash::{AHashMap, RandomState};
 use serde::{Deserialize, Serialize};
 
-use super::counts::client_key;
+use super::client_key::client_key;
 use crate::config;
 
 const STRIPES: usize = 64;

@@ -1,6 +1,6 @@
 //! The commands that come before TLS in SMTP (RFC 3207), IMAP (RFC 9051, section 6.2.1) and POP3 (RFC 2595).
 
-use super::{Answer, Step};
+use super::step::{Answer, Step};
 use crate::config::Starttls;
 
 const MAX_LINE: usize = 1024;

@@ -2,12 +2,15 @@
 
 mod mail;
 mod postgres;
+mod step;
 #[cfg(test)]
 mod tests;
 
 pub use mail::{Greeting, read_greeting};
 pub use postgres::ALPN as POSTGRES_ALPN;
+pub use step::Step;
 
+use self::step::Answer;
 use crate::config::Starttls;
 
 /// The first byte of a TLS handshake.
@@ -19,18 +22,6 @@ pub struct Exchange<'a> {
     /// SMTP's replies name the server.
     host: &'a str,
     commands: u8,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Step {
-    /// The client's next bytes are needed.
-    Continue,
-    /// The handshake follows. Whatever is left of the input is its start.
-    StartTls,
-    /// This is a request to cancel a query, which PostgreSQL's clients before 17 only ever send in the clear.
-    Cancel(Vec<u8>),
-    Quit,
-    Refuse(&'static str),
 }
 
 impl<'a> Exchange<'a> {
@@ -68,11 +59,4 @@ impl<'a> Exchange<'a> {
             }
         }
     }
-}
-
-/// What one command gets.
-struct Answer {
-    taken: usize,
-    reply: Vec<u8>,
-    step: Step,
 }

@@ -1,6 +1,6 @@
 //! The first messages of PostgreSQL's protocol. Each is a length and a code, of four bytes each.
 
-use super::{Answer, Step};
+use super::step::{Answer, Step};
 
 /// A client that begins with TLS needs the server to agree on this.
 pub const ALPN: &str = "postgresql";
