@@ -206,7 +206,7 @@ fn a_useless_key_fails_check_but_stops_no_server() {
     let backend = EchoBackend::new();
     let server = Folder::new().serve("", &format!("{}\ncache_control = 'no-store'", backend.setting()));
     let line = server.folder.read("ringbolt.toml").lines().position(|line| line.starts_with("cache_control")).unwrap();
-    let fault = format!("ringbolt.toml:{}: cache_control has no effect without root: remove it", line + 1);
+    let fault = format!("ringbolt.toml:{}: cache_control has no effect without root: add one, or remove it", line + 1);
     expect(&server.folder, 1, &fault);
     server.wait_for_log(&fault);
     assert!(server.reload());

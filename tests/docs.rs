@@ -5,6 +5,7 @@ mod support;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -87,7 +88,7 @@ fn relocated(text: &str, folder: &Folder) -> String {
     let storage = "[acme]\nstorage = \"/var/lib/ringbolt/acme\"\n";
     let user = format!("user = \"{}\"", rustix::process::geteuid().as_raw());
     let text = text.replace("[acme]\n", storage).replace("user = \"ringbolt\"", &user);
-    let tops = ["etc", "run", "srv", "var"];
+    let tops = ["etc", "run", "srv", "usr", "var"];
     tops.iter()
         .fold(text, |text, top| text.replace(&format!("\"/{top}/"), &format!("\"{}/", folder.path(top).display())))
 }
@@ -160,7 +161,12 @@ fn postgresql_and_mail_pass_check() {
 
 #[test]
 fn the_wildcard_passes_check() {
-    assert!(check(WILDCARD, &Folder::new()).contains("*.example.com has no certificate yet"));
+    let folder = Folder::new();
+    let script = folder.write("usr/local/bin/set-txt", blocks(WILDCARD, "sh")[0]);
+    folder.write("ringbolt.toml", relocated(blocks(WILDCARD, "toml")[0], &folder));
+    assert!(run(folder.command("check --config ringbolt.toml")).1.contains("make it executable"));
+    fs::set_permissions(script, fs::Permissions::from_mode(0o755)).unwrap();
+    assert!(check(WILDCARD, &folder).contains("*.example.com has no certificate yet"));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process};
-use support::frames::{END_STREAM, Frames, RST_STREAM};
+use support::frames::{Frames, RST_STREAM};
 use support::{Backend, EchoBackend, Folder, Offer, Ringbolt};
 
 #[test]
@@ -99,21 +99,21 @@ fn ten_thousand_routes_make_a_small_scrape_and_a_quiet_old_process() {
 fn memory_returns_after_a_few_connections_with_many_streams() {
     const CANCEL: u32 = 8;
     let folder = Folder::new();
-    folder.write("www/large", vec![0; 1 << 20]);
     folder.write("www/small", "small");
-    let server = folder.serve("shards = 1", "mode = 'http'\nroot = 'www'");
+    let uploads = "[[listener.route]]\npaths = ['/upload']\nbackends = ['127.0.0.1:1']\nbuffer_uploads = true";
+    let server = folder.serve("shards = 1", &format!("mode = 'http'\nroot = 'www'\n{uploads}"));
     // A scrape would call the allocator, and so might release memory by itself.
     let resident = || stat(server.pid(), 24) * rustix::param::page_size() as u64;
-    let mut clients: Vec<_> = (0..16).map(|_| Frames::connect(&server)).collect();
+    let mut clients: Vec<_> = (0..48).map(|_| Frames::connect(&server)).collect();
     clients.iter_mut().for_each(|client| assert_eq!(client.fetch("/small"), "small"));
     let before = resident();
 
-    // The clients open no window, so every stream stalls and keeps its large head.
+    // No body comes, so every stream waits and keeps its large head.
     let value = "v".repeat(126);
     let fields = [("x-padding", value.as_str()); 90];
     let mut streams = Vec::new();
     for client in &mut clients {
-        streams = (0..120).map(|_| client.open("GET", "/large", &fields, END_STREAM)).collect();
+        streams = (0..40).map(|_| client.open("POST", "/upload", &fields, 0)).collect();
         client.ping();
     }
     let growth = resident().saturating_sub(before);

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
@@ -77,7 +77,7 @@ async fn open(connection: &QuicClient, client: NewClient) -> Result<(QuicConnect
 
     if let Err(reason) = take_permit(connection) {
         quic.quinn.close(deadline::now(), ErrorCode::EXCESSIVE_LOAD.0.into(), reason.name().into());
-        poll_fn(|context| Poll::Ready(quic.send(context))).await;
+        quic.send(&Context::from_waker(Waker::noop()));
         return Err(reason.into());
     }
     let frontend = shard.frontend(settings.listener).ok_or(Reason::UnknownName)?;

@@ -64,6 +64,17 @@ pub fn inherit_fd(command: &mut Command, descriptor: BorrowedFd<'_>) {
     unsafe { command.pre_exec(move || Ok(checked(libc::fcntl(number, libc::F_SETFD, 0) as isize).map(drop)?)) };
 }
 
+/// The program gets only its three standard descriptors, and none that this process has inherited.
+pub fn inherit_no_fd(command: &mut Command) {
+    // SAFETY: the closure makes one async-signal-safe system call, which only sets flags.
+    unsafe {
+        command.pre_exec(|| {
+            let returned = libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            Ok(checked(returned as isize).map(drop)?)
+        })
+    };
+}
+
 /// Starts the program as a grandchild whose parent exits at once, and returns a pidfd for it.
 pub fn spawn_orphan(mut command: Command) -> io::Result<OwnedFd> {
     let (mut reader, writer) = io::pipe()?;

@@ -6,11 +6,12 @@ use std::process::Stdio;
 use rustix::process::Signal;
 
 use crate::pebble::Pebble;
-use crate::support::{Process, Ringbolt, eventually, free_port};
+use crate::support::{Process, Ringbolt, eventually, free_port, is_running};
 use crate::{OK, issued, start, wait_for_certificate};
 
 /// Its `cleanup` removes every value of the record, as a careless command does.
 const SCRIPT: &str = r#"cd "$(dirname "$0")"
+echo $$ >pid
 echo "$2 $3 $4" >>calls
 if [ "$2" = present ]; then
   [ ! -e fail ] || { echo "update refused" >&2; exit 2; }
@@ -97,6 +98,7 @@ fn the_record_of_a_process_that_died_is_removed_by_the_next() {
     server.wait_until("the command runs", || !zone.is_clean());
     server.signal(Signal::KILL);
     server.exit_status();
+    assert!(eventually(|| !is_running(zone.pebble.folder.read("pid").trim().parse().unwrap())));
     std::fs::remove_file(hang).unwrap();
     zone.serve("['*.a.test']").wait_for_metric(OK, 1);
     assert!(zone.is_clean());

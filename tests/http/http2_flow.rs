@@ -97,5 +97,5 @@ fn many_large_heads_wait_their_turn_and_are_refused_only_if_none_is_answered() {
     ask_with_large_heads(&mut frames, "/hang");
     let refused = std::iter::repeat_with(|| frames.wait_for(RST_STREAM)).take(74).last().unwrap();
     assert_eq!((refused.stream, refused.error_code()), (199, 7));
-    server.wait_for_log("its HTTP/2 streams are too many, or hold too much memory");
+    server.wait_for_log("its streams are too many, or hold too much memory");
 }

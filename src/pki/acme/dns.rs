@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::settings::Settings;
 use super::state::{HOUR, MINUTE, now};
 use super::storage;
+use crate::sys::process;
 
 /// The command may wait for the record to reach every name server.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
@@ -89,6 +90,9 @@ fn run(mut command: Command, time_limit: Duration) -> Result<()> {
     let (output, writer) = io::pipe()?;
     rustix::io::ioctl_fionbio(&output, true)?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
+    process::inherit_no_fd(&mut command);
+    // A command that outlived us could publish its record after our successor has removed it.
+    process::end_with_this_thread(&mut command);
     let mut child = command.spawn().context("it cannot be started")?;
     let (started, mut printed) = (Instant::now(), Vec::new());
     let failure = loop {
@@ -112,6 +116,8 @@ fn run(mut command: Command, time_limit: Duration) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::{AsFd, AsRawFd};
+
     use super::*;
 
     fn error_of(script: &str, time_limit: Duration) -> String {
@@ -124,6 +130,15 @@ mod tests {
     fn a_failure_gives_the_last_words_as_one_line() {
         let error = error_of("seq 100000; echo refused >&2; exit 3", TIME_LIMIT);
         assert!(error.contains("status: 3") && error.ends_with("100000\\nrefused\"") && error.len() < 600, "{error}");
+    }
+
+    #[test]
+    fn a_command_gets_no_descriptor_of_ours() {
+        let file = tempfile::tempfile().unwrap();
+        let mut command = Command::new("sh");
+        command.args(["-c", &format!("[ ! -e /proc/self/fd/{} ]", file.as_raw_fd())]);
+        process::inherit_fd(&mut command, file.as_fd());
+        run(command, TIME_LIMIT).unwrap();
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Gives a plan its ACME certificates and settings. Nothing here contacts a CA.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -32,7 +33,19 @@ pub fn settings(
     if acme.challenge.is_none() && !acme.dns_command.is_empty() {
         challenges.push(AcmeChallenge::Dns);
     }
-    Settings { config: acme.clone(), storage, names: config.acme_names(), challenges, roots, external_key }
+    let mut acme = acme.clone();
+    if let Some(program) = acme.dns_command.first_mut() {
+        *program = config.inside_chroot(&config.outside_chroot(program.as_ref())).into();
+    }
+    Settings { config: acme, storage, names: config.acme_names(), challenges, roots, external_key }
+}
+
+/// Only `check` can tell this, since it sees the files from outside any chroot.
+pub fn missing_dns_command(config: &Config) -> Option<String> {
+    let program = config.outside_chroot(config.acme.as_ref()?.dns_command.first()?.as_ref());
+    let can_run = program.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0);
+    (!can_run)
+        .then(|| format!("dns_command: {} is no program: put it there, and make it executable", program.display()))
 }
 
 /// Stands in until a name has its certificate, so that its route exists. It counts as expired, so any other

@@ -148,6 +148,9 @@ impl Planner {
             review.faults.extend(review::misplaced_routes(listener, &frontend.routes));
             review.warnings.extend(review::names_without_http3(listener, frontend));
         }
+        if reason == PlanReason::Check {
+            review.faults.extend(acme::missing_dns_command(config));
+        }
         if let Some(bypass) = guard_bypass::find(config, &frontends) {
             // A renewed certificate may bring a name that opens one, and must still be served.
             ensure!(reason == PlanReason::FileChanged, "{bypass}");

@@ -10,10 +10,12 @@ use super::protocol::{Answer, Commit, Message};
 use crate::service::pause::state::{ConnectionState, Detached};
 
 /// Each comes with this many descriptors.
-const CONNECTIONS: [(&str, usize); 3] = [
+const CONNECTIONS: [(&str, usize); 5] = [
     (include_str!("version-1/relay.json"), 2),
     (include_str!("version-1/download.json"), 2),
     (include_str!("version-1/idle.json"), 1),
+    (include_str!("version-1/proxied.json"), 2),
+    (include_str!("version-1/http2.json"), 3),
 ];
 const MESSAGES: [&str; 3] = [
     r#"{"report":{"pid":7,"connections":1,

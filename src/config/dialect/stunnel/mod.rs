@@ -79,6 +79,10 @@ fn add_listeners(family: &[&Options], config: &mut Config, disk: &dyn Disk, note
         if (has_crl(&service), has_crl(&own)) == (Some(true), Some(false)) {
             notes.add(slave.header, "its route inherits the listener's client_crl: give it one of its own");
         }
+        let has_names = |service: &Service| service.client_auth.as_ref().map(|auth| !auth.names.is_empty());
+        if (has_names(&service), has_names(&own)) == (Some(true), Some(false)) {
+            notes.add(slave.header, "its route inherits the listener's client_names: give it a list of its own");
+        }
         let names = route_names(slave, master, &routes, notes);
         if !names.is_empty() {
             routes.push(Route::new(names, own));

@@ -271,7 +271,7 @@ impl<'a> Options<'a> {
                 "crlpath" => "the lists must be in one file, named by CRLfile",
                 "ocsp" | "ocspaia" => "Ringbolt checks revocation only by CRLfile",
                 "checkhost" | "checkip" if self.client => continue,
-                "checkhost" if is_host_name(&check.text()) => continue,
+                "checkhost" if self.require_cert.is_some() && is_host_name(&check.text()) => continue,
                 "checkhost" | "checkip" | "checkemail" => "Ringbolt cannot check this name in a peer's certificate",
                 _ => continue,
             };

@@ -79,7 +79,8 @@ fn services_become_listeners_and_routes() {
 #[test]
 fn a_server_keeps_its_starttls_and_its_names() {
     let text = "[a]\naccept = 1\nconnect = 2\ncert = c\nprotocol = pgsql\nverifyChain = yes\nCAfile = ca\ncheckHost = a.test\n";
-    let listener = load(text).unwrap().config.listeners.remove(0);
+    let written = crate::config::dialect::writer::write(&load(text).unwrap().config).unwrap();
+    let listener = crate::config::native::parse(&written, "a.toml".as_ref()).unwrap().listeners.remove(0);
     assert_eq!(listener.starttls, Some(crate::config::Starttls::Postgres));
     assert_eq!(listener.service.client_auth.unwrap().names, ["a.test"]);
     assert!(load(format!("{text}client = yes")).is_err());

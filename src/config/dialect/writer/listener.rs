@@ -80,6 +80,7 @@ fn service(service: &Service) -> Result<ServiceKeys> {
     if let Some(auth) = &service.client_auth {
         keys.client_verify = Some(if auth.required { ClientVerify::Required } else { ClientVerify::Optional });
         keys.client_ca = optional(&auth.ca)?;
+        keys.client_names = Some(auth.names.clone()).filter(|names| !names.is_empty());
         keys.client_pins = optional(&auth.pins)?;
         keys.client_crl = optional(&auth.crl)?;
     }
