@@ -12,6 +12,7 @@ pub mod hello;
 pub mod provider;
 pub mod quic;
 mod quic_aead;
+mod quic_padding;
 pub mod record;
 pub mod resumption;
 pub mod server;

@@ -15,7 +15,7 @@ use rustls::{AlertDescription, HandshakeKind, ServerConfig};
 
 use super::context::HandshakeContext;
 use super::hello::ClientHello;
-use super::provider;
+use super::{provider, quic_padding};
 use crate::config::{Cipher, Group};
 use crate::telemetry::shard::{Negotiated, TicketResult};
 
@@ -64,7 +64,7 @@ impl Acceptor {
 
 impl crypto::ServerConfig for Acceptor {
     fn initial_keys(&self, version: u32, id: &ConnectionId) -> Result<Keys, UnsupportedVersion> {
-        self.initial.initial_keys(version, id)
+        self.initial.initial_keys(version, id).map(quic_padding::dropped_by)
     }
 
     fn retry_tag(&self, version: u32, id: &ConnectionId, packet: &[u8]) -> [u8; 16] {
@@ -179,10 +179,10 @@ impl crypto::Session for Session {
                 return None;
             }
         };
-        Some(Keys {
+        Some(quic_padding::dropped_by(Keys {
             header: KeyPair { local: Box::new(keys.local.header), remote: Box::new(keys.remote.header) },
             packet: KeyPair { local: Box::new(keys.local.packet), remote: Box::new(keys.remote.packet) },
-        })
+        }))
     }
 
     fn is_handshaking(&self) -> bool {
