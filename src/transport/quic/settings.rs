@@ -11,8 +11,8 @@ use quinn_proto::{EndpointConfig, IdleTimeout, ServerConfig, TransportConfig, cr
 use super::ids::{Generator, ProcessTag};
 use crate::tls::quic::VERSION;
 
-/// quinn tells of freed streams only in eighths of this, so a client can always have 100 open.
-const MAX_REQUESTS: u32 = 115;
+/// quinn keeps an entry for each stream that may be opened, and over 104 would double the size of its tables.
+const MAX_REQUESTS: u32 = 100;
 /// A client may send this much ahead on one stream, as far as its connection's window goes.
 pub const STREAM_WINDOW: u32 = 1 << 20;
 /// These are a connection's windows until it has been given memory for more.

@@ -8,11 +8,13 @@ const INDEXED: u8 = 0x80;
 /// Section 6.2.3 has a proxy keep this mark on a field that came with it. Since we index nothing, every field gets it.
 const NEVER_INDEXED: u8 = 0x10;
 
-/// For each length of a name, this has a bit for each such entry of the static table.
-const BY_LENGTH: [u64; 32] = {
-    let (mut sets, mut place) = ([0; 32], 0);
+/// For each length of a name and each last letter, this has a bit for each such entry of the static table.
+static CANDIDATES: [[u64; 32]; 2] = {
+    let (mut sets, mut place) = ([[0; 32]; 2], 0);
     while place < STATIC.len() {
-        sets[STATIC[place].0.len()] |= 1 << place;
+        let name = STATIC[place].0.as_bytes();
+        sets[0][name.len()] |= 1 << place;
+        sets[1][name[name.len() - 1] as usize % 32] |= 1 << place;
         place += 1;
     }
     sets
@@ -20,7 +22,9 @@ const BY_LENGTH: [u64; 32] = {
 
 /// The name may be in any case.
 pub fn encode(name: &[u8], value: &[u8], out: &mut Vec<u8>) {
-    let mut candidates = BY_LENGTH.get(name.len()).copied().unwrap_or(0);
+    let [by_length, by_letter] = &CANDIDATES;
+    let mut candidates =
+        by_length.get(name.len()).zip(name.last()).map_or(0, |(set, last)| set & by_letter[usize::from(last % 32)]);
     let mut name_index = 0;
     while candidates != 0 {
         let index = candidates.trailing_zeros() as usize + 1;
