@@ -76,7 +76,8 @@ fn main() {
     println!(
         "{connections} connections, {RELOADS} reloads and {UPGRADES} upgrades with {moves} moves; every transfer to a healthy backend was intact"
     );
-    assert!(ended[0] <= began[0] * 1.25 && ended[1..] == began[1..], "something has leaked");
+    // Disk workers start on demand, so their number differs a little from process to process.
+    assert!(ended[0] <= began[0] * 1.25 && ended[1] == began[1] && ended[2] <= began[2] + 2.0, "something has leaked");
 }
 
 fn reload_after(server: &Ringbolt, pause: Duration) {
