@@ -66,7 +66,7 @@ spec:
               app.kubernetes.io/name: ringbolt
       containers:
         - name: ringbolt
-          image: ringbolt:0.1.0
+          image: ringbolt:0.3.0
           args: [serve, --config, /etc/ringbolt/config/ringbolt.toml]
           ports:
             - { name: tls, containerPort: 8443 }

@@ -18,7 +18,7 @@ pub struct RequestDetails {
 impl RequestDetails {
     pub fn of(request: &Request) -> Box<Self> {
         let mut id = [0; 16];
-        aws_lc_rs::rand::fill(&mut id).expect("the system has random numbers");
+        rand::fill(&mut id);
         let field = |name| request.fields.named(name).next().map(clipped);
         let id = format!("{:032x}", u128::from_ne_bytes(id));
         Box::new(Self { id, user: None, user_agent: field("user-agent"), referrer: field("referer") })

@@ -9,6 +9,7 @@ mod error;
 pub mod groups;
 pub mod handshake;
 pub mod hello;
+mod key_schedule;
 pub mod provider;
 pub mod quic;
 mod quic_aead;

@@ -1,13 +1,10 @@
 //! Gives QUIC's packets AES-GCM from *ring* where that is faster, as `record/aead.rs` does for records.
 
-use std::sync::LazyLock;
-
 use ring::aead::{self, Aad, LessSafeKey, UnboundKey};
-use rustls::crypto::CipherSuiteCommon;
 use rustls::crypto::aws_lc_rs::cipher_suite::{TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384};
 use rustls::crypto::cipher::{AeadKey, Iv, Nonce};
 use rustls::quic::{Algorithm, HeaderProtectionKey, PacketKey, Tag};
-use rustls::{Error, SupportedCipherSuite, Tls13CipherSuite};
+use rustls::{CipherSuite, Error, SupportedCipherSuite};
 
 use super::record::uses_ring;
 use crate::sys::wiped::Wiped;
@@ -16,28 +13,15 @@ static ALGORITHMS: [InRing; 2] = [
     InRing { original: &TLS13_AES_128_GCM_SHA256, aead: &aead::AES_128_GCM },
     InRing { original: &TLS13_AES_256_GCM_SHA384, aead: &aead::AES_256_GCM },
 ];
-static SUITES: LazyLock<[Tls13CipherSuite; 2]> = LazyLock::new(|| ALGORITHMS.each_ref().map(InRing::suite));
 
-/// Returns the same suite, with the faster packet keys if there are any.
-pub fn fastest(suite: SupportedCipherSuite) -> SupportedCipherSuite {
-    let own = SUITES.iter().find(|own| own.common.suite == suite.suite() && uses_ring());
-    own.map_or(suite, SupportedCipherSuite::Tls13)
+/// Returns the faster packet keys for a suite, if there are any.
+pub fn in_ring(suite: CipherSuite) -> Option<&'static dyn Algorithm> {
+    Some(ALGORITHMS.iter().find(|own| own.original.suite() == suite && uses_ring())?)
 }
 
 struct InRing {
     original: &'static SupportedCipherSuite,
     aead: &'static aead::Algorithm,
-}
-
-impl InRing {
-    fn original(&self) -> &'static Tls13CipherSuite {
-        self.original.tls13().expect("the suite is one of TLS 1.3")
-    }
-
-    fn suite(&'static self) -> Tls13CipherSuite {
-        let original = self.original();
-        Tls13CipherSuite { common: CipherSuiteCommon { ..original.common }, quic: Some(self), ..*original }
-    }
 }
 
 impl Algorithm for InRing {
@@ -47,7 +31,8 @@ impl Algorithm for InRing {
     }
 
     fn header_protection_key(&self, key: AeadKey) -> Box<dyn HeaderProtectionKey> {
-        self.original().quic.expect("AES-GCM serves for QUIC").header_protection_key(key)
+        let original = self.original.tls13().and_then(|suite| suite.quic);
+        original.expect("AES-GCM serves for QUIC").header_protection_key(key)
     }
 
     fn aead_key_len(&self) -> usize {
@@ -99,15 +84,16 @@ impl PacketKey for Key {
 #[cfg(test)]
 mod tests {
     use rustls::Side;
-    use rustls::quic::Version;
+    use rustls::quic::{Suite, Version};
 
     use super::*;
 
     #[test]
     fn aws_lc_opens_what_ring_has_sealed_and_ring_refuses_damage() {
-        for (own, algorithm) in SUITES.iter().zip(&ALGORITHMS) {
-            let [ours, theirs] = [(own, Side::Server), (algorithm.original(), Side::Client)]
-                .map(|(suite, side)| suite.quic_suite().unwrap().keys(b"some id!", side, Version::V1));
+        for algorithm in &ALGORITHMS {
+            let suite = algorithm.original.tls13().unwrap();
+            let ours = Suite { suite, quic: algorithm }.keys(b"some id!", Side::Server, Version::V1);
+            let theirs = suite.quic_suite().unwrap().keys(b"some id!", Side::Client, Version::V1);
             let mut packet = b"content".to_vec();
             let tag = ours.local.packet.encrypt_in_place(7, b"header", &mut packet).unwrap();
             packet.extend(tag.as_ref());

@@ -317,7 +317,7 @@ fn renewal_information_the_profile_and_retry_after_are_followed() {
     assert_eq!(served(&server, "a.test"), ca.state().issued[0]);
 }
 
-/// The state as release 0.1.0 reads and writes it.
+/// The state as release 0.2.0 reads and writes it.
 #[derive(serde::Deserialize, serde::Serialize)]
 struct FirstState {
     order: Option<String>,

@@ -39,7 +39,7 @@ impl KeySet {
     /// GCM-SIV stays safe with random nonces however many tickets a fleet seals under one key.
     pub fn seal(&self, session: &[u8], policy: &[u8; 32]) -> Option<Vec<u8>> {
         let mut nonce = [0; NONCE_LEN];
-        aws_lc_rs::rand::fill(&mut nonce).ok()?;
+        rand::fill(&mut nonce);
         let mut ticket = Vec::with_capacity(NAME_LENGTH + NONCE_LEN + session.len() + AES_256_GCM_SIV.tag_len());
         ticket.extend_from_slice(&self.sealing_name);
         ticket.extend_from_slice(&nonce);

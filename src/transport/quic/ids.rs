@@ -19,7 +19,7 @@ impl ConnectionIdGenerator for Generator {
         let mut id = [0; LENGTH];
         id[..2].copy_from_slice(&self.shard.to_be_bytes());
         id[2..6].copy_from_slice(&self.process);
-        aws_lc_rs::rand::fill(&mut id[6..]).expect("the system has random numbers");
+        rand::fill(&mut id[6..]);
         ConnectionId::new(&id)
     }
 
