@@ -52,6 +52,9 @@ impl PacketKey for Unpadding {
 /// Gives each frame but padding. From one that is malformed or not of a handshake, it gives all the rest unchanged.
 fn frames(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
+        while let Some(after) = rest.strip_prefix(&[0; 16]) {
+            rest = after;
+        }
         rest = &rest[rest.iter().position(|&byte| byte != 0)?..];
         rest.split_off(..frame_length(rest).unwrap_or(rest.len()))
     })
@@ -61,8 +64,8 @@ fn frame_length(frame: &[u8]) -> Option<usize> {
     let (&kind, mut rest) = frame.split_first()?;
     let mut last_of = |count: u64| (0..count).try_fold(0, |_, _| VarInt::decode(&mut rest).ok().map(u64::from));
     let content = match kind {
-        // PING.
-        0x01 => 0,
+        // PING and IMMEDIATE_ACK, which begin a probe for the path's MTU.
+        0x01 | 0x1f => 0,
         // ACK has a count of further ranges, and its second type three counts of ECN.
         0x02 | 0x03 => last_of(3).and_then(|ranges| last_of(1 + 2 * ranges + 3 * u64::from(kind & 1))).and(Some(0))?,
         // CRYPTO, and STREAM with a length. The last two types have an offset.
@@ -81,8 +84,10 @@ mod tests {
 
     use super::*;
 
-    /// Each ends in a zero that is no padding.
+    /// Each but the first two ends in a zero that is no padding.
     const FRAMES: &[&[u8]] = &[
+        b"\x01",
+        b"\x1f",
         b"\x02\x09\x00\x01\x00\x00\x00",
         b"\x03\x09\x00\x00\x00\x01\x00\x00",
         b"\x06\x40\x05\x02\x00\x00",

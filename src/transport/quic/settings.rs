@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_lc_rs::{hkdf, hmac};
-use quinn_proto::{EndpointConfig, IdleTimeout, ServerConfig, TransportConfig, crypto};
+use quinn_proto::{EndpointConfig, IdleTimeout, MtuDiscoveryConfig, ServerConfig, TransportConfig, crypto};
 
 use super::ids::{Generator, ProcessTag};
 use crate::tls::quic::VERSION;
@@ -18,6 +18,9 @@ pub const STREAM_WINDOW: u32 = 1 << 20;
 /// These are a connection's windows until it has been given memory for more.
 pub const BASE_RECEIVE_WINDOW: u32 = 64 << 10;
 pub const BASE_SEND_WINDOW: usize = 32 << 10;
+/// With just over half the range from 1,200 to 1,452 bytes, the first probe tries the largest size, which most paths carry.
+/// quinn's default search would cost each connection four probes.
+const MTU_STEP: u16 = 127;
 /// This many new connections may wait for their turn to handshake.
 const MAX_WAITING: usize = 1024;
 
@@ -49,6 +52,8 @@ impl ProcessKeys {
     }
 
     pub fn server_config(&self, tls: Arc<dyn crypto::ServerConfig>, idle: Duration) -> Arc<ServerConfig> {
+        let mut discovery = MtuDiscoveryConfig::default();
+        discovery.minimum_change(MTU_STEP);
         let mut transport = TransportConfig::default();
         transport
             .max_concurrent_bidi_streams(MAX_REQUESTS.into())
@@ -56,6 +61,7 @@ impl ProcessKeys {
             .stream_receive_window(STREAM_WINDOW.into())
             .receive_window(BASE_RECEIVE_WINDOW.into())
             .send_window(BASE_SEND_WINDOW as u64)
+            .mtu_discovery_config(Some(discovery))
             .datagram_receive_buffer_size(None)
             // Our own idle timeout comes first, and ends a connection with GOAWAY.
             .max_idle_timeout(IdleTimeout::try_from(idle.saturating_add(Duration::from_secs(30))).ok());
