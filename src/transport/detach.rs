@@ -11,6 +11,7 @@ use super::stream::{CloseProgress, Stream};
 use super::tls::{Input, Output, Tls};
 use crate::runtime::ring::{Socket, SocketState};
 use crate::telemetry::shard::{Direction, ShardMetrics};
+use crate::tls::record;
 
 /// This is part of a moved connection's state. A socket under kernel TLS carries its own sequence numbers.
 #[derive(Serialize, Deserialize)]
@@ -32,6 +33,7 @@ impl Stream {
     pub async fn detach(self) -> (StreamState, OwnedFd) {
         let end = self.ending.map(|ending| ending.expect("the caller has asked `can_detach`"));
         let (socket, descriptor) = self.socket.detach().await;
+        record::forget_expanded_keys();
         let Self { tls, buffered, is_output_closed, .. } = self;
         (StreamState { socket, tls, buffered, end, is_output_closed }, descriptor)
     }

@@ -6,11 +6,12 @@
 use std::fs::File;
 use std::task::{Context, Poll, Waker, ready};
 
+use bytes::Buf;
 use rustix::io::Errno;
 
 use super::failure::{End, Failure, Received};
 use super::ktls::OffloadTerms;
-use super::tls::{Input, Opened, Output, Tls, as_opened};
+use super::tls::{Input, Opened, Output, Tls, as_opened, write_unsealed};
 use crate::runtime::linger::Linger;
 use crate::runtime::ring::{self, Socket};
 use crate::runtime::{buffers, pipe};
@@ -192,9 +193,14 @@ impl Stream {
 
     /// Takes all of `plaintext`, which must fit the shard's plaintext buffer.
     pub fn write(&mut self, plaintext: &[u8]) -> Result<(), Failure> {
+        self.write_parts(plaintext)
+    }
+
+    /// Works like [`Self::write`], and saves the caller from joining the parts.
+    pub fn write_parts(&mut self, plaintext: impl Buf) -> Result<(), Failure> {
         self.check_output()?;
         match &mut self.tls {
-            None => self.socket.write(plaintext),
+            None => write_unsealed(&self.socket, plaintext),
             Some(tls) => tls.write(&self.socket, plaintext).inspect_err(|failure| self.fail(failure.clone()))?,
         }
         Ok(self.socket.output_state()?)

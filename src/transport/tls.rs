@@ -1,5 +1,6 @@
 //! The TLS of one stream: joins the record layer, or the kernel's, to a socket.
 
+use bytes::Buf;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -123,8 +124,8 @@ impl Tls {
         (!self.unfinished.is_empty()).then(|| length - self.unfinished.len())
     }
 
-    pub fn write(&mut self, socket: &Socket, plaintext: &[u8]) -> Result<(), Failure> {
-        self.count_sent(plaintext.len());
+    pub fn write(&mut self, socket: &Socket, plaintext: impl Buf) -> Result<(), Failure> {
+        self.count_sent(plaintext.remaining());
         match &mut self.output {
             Output::User(sealer) => buffers::with_wire(|wire| {
                 let length = sealer.seal_data(plaintext, std::mem::take(&mut self.owes_key_update), wire)?;
@@ -132,7 +133,7 @@ impl Tls {
                 Ok(())
             }),
             Output::Kernel(_) => {
-                socket.write(plaintext);
+                write_unsealed(socket, plaintext);
                 Ok(())
             }
             Output::Broken => Err(BROKEN),
@@ -203,6 +204,18 @@ impl Tls {
             _ => Fallback::Attach,
         })
     }
+}
+
+/// Parts are joined first, since each write may become a record and a packet of its own.
+pub fn write_unsealed(socket: &Socket, mut plaintext: impl Buf) {
+    let length = plaintext.remaining();
+    if plaintext.chunk().len() == length {
+        return socket.write(plaintext.chunk());
+    }
+    buffers::with_wire(|wire| {
+        plaintext.copy_to_slice(&mut wire[..length]);
+        socket.write(&wire[..length]);
+    });
 }
 
 pub fn as_opened(received: Result<Received, Failure>) -> Opened {

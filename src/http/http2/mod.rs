@@ -22,6 +22,7 @@ mod headers;
 pub mod hpack;
 mod inbox;
 mod inflow;
+mod parts;
 mod receive;
 mod send;
 mod state;

@@ -1,10 +1,12 @@
 //! Writes messages and the connection's end. What is sent on a stream that has been reset is dropped.
 
 use ::http::Method;
+use bytes::Buf;
 
 use super::error::ErrorCode;
 use super::frame::{self, FULL_DATA, HEADER_LENGTH, MAX_PAYLOAD, MAX_U31, StreamId, flag, kind};
 use super::hpack;
+use super::parts::Parts;
 use super::state::Core;
 use crate::http::decoded_head::{each_field, each_request_field};
 use crate::http::fields::Fields;
@@ -71,6 +73,18 @@ impl Core {
                 self.output.extend_from_slice(frame);
             }
         }
+    }
+
+    /// Works like [`Self::send_data`], but does not copy the content. The caller must send what this returns, which begins
+    /// with the earlier output, and then clear the output.
+    pub fn frame_data<'a>(&'a mut self, id: StreamId, content: &'a [u8], is_last: bool) -> impl Buf + 'a {
+        let (start, count) = (self.output.len(), content.len().div_ceil(FULL_DATA));
+        for (index, frame) in content.chunks(FULL_DATA).enumerate() {
+            self.begin_data_frame(id, frame.len(), is_last && index + 1 == count);
+        }
+        let (earlier, headers) = self.output.split_at(start);
+        let frames = headers.chunks(HEADER_LENGTH).zip(content.chunks(FULL_DATA)).flat_map(<[&[u8]; 2]>::from);
+        Parts::new(std::iter::once(earlier).chain(frames))
     }
 
     /// Writes only the header of a DATA frame, and returns whether it has. Its content must be sent next.

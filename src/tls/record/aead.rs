@@ -4,6 +4,7 @@
 //! The copies that it leaves on the stack are out of our reach.
 
 use aws_lc_rs::aead as aws;
+use bytes::Buf;
 use ring::aead as ring_aead;
 
 use crate::config::Aead;
@@ -55,24 +56,39 @@ impl AeadKey {
         Some(Self::Ring(Wiped::new(Box::new(key))))
     }
 
-    /// Encrypts `content` and then `suffix`. `output` is as long as both and the tag.
-    pub fn seal(&self, nonce: [u8; 12], aad: &[u8], content: &[u8], suffix: &[u8], output: &mut [u8]) -> Option<()> {
+    /// Takes all of `content`, and encrypts it and then `suffix`. `output` is as long as both and the tag.
+    pub fn seal(
+        &self,
+        nonce: [u8; 12],
+        aad: &[u8],
+        mut content: impl Buf,
+        suffix: &[u8],
+        output: &mut [u8],
+    ) -> Option<()> {
+        let length = content.remaining();
+        if let Self::AwsLc(key) = self
+            && content.chunk().len() == length
+        {
+            let (body, rest) = output.split_at_mut(length);
+            let nonce = aws::Nonce::assume_unique_for_key(nonce);
+            key.seal_out_of_place_scatter(nonce, aws::Aad::from(aad), content.chunk(), body, suffix, rest).ok()?;
+            content.advance(length);
+            return Some(());
+        }
+        let (body, tag) = output.split_at_mut(length + suffix.len());
+        content.copy_to_slice(&mut body[..length]);
+        body[length..].copy_from_slice(suffix);
         match self {
             Self::AwsLc(key) => {
-                let (body, rest) = output.split_at_mut(content.len());
                 let nonce = aws::Nonce::assume_unique_for_key(nonce);
-                key.seal_out_of_place_scatter(nonce, aws::Aad::from(aad), content, body, suffix, rest).ok()
+                tag.copy_from_slice(key.seal_in_place_separate_tag(nonce, aws::Aad::from(aad), body).ok()?.as_ref());
             }
             Self::Ring(key) => {
-                let (body, tag) = output.split_at_mut(content.len() + suffix.len());
-                body[..content.len()].copy_from_slice(content);
-                body[content.len()..].copy_from_slice(suffix);
-                let nonce = ring_aead::Nonce::assume_unique_for_key(nonce);
-                let made = key.seal_in_place_separate_tag(nonce, ring_aead::Aad::from(aad), body).ok()?;
-                tag.copy_from_slice(made.as_ref());
-                Some(())
+                let (nonce, aad) = (ring_aead::Nonce::assume_unique_for_key(nonce), ring_aead::Aad::from(aad));
+                tag.copy_from_slice(key.seal_in_place_separate_tag(nonce, aad, body).ok()?.as_ref());
             }
         }
+        Some(())
     }
 
     /// `output` is as long as `ciphertext`. After a failure its contents must not be used.

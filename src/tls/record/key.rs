@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroize;
 
 use super::aead::AeadKey;
+use super::expanded::ExpandedKey;
 use crate::config::{Aead, Cipher, Version};
 use crate::tls::error::TlsError;
 
@@ -33,6 +34,8 @@ pub struct TrafficKey {
     secret: [[u8; MAX_SECRET / 2]; 2],
     sequence: u64,
     blocks: u64,
+    #[serde(skip)]
+    expanded: ExpandedKey,
 }
 
 /// What the kernel needs in order to go on where a [`TrafficKey`] stands.
@@ -58,7 +61,8 @@ impl TrafficKey {
         };
         // The records that rustls has sent are counted as full ones.
         let blocks = blocks_of_records(sequence);
-        let mut made = Self { cipher, key: [0; 32], iv: [0; 12], secret: Default::default(), sequence, blocks };
+        let (secret_halves, expanded) = Default::default();
+        let mut made = Self { cipher, key: [0; 32], iv: [0; 12], secret: secret_halves, sequence, blocks, expanded };
         if key.as_ref().len() != cipher.aead.key_length() || secret.len() != made.secret_length() {
             return Err(TlsError::Internal);
         }
@@ -76,14 +80,8 @@ impl TrafficKey {
         &self.key[..self.cipher.aead.key_length()]
     }
 
-    /// Returns the expanded key, which is made if `cache` is empty.
-    ///
-    /// Callers keep it for one batch of records, since two of them would be a third of an idle connection's memory.
-    pub(super) fn aead_key<'a>(&self, cache: &'a mut Option<AeadKey>) -> Result<&'a AeadKey, TlsError> {
-        if cache.is_none() {
-            *cache = AeadKey::new(self.cipher.aead, self.bytes());
-        }
-        cache.as_ref().ok_or(TlsError::Internal)
+    pub(super) fn with_aead<T>(&self, work: impl FnOnce(&AeadKey) -> T) -> Result<T, TlsError> {
+        self.expanded.with(|| AeadKey::new(self.cipher.aead, self.bytes()), work).ok_or(TlsError::Internal)
     }
 
     pub(super) fn is_tls13(&self) -> bool {
@@ -134,6 +132,7 @@ impl TrafficKey {
         if length == 0 {
             return Err(TlsError::KeyExhausted);
         }
+        self.expanded = ExpandedKey::default();
         let hash = if length == MAX_SECRET { hkdf::HKDF_SHA384 } else { hkdf::HKDF_SHA256 };
         let secret = &mut self.secret.as_flattened_mut()[..length];
         expand_label(&hkdf::Prk::new_less_safe(hash, secret), b"traffic upd", secret)?;

@@ -10,6 +10,7 @@
 
 mod aead;
 mod control;
+mod expanded;
 mod header;
 mod key;
 mod open;
@@ -19,6 +20,7 @@ mod tests;
 
 pub use aead::uses_ring;
 pub use control::{CLOSE_NOTIFY, Control, Controls, KEY_UPDATE, Role};
+pub use expanded::forget_expanded_keys;
 pub use header::{HEADER_LENGTH, content_type};
 pub use key::{MAX_PLAINTEXT, TrafficKey, blocks_of_records};
 pub use open::{Event, Opener};

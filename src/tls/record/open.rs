@@ -3,7 +3,7 @@
 use rustls::AlertDescription::{BadRecordMac, ProtocolVersion, RecordOverflow, UnexpectedMessage};
 use serde::{Deserialize, Serialize};
 
-use super::aead::{AeadKey, TAG_LENGTH};
+use super::aead::TAG_LENGTH;
 use super::control::{Control, Controls};
 use super::header::content_type::{ALERT, APPLICATION_DATA, HANDSHAKE};
 use super::header::{HEADER_LENGTH, tls12_additional_data};
@@ -52,12 +52,12 @@ impl Opener {
     ) -> Progress {
         let mut consumed = 0;
         let mut data = 0;
-        let mut aead = None;
+
         let mut open_all = || {
             while let Some(record) =
                 self.record_length(&wire[consumed..])?.and_then(|length| wire[consumed..].get(..length))
             {
-                let (kind, length) = self.open_record(&mut aead, record, &mut output[data..])?;
+                let (kind, length) = self.open_record(record, &mut output[data..])?;
                 consumed += record.len();
                 if kind == APPLICATION_DATA {
                     controls.handle_data(length)?;
@@ -68,7 +68,6 @@ impl Opener {
                     Control::Ignore => {}
                     Control::Close => return Ok(true),
                     Control::KeyUpdate { is_request } => {
-                        aead = None;
                         self.key.update()?;
                         on_event(Event::KeyUpdate { is_request });
                     }
@@ -101,12 +100,7 @@ impl Opener {
     }
 
     /// Returns the content's type and length.
-    fn open_record(
-        &mut self,
-        aead: &mut Option<AeadKey>,
-        record: &[u8],
-        output: &mut [u8],
-    ) -> Result<(u8, usize), TlsError> {
+    fn open_record(&mut self, record: &[u8], output: &mut [u8]) -> Result<(u8, usize), TlsError> {
         const BAD_RECORD: TlsError = TlsError::Violation(BadRecordMac);
         let (header, body) = record.split_at(HEADER_LENGTH);
         let (explicit, body) = body.split_at_checked(self.key.explicit_nonce_length()).ok_or(BAD_RECORD)?;
@@ -117,7 +111,7 @@ impl Opener {
         let tls12_data = tls12_additional_data(sequence, header[0], ciphertext.len());
         let additional_data = if self.key.is_tls13() { header } else { &tls12_data };
         let output = output.get_mut(..ciphertext.len()).ok_or(TlsError::Internal)?;
-        self.key.aead_key(aead)?.open(nonce, additional_data, ciphertext, *tag, output).ok_or(BAD_RECORD)?;
+        self.key.with_aead(|key| key.open(nonce, additional_data, ciphertext, *tag, output))?.ok_or(BAD_RECORD)?;
 
         // RFC 8446, section 5.4: the limit counts the padding and the type.
         if output.len() > MAX_PLAINTEXT + usize::from(self.key.is_tls13()) {

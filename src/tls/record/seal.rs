@@ -1,8 +1,9 @@
 //! Encrypts records.
 
+use bytes::Buf;
 use serde::{Deserialize, Serialize};
 
-use super::aead::{AeadKey, TAG_LENGTH};
+use super::aead::TAG_LENGTH;
 use super::control::KEY_UPDATE;
 use super::header::content_type::{ALERT, APPLICATION_DATA, HANDSHAKE};
 use super::header::{HEADER_LENGTH, header, tls12_additional_data};
@@ -33,25 +34,22 @@ impl Sealer {
     ///
     /// A KeyUpdate goes first if `must_update` says that the peer has asked for one (RFC 8446, section 4.6.3), or if the
     /// key is near its limit. In TLS 1.2 that limit is an error, and nothing is sealed.
-    pub fn seal_data(&mut self, mut data: &[u8], must_update: bool, wire: &mut [u8]) -> Result<usize, TlsError> {
+    pub fn seal_data(&mut self, mut data: impl Buf, must_update: bool, wire: &mut [u8]) -> Result<usize, TlsError> {
         let mut length = 0;
-        if must_update || self.key.would_exceed(MAX_BLOCKS_PER_KEY, data.len()) {
+        if must_update || self.key.would_exceed(MAX_BLOCKS_PER_KEY, data.remaining()) {
             length = self.update_key(wire)?;
         }
-        let mut aead = None;
-        while !data.is_empty() {
+        while data.has_remaining() {
             // A peer can use no byte of a record until all of it has come, so records grow with the congestion window.
-            let size = (self.sent as usize / 8).clamp(FIRST_RECORD, MAX_PLAINTEXT);
-            let (content, rest) = data.split_at(size.min(data.len()));
-            length += self.seal(&mut aead, APPLICATION_DATA, content, &mut wire[length..])?;
-            self.sent = self.sent.saturating_add(content.len() as u32);
-            data = rest;
+            let size = (self.sent as usize / 8).clamp(FIRST_RECORD, MAX_PLAINTEXT).min(data.remaining());
+            length += self.seal(APPLICATION_DATA, (&mut data).take(size), &mut wire[length..])?;
+            self.sent = self.sent.saturating_add(size as u32);
         }
         Ok(length)
     }
 
     pub fn seal_alert(&mut self, alert: [u8; 2], wire: &mut [u8]) -> Result<usize, TlsError> {
-        self.seal(&mut None, ALERT, &alert, wire)
+        self.seal(ALERT, &alert[..], wire)
     }
 
     /// The message leaves under the old key, and every later record under the new one.
@@ -59,31 +57,28 @@ impl Sealer {
         if !self.key.is_tls13() {
             return Err(TlsError::KeyExhausted);
         }
-        let length = self.seal(&mut None, HANDSHAKE, &KEY_UPDATE, wire)?;
+        let length = self.seal(HANDSHAKE, &KEY_UPDATE[..], wire)?;
         self.key.update()?;
         Ok(length)
     }
 
-    fn seal(
-        &mut self,
-        aead: &mut Option<AeadKey>,
-        kind: u8,
-        content: &[u8],
-        wire: &mut [u8],
-    ) -> Result<usize, TlsError> {
+    fn seal(&mut self, kind: u8, content: impl Buf, wire: &mut [u8]) -> Result<usize, TlsError> {
         let (sequence, nonce) = self.key.next_record()?;
-        self.key.count_sent(content.len(), 1);
+        let size = content.remaining();
+        self.key.count_sent(size, 1);
         let explicit = self.key.explicit_nonce_length();
         // RFC 8446, section 5.2: the true type follows the content, and the header says application data.
         let (outer_kind, suffix) = if self.key.is_tls13() { (APPLICATION_DATA, &[kind][..]) } else { (kind, &[][..]) };
-        let length = explicit + content.len() + suffix.len() + TAG_LENGTH;
+        let length = explicit + size + suffix.len() + TAG_LENGTH;
         let record = wire.get_mut(..HEADER_LENGTH + length).ok_or(TlsError::Internal)?;
         let (start, output) = record.split_at_mut(HEADER_LENGTH + explicit);
         start[..HEADER_LENGTH].copy_from_slice(&header(outer_kind, length));
         start[HEADER_LENGTH..].copy_from_slice(&nonce[nonce.len() - explicit..]);
-        let tls12_data = tls12_additional_data(sequence, kind, content.len());
+        let tls12_data = tls12_additional_data(sequence, kind, size);
         let additional_data = if self.key.is_tls13() { &*start } else { &tls12_data };
-        self.key.aead_key(aead)?.seal(nonce, additional_data, content, suffix, output).ok_or(TlsError::Internal)?;
+        self.key
+            .with_aead(|key| key.seal(nonce, additional_data, content, suffix, output))?
+            .ok_or(TlsError::Internal)?;
         Ok(HEADER_LENGTH + length)
     }
 
@@ -95,6 +90,6 @@ impl Sealer {
     /// Seals any record, for a fuzz target to play the peer with.
     #[cfg(any(test, feature = "internals"))]
     pub fn seal_any(&mut self, kind: u8, content: &[u8], wire: &mut [u8]) -> Result<usize, TlsError> {
-        self.seal(&mut None, kind, content, wire)
+        self.seal(kind, content, wire)
     }
 }

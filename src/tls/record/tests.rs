@@ -352,9 +352,10 @@ fn both_libraries_give_the_same_records() {
             [0, 1, 16, 1000, MAX_PLAINTEXT].into_iter().flat_map(|size| [(size, &[][..]), (size, &[23])])
         {
             let plain = [&bytes(size), suffix].concat();
-            for (sealing, opening) in [(0, 1), (1, 0)] {
+            for (sealing, opening, first_part) in [(0, 1, size), (1, 0, size), (0, 1, size / 3), (1, 0, size / 3)] {
                 let mut sealed = vec![0; plain.len() + 16];
-                libraries[sealing].seal([1; 12], b"header", &bytes(size), suffix, &mut sealed).unwrap();
+                let content = bytes::Buf::chain(&plain[..first_part], &plain[first_part..size]);
+                libraries[sealing].seal([1; 12], b"header", content, suffix, &mut sealed).unwrap();
                 let (ciphertext, tag) = sealed.split_last_chunk().unwrap();
                 let mut opened = vec![0; plain.len()];
                 assert_eq!(libraries[opening].open([1; 12], b"Header", ciphertext, *tag, &mut opened), None);

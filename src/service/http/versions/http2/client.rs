@@ -121,9 +121,7 @@ impl Client for Http2Client<'_, '_> {
     }
 
     fn send(&mut self, content: &[u8], is_last: bool) -> Result<(), Outcome> {
-        let mut wire = self.wire()?;
-        wire.core.send_data(self.id, content, is_last);
-        wire.count_content(content.len());
+        self.wire()?.send_content(self.id, content, is_last);
         self.count_sent(content.len());
         Ok(())
     }

@@ -1,9 +1,9 @@
 //! Shares the socket's room and the connection's window between the streams that wait for them.
 //!
-//! Small replies go first. Large ones get equal shares of a batch, in rotation.
+//! Small replies go first. Large ones take turns at the rest of a batch, since one large read and write costs less than several
+//! small ones.
 
 use crate::http::http2::FULL_DATA;
-use crate::runtime::buffers::SMALL_BATCH;
 use crate::service::http::versions::tasks::{Slot, Slots};
 
 /// The streams that wait.
@@ -11,15 +11,17 @@ use crate::service::http::versions::tasks::{Slot, Slots};
 pub struct Waiting {
     small: Slots,
     bulk: Slots,
+    /// Whether a large reply has been served in this round.
+    has_rotated: bool,
 }
 
 #[derive(Default)]
 pub struct SendScheduler {
     waiting: Waiting,
-    /// The large reply that was served last.
+    /// The large reply that went first in the last round.
     last: u8,
-    /// The stream whose turn it is, and how much more it may send.
-    present: Option<(u8, u32)>,
+    /// The stream whose turn it is.
+    present: Option<u8>,
 }
 
 impl SendScheduler {
@@ -34,22 +36,16 @@ impl SendScheduler {
     /// Returns how much of what is `available` the stream may send now. With none, it waits for its turn.
     pub fn ask(&mut self, slot: Slot, is_bulk: bool, available: usize) -> Option<usize> {
         self.forget(slot);
-        let share = match self.present {
-            _ if !is_bulk => FULL_DATA,
-            Some((present, share)) if usize::from(present) == slot => share as usize,
-            _ => 0,
+        let share = if is_bulk {
+            Some(available).filter(|_| self.present == Some(slot as u8))
+        } else {
+            Some(available.min(FULL_DATA))
         };
-        let granted = Some(share.min(available)).filter(|&granted| granted > 0);
+        let granted = share.filter(|&granted| granted > 0);
         if granted.is_none() {
             if is_bulk { &mut self.waiting.bulk } else { &mut self.waiting.small }.insert(slot);
         }
         granted
-    }
-
-    pub fn count_sent(&mut self, bytes: usize) {
-        if let Some((_, share)) = &mut self.present {
-            *share = share.saturating_sub(bytes as u32);
-        }
     }
 
     pub fn forget(&mut self, slot: Slot) {
@@ -57,18 +53,20 @@ impl SendScheduler {
         self.waiting.bulk.remove(slot);
     }
 
-    /// Takes the next stream out of `round`, and gives it its turn and its share of `room`.
-    pub fn begin_turn(&mut self, round: &mut Waiting, room: usize) -> Option<Slot> {
-        let frames = (room / SMALL_BATCH).div_ceil(round.bulk.0.count_ones().max(1) as usize).max(1);
+    /// Takes the next stream out of `round`, and gives it its turn.
+    pub fn begin_turn(&mut self, round: &mut Waiting) -> Option<Slot> {
         let slot = round.small.next().or_else(|| {
             let later = Slots(round.bulk.0 & (!1 << self.last)).next();
             later.or_else(|| round.bulk.next()).inspect(|&slot| {
                 round.bulk.remove(slot);
-                self.last = slot as u8;
+                // The others of a round get only what is left, which does not count as their turn.
+                if !std::mem::replace(&mut round.has_rotated, true) {
+                    self.last = slot as u8;
+                }
             })
         })?;
         self.forget(slot);
-        self.present = Some((slot as u8, (frames * FULL_DATA) as u32));
+        self.present = Some(slot as u8);
         Some(slot)
     }
 
@@ -104,20 +102,20 @@ mod tests {
             assert_eq!(turns.ask(100, false, 0), None);
             let mut round = turns.waiting();
             for _ in 0..3 {
-                order.extend(turns.begin_turn(&mut round, SMALL_BATCH));
+                order.extend(turns.begin_turn(&mut round));
                 turns.end_turn();
             }
         }
-        assert_eq!(order, [100, 3, 70, 100, 127, 3, 100, 70, 127]);
+        assert_eq!(order, [100, 3, 70, 100, 70, 127, 100, 127, 3]);
     }
 
     #[test]
-    fn a_batch_is_shared_equally_in_whole_frames() {
+    fn a_large_reply_sends_only_in_its_turn() {
         let mut turns = SendScheduler::default();
         let _ = [1, 2].map(|slot| turns.ask(slot, true, 1 << 20));
-        let slot = turns.begin_turn(&mut turns.waiting(), 16 * SMALL_BATCH).unwrap();
-        assert_eq!(turns.ask(slot, true, 1 << 20), Some(8 * FULL_DATA));
-        turns.count_sent(8 * FULL_DATA);
-        assert!(turns.ask(slot, true, 1 << 20).is_none() && turns.is_waiting(slot));
+        assert_eq!(turns.begin_turn(&mut turns.waiting()), Some(1));
+        assert_eq!([1, 2].map(|slot| turns.ask(slot, true, 1 << 20)), [Some(1 << 20), None]);
+        turns.end_turn();
+        assert!(turns.ask(1, true, 1 << 20).is_none() && turns.is_waiting(1));
     }
 }

@@ -6,6 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use bytes::Buf;
+
 use super::turns::{SendScheduler, Waiting};
 use crate::http::http2::{Core, FULL_DATA, ReceiveBuffer, StreamId};
 use crate::runtime::buffers::{self, MAX_BATCH, SMALL_BATCH};
@@ -15,6 +17,9 @@ use crate::service::http::versions::tasks::{Slot, Slots};
 use crate::telemetry::outcome::{Outcome, Reason};
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::{Failure, Stream};
+
+/// From this size, content is worth a write of its own, which saves copying it into the batch.
+const MIN_DIRECT: usize = 64 << 10;
 
 thread_local! {
     /// A connection has this as its core's output during its turn, and so needs no buffer of its own.
@@ -155,7 +160,11 @@ impl<'a> Wire<'a> {
             round.drop_bulk();
         }
         let room = Some(self.room(round.has_bulk())).filter(|&room| room > 0)?;
-        self.turns.begin_turn(round, room)
+        // Less than a record is not worth another read and write, and the next turn comes at once.
+        if room < SMALL_BATCH && self.room.written > 0 {
+            round.drop_bulk();
+        }
+        self.turns.begin_turn(round)
     }
 
     /// Whether the socket has been found full in this turn.
@@ -166,9 +175,15 @@ impl<'a> Wire<'a> {
         self.room.is_blocked
     }
 
-    pub fn count_content(&mut self, bytes: usize) {
-        self.turns.count_sent(bytes);
+    pub fn send_content(&mut self, id: StreamId, content: &[u8], is_last: bool) {
         self.last_content = deadline::now();
+        if !(MIN_DIRECT..=MAX_BATCH).contains(&content.len()) || self.core.output.len() > SMALL_BATCH {
+            return self.core.send_data(id, content, is_last);
+        }
+        let frames = self.core.frame_data(id, content, is_last);
+        let length = frames.remaining();
+        let written = self.stream.write_parts(frames);
+        self.note_written(length, written);
     }
 
     /// How long ago the client last took content of any stream.
@@ -200,7 +215,7 @@ impl<'a> Wire<'a> {
         if !self.core.begin_data_frame(id, length, false) {
             return Err(Reason::ClientReset.into());
         }
-        self.count_content(length);
+        self.last_content = deadline::now();
         self.write_output();
         let sent = match self.stream.poll_send_file(&Context::from_waker(&self.task), file, offset, length) {
             Poll::Ready(Ok(sent)) => sent,
@@ -221,9 +236,14 @@ impl<'a> Wire<'a> {
     }
 
     fn write_output(&mut self) {
-        self.room.written += self.core.output.len() as u32;
-        self.connection.count(Direction::Out, TransferMethod::UserSpace, self.core.output.len());
         let written = self.core.output.chunks(MAX_BATCH + SMALL_BATCH).try_for_each(|part| self.stream.write(part));
+        self.note_written(self.core.output.len(), written);
+    }
+
+    /// The write has taken all of the core's output.
+    fn note_written(&mut self, length: usize, written: Result<(), Failure>) {
+        self.room.written += length as u32;
+        self.connection.count(Direction::Out, TransferMethod::UserSpace, length);
         self.failure = self.failure.take().or(written.err());
         self.core.output.clear();
     }
