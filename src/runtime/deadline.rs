@@ -1,6 +1,6 @@
 //! The shard's clock and timers. glommio looks at every one of its own timers on each turn, so none are used.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::pin;
@@ -11,9 +11,13 @@ use std::time::{Duration, Instant};
 /// Timers are sorted by the time that each was filed under, and then by its address.
 type Timers = BTreeMap<(Instant, usize), Rc<Timer>>;
 
+const MAX_SPARES: usize = 256;
+
 thread_local! {
     static NOW: Cell<Instant> = Cell::new(Instant::now());
     static TIMERS: RefCell<Timers> = const { RefCell::new(BTreeMap::new()) };
+    /// These stay filed, so that a stream which takes one over need not search the tree, either then or when it ends.
+    static SPARES: RefCell<Vec<Rc<Timer>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The time at the start of this turn.
@@ -58,13 +62,14 @@ struct Timer {
     /// This is never after `due`. Putting a deadline off, as every message does, leaves it filed where it is.
     filed: Cell<Option<Instant>>,
     interrupt: Cell<Option<Interrupt>>,
-    waker: OnceCell<Waker>,
+    waker: RefCell<Option<Waker>>,
 }
 
 impl Deadline {
     pub fn after(wait: Duration) -> Self {
-        let timer = Timer { due: now().into(), filed: None.into(), interrupt: None.into(), waker: OnceCell::new() };
-        let deadline = Self(Rc::new(timer));
+        let new = || Timer { due: now().into(), filed: None.into(), interrupt: None.into(), waker: None.into() }.into();
+        let deadline = Self(SPARES.with_borrow_mut(Vec::pop).unwrap_or_else(new));
+        deadline.0.interrupt.set(None);
         deadline.set(wait);
         deadline
     }
@@ -87,7 +92,7 @@ impl Deadline {
     }
 
     pub fn poll(&self, context: &Context<'_>) -> Poll<Interrupt> {
-        self.0.waker.get_or_init(|| context.waker().clone());
+        self.0.waker.borrow_mut().get_or_insert_with(|| context.waker().clone());
         self.0.interrupt.get().map_or(Poll::Pending, Poll::Ready)
     }
 
@@ -108,7 +113,17 @@ impl Deadline {
 
 impl Drop for Deadline {
     fn drop(&mut self) {
-        let _ = TIMERS.try_with(|timers| file(&mut timers.borrow_mut(), &self.0, None));
+        let timer = &self.0;
+        timer.waker.take();
+        // An interrupter must not reach the timer's next user.
+        let is_only_filed = timer.filed.get().is_some() && Rc::strong_count(timer) == 2;
+        let keep = |spares: &RefCell<Vec<_>>| {
+            let mut spares = spares.borrow_mut();
+            (is_only_filed && spares.len() < MAX_SPARES).then(|| spares.push(timer.clone())).is_some()
+        };
+        if SPARES.try_with(keep) != Ok(true) {
+            let _ = TIMERS.try_with(|timers| file(&mut timers.borrow_mut(), timer, None));
+        }
     }
 }
 
@@ -123,9 +138,11 @@ impl Timer {
         if self.interrupt.get() != Some(Interrupt::Stopped) {
             self.interrupt.set(Some(interrupt));
         }
-        if let Some(waker) = self.waker.get() {
-            waker.wake_by_ref();
-        }
+        self.wake();
+    }
+
+    fn wake(&self) {
+        self.waker.borrow().iter().for_each(Waker::wake_by_ref);
     }
 }
 
@@ -143,9 +160,9 @@ pub fn next() -> Option<Instant> {
     TIMERS.with_borrow(|timers| timers.first_key_value().map(|((filed, _), _)| *filed))
 }
 
-/// Returns how many deadlines have not yet passed.
+/// Returns how many deadlines are in use and have not yet passed.
 pub fn count() -> usize {
-    TIMERS.with_borrow(Timers::len)
+    TIMERS.with_borrow(Timers::len) - SPARES.with_borrow(Vec::len)
 }
 
 pub fn fire_due() {
@@ -156,6 +173,7 @@ pub fn fire_due() {
             if timer.due.get() > now() {
                 file(timers, &timer, Some(timer.due.get()));
             } else {
+                SPARES.with_borrow_mut(|spares| spares.retain(|spare| !Rc::ptr_eq(spare, &timer)));
                 timer.interrupt(Interrupt::Timeout);
             }
         }
@@ -164,7 +182,7 @@ pub fn fire_due() {
 
 /// Every connection has a deadline, so this reaches them all.
 pub fn wake_all() {
-    TIMERS.with_borrow(|timers| timers.values().filter_map(|timer| timer.waker.get()).for_each(Waker::wake_by_ref));
+    TIMERS.with_borrow(|timers| timers.values().for_each(|timer| timer.wake()));
 }
 
 pub fn stop_all() {
@@ -191,6 +209,11 @@ mod tests {
         assert_eq!(later.poll(&context), Poll::Ready(Interrupt::Stopped));
         sooner.set(second);
         drop((later, sooner));
-        assert_eq!(next(), None);
+        assert_eq!(count(), 0);
+        let reused = Deadline::after(second * 5);
+        pass(4);
+        assert_eq!(reused.poll(&context), Poll::Pending);
+        pass(1);
+        assert_eq!((reused.poll(&context), next()), (Poll::Ready(Interrupt::Timeout), None));
     }
 }

@@ -2,3 +2,4 @@
 
 pub mod backoff;
 pub mod base64_bytes;
+pub mod boxed;

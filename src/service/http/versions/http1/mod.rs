@@ -24,6 +24,7 @@ use crate::service::pause::MoveStatus;
 use crate::service::pause::state::ReplyState;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::transport::{Failure, Stream};
+use crate::util::boxed::boxed;
 
 /// With this much still to send, the client's next request waits.
 const MAX_UNSENT: usize = 4 << 10;
@@ -69,7 +70,7 @@ pub async fn serve(
                 Ok(Continue(Next::Wait))
             }
             Next::Wait => match head::read(connection, client).await {
-                Ok(Arrival::Request(head)) => Box::pin(answer(connection, client, session, *head, None)).await,
+                Ok(Arrival::Request(head)) => boxed(|| answer(connection, client, session, *head, None)).await,
                 Ok(Arrival::Refused(status)) => {
                     Box::pin(answer(connection, client, session, RequestHead::default(), Some(status))).await
                 }

@@ -23,6 +23,7 @@ use crate::service::pause::MoveStatus;
 use crate::telemetry::outcome::{Outcome, Reason, Stage};
 use crate::telemetry::shard::{Direction, TransferMethod};
 use crate::transport::Received;
+use crate::util::boxed::boxed;
 
 /// With this many bytes of frames waiting for the socket, a client is not read, since it could ask for more.
 const MAX_UNSENT: usize = 32 << 10;
@@ -163,7 +164,8 @@ impl<'a, 'w> Driver<'a, 'w> {
             Event::Request { stream, request, is_last } => {
                 let slot = self.tasks.free_slot();
                 let cause = if let Err(BadHead::Malformed(cause)) = request { Some(cause) } else { None };
-                self.start(wire, slot, stream, is_last, Box::pin(self.shared.answer(slot, request)));
+                let future = boxed(|| self.shared.answer(slot, request));
+                self.start(wire, slot, stream, is_last, future);
                 if let Some(cause) = cause {
                     wire.fail_stream(slot, Outcome::because(Reason::BadRequest, cause));
                 }
