@@ -1,5 +1,7 @@
 //! Has the exchange in the clear that comes before the handshake on a listener with `starttls`.
 
+use std::sync::LazyLock;
+
 use super::receive::receive;
 use crate::config::Starttls;
 use crate::routing::frontend::Frontend;
@@ -22,9 +24,9 @@ pub async fn run(
     peer: &PeerInfo,
 ) -> Result<Socket, Outcome> {
     connection.stage.set(Stage::Handshake);
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    static HOST: LazyLock<String> = LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().into());
     let mut out = Vec::new();
-    let mut exchange = Exchange::start(protocol, &host, &mut out);
+    let mut exchange = Exchange::start(protocol, &HOST, &mut out);
     let mut has_spoken = false;
     let outcome = loop {
         has_spoken |= !received.is_empty();

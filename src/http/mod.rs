@@ -16,8 +16,10 @@ mod message;
 pub mod path;
 pub mod placeholders;
 mod request;
+pub mod resets;
 mod response;
 pub mod spellings;
+mod static_table;
 #[cfg(test)]
 mod tests;
 

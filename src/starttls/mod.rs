@@ -12,9 +12,8 @@ pub use step::Step;
 
 use self::step::Answer;
 use crate::config::Starttls;
+use crate::tls::hello::HANDSHAKE_RECORD;
 
-/// The first byte of a TLS handshake.
-const HANDSHAKE_RECORD: u8 = 22;
 const MAX_COMMANDS: u8 = 16;
 
 pub struct Exchange<'a> {

@@ -46,6 +46,27 @@ fn a_connection_outlasts_new_ports_and_a_stalled_stream_holds_up_no_other() {
 }
 
 #[test]
+fn downloads_on_one_connection_advance_together() {
+    let server = files("", "");
+    let mut client = Quic::connect(server.address());
+    let ids = [(); 8].map(|()| client.request("/large"));
+    client.until(|client| client.replies.values().any(|reply| reply.end.is_some()));
+    let lengths = ids.map(|id| client.replies[&id].bytes.len());
+    assert!(lengths.iter().all(|&length| length > LARGE / 4), "{lengths:?}");
+    assert!(ids.into_iter().all(|id| client.finish(id).body() == payload(LARGE)));
+}
+
+#[test]
+fn a_stream_that_is_stopped_while_the_connection_has_no_window_ends() {
+    let server = files("", "");
+    let mut client = Quic::with_window(server.address(), 0);
+    let id = client.request("/large");
+    client.until(|_| server.metric("ringbolt_http_responses_total") > 0.0);
+    client.quinn.recv_stream(id).stop(0x10c_u32.into()).unwrap();
+    client.until(|_| server.metric("ringbolt_request_failures_total client_reset") == 1.0);
+}
+
+#[test]
 fn a_compressed_reply_that_outgrows_the_window_arrives_whole() {
     let server = files("", "compress = true");
     for length in [33_000, 45_000, 60_000, 300_000] {

@@ -3,38 +3,19 @@
 use super::error::{Error, ErrorCode};
 use super::table::STATIC;
 use crate::http::http2::hpack::{read_integer, read_string, write_integer};
+use crate::http::static_table::{Found, StaticIndex};
 
 /// This says that the section needs no entry of the dynamic table.
 pub const PREFIX: [u8; 2] = [0, 0];
 
-/// For each length of a name, this has a bit for each such entry of the static table.
-const BY_LENGTH: [u128; 33] = {
-    let (mut sets, mut index) = ([0; 33], 0);
-    while index < STATIC.len() {
-        sets[STATIC[index].0.len()] |= 1 << index;
-        index += 1;
-    }
-    sets
-};
+static INDEX: StaticIndex = StaticIndex::of(&STATIC);
 
 /// The name may be in any case. A literal is marked as never to be indexed, as in our HPACK.
 pub fn encode(name: &[u8], value: &[u8], out: &mut Vec<u8>) {
-    let mut candidates = BY_LENGTH.get(name.len()).copied().unwrap_or(0);
-    let mut name_index = None;
-    while candidates != 0 {
-        let index = candidates.trailing_zeros() as usize;
-        candidates &= candidates - 1;
-        let (known_name, known_value) = STATIC[index];
-        if known_name.as_bytes().eq_ignore_ascii_case(name) {
-            if known_value.as_bytes() == value {
-                return write_integer(0xc0, 6, index, out);
-            }
-            name_index.get_or_insert(index);
-        }
-    }
-    match name_index {
-        Some(index) => write_integer(0x70, 4, index, out),
-        None => {
+    match INDEX.find(name, value) {
+        Found::Field(place) => return write_integer(0xc0, 6, place, out),
+        Found::Name(place) => write_integer(0x70, 4, place, out),
+        Found::Nothing => {
             write_integer(0x30, 3, name.len(), out);
             out.extend(name.iter().map(u8::to_ascii_lowercase));
         }

@@ -17,14 +17,12 @@ use crate::service::connection::QuicClient;
 use crate::service::http::session::Session;
 use crate::service::http::versions::tasks::{Slots, Tasks};
 use crate::telemetry::outcome::{Outcome, Reason};
+use crate::util::boxed::boxed;
 
 /// A client's own idle timeout may be shorter than a request takes, so it is sent a PING this often meanwhile.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 /// A client that is asked to leave, and has acknowledged nothing of its last reply for this long, has gone.
 const MAX_SILENCE: Duration = Duration::from_secs(7);
-/// These are HTTP/2's limits on cancelled streams.
-const MAX_CANCELLED: u32 = 512;
-const CANCELS_PER_SECOND: u64 = 100;
 
 pub struct Driver<'a, 'w> {
     connection: &'a QuicClient,
@@ -44,7 +42,6 @@ pub struct Driver<'a, 'w> {
     quiet_since: Option<Instant>,
     /// When a stream last ended, or a PING was last sent.
     last_activity: Instant,
-    cancels_reduced_at: Instant,
 }
 
 impl<'a, 'w> Driver<'a, 'w> {
@@ -67,7 +64,6 @@ impl<'a, 'w> Driver<'a, 'w> {
             shutdown: Shutdown::default(),
             quiet_since: Some(deadline::now()),
             last_activity: deadline::now(),
-            cancels_reduced_at: deadline::now(),
         }
     }
 
@@ -105,7 +101,6 @@ impl<'a, 'w> Driver<'a, 'w> {
         self.run_streams();
 
         let wire = &mut *shared.borrow_mut();
-        self.check_cancels(wire);
         let has_ended = self.advance_shutdown(wire);
         self.write_control(wire);
         if let Some(http3::Error { code, cause }) = wire.error {
@@ -180,7 +175,7 @@ impl<'a, 'w> Driver<'a, 'w> {
             let slot = self.tasks.free_slot();
             self.streams.resize(self.streams.len().max(slot + 1), id);
             self.streams[slot] = id;
-            self.tasks.insert(slot, Box::pin(self.context.answer(id)));
+            self.tasks.insert(slot, boxed(|| self.context.answer(id)));
             self.due.insert(slot);
             self.quiet_since = None;
         }
@@ -196,18 +191,6 @@ impl<'a, 'w> Driver<'a, 'w> {
             if self.tasks.poll(slot).is_some() {
                 self.last_activity = deadline::now();
             }
-        }
-    }
-
-    fn check_cancels(&mut self, wire: &mut Wire<'_>) {
-        if wire.cancelled <= MAX_CANCELLED {
-            return;
-        }
-        let time = deadline::now() - std::mem::replace(&mut self.cancels_reduced_at, deadline::now());
-        let earned = (time.as_millis() as u64 * CANCELS_PER_SECOND / 1000).min(MAX_CANCELLED.into());
-        wire.cancelled -= earned as u32;
-        if wire.cancelled > MAX_CANCELLED {
-            wire.error.get_or_insert(ErrorCode::EXCESSIVE_LOAD.because("it cancels its HTTP/3 streams"));
         }
     }
 

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use quinn_proto::{ReadError, StreamId};
 
 use crate::http::http3;
+use crate::http::resets::ResetBudget;
 use crate::telemetry::outcome::Reason;
 use crate::transport::quic::QuicConnection;
 
@@ -18,8 +19,7 @@ pub struct Wire<'a> {
     pub uploads: u32,
     /// The bytes that streams hold because QUIC has not taken them yet.
     pub unsent: usize,
-    /// The streams that the client has cancelled or has had us reset, less those that it has let finish.
-    pub cancelled: u32,
+    pub resets: ResetBudget,
 }
 
 /// What a read of a stream has given.
@@ -32,7 +32,15 @@ pub enum Received {
 
 impl<'a> Wire<'a> {
     pub fn new(quic: &'a mut QuicConnection) -> Self {
-        Self { quic, error: None, ended: None, should_send_goaway: false, uploads: 0, unsent: 0, cancelled: 0 }
+        Self {
+            quic,
+            error: None,
+            ended: None,
+            should_send_goaway: false,
+            uploads: 0,
+            unsent: 0,
+            resets: ResetBudget::default(),
+        }
     }
 
     /// Asks the client to send no more. quinn would credit a reset stream's bytes a second time, and so widen the window.
