@@ -17,3 +17,4 @@ pub use open_files::{OpenFile, OpenFiles};
 pub use secrets::Secrets;
 pub use site::{JobClasses, Site};
 pub use version::{Change, FileVersion};
+pub use watch::WatchedFile;

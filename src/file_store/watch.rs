@@ -20,7 +20,8 @@ use super::version::FileVersion;
 /// The types of the file systems on which every write passes through this kernel: ext2 to ext4, XFS, Btrfs, F2FS, ZFS,
 /// bcachefs, tmpfs and OverlayFS. On others, such as NFS, another machine can write without an event here.
 const LOCAL_FILE_SYSTEMS: [u32; 8] =
-    [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, 0x0102_1994, 0x794c_7630];
+    [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, TMPFS, 0x794c_7630];
+const TMPFS: u32 = 0x0102_1994;
 
 /// The process has one inotify instance, because a user may have only 128.
 static INOTIFY: OnceLock<OwnedFd> = OnceLock::new();
@@ -32,6 +33,8 @@ type Inode = (u64, u64);
 /// An open file. Its watch ends when the last `WatchedFile` of its inode is dropped.
 pub struct WatchedFile {
     share: OnceLock<WatchShare>,
+    /// This is the type of its file system, once a worker has asked.
+    system: OnceLock<Option<u32>>,
     file: File,
 }
 
@@ -54,11 +57,22 @@ struct Watch {
 
 impl WatchedFile {
     pub fn new(file: File) -> Self {
-        Self { share: OnceLock::new(), file }
+        Self { share: OnceLock::new(), system: OnceLock::new(), file }
+    }
+
+    /// Whether the file is known to be on tmpfs, which has no disk to wait for but refuses reads that must not wait.
+    pub fn is_in_memory(&self) -> bool {
+        self.system.get() == Some(&Some(TMPFS))
+    }
+
+    /// This waits for the disk.
+    fn system(&self) -> Option<u32> {
+        *self.system.get_or_init(|| Some(rustix::fs::fstatfs(&self.file).ok()?.f_type as u32))
     }
 
     /// Starts to notice writes, if that is possible. `path` should lead to the file. This waits for the disk.
     pub fn watch(&self, path: &Path) {
+        self.system();
         let (Some(instance), Ok(version)) = (instance(), FileVersion::of(self)) else { return };
         // The share comes first, so that no other thread removes the watch while it is being added.
         self.share.get_or_init(|| WatchShare::new(version.inode));
@@ -85,7 +99,7 @@ impl WatchedFile {
 
     /// Whether the file is known not to have been written to since it had this version. This waits for the disk.
     pub fn is_unwritten_since(&self, version: &FileVersion) -> bool {
-        if !rustix::fs::fstatfs(&self.file).is_ok_and(|system| LOCAL_FILE_SYSTEMS.contains(&(system.f_type as u32))) {
+        if !self.system().is_some_and(|system| LOCAL_FILE_SYSTEMS.contains(&system)) {
             return false;
         }
         let mut watches = lock();

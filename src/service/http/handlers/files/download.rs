@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::Advice;
 use rustix::io::{Errno, ReadWriteFlags};
 
-use crate::file_store::{Change, FileVersion, OpenFile};
+use crate::file_store::{Change, FileVersion, OpenFile, WatchedFile};
 use crate::runtime::buffers::{self, MAX_BATCH};
 use crate::runtime::deadline::{self, Interrupt};
 use crate::runtime::ring;
@@ -224,8 +224,9 @@ async fn space_unless_pausing<C: Client>(exchange: &mut Exchange<'_, C>, left: u
 }
 
 /// Reads only what is in memory.
-fn read_cached(file: &File, buffer: &mut [u8], offset: u64) -> Result<usize, Errno> {
-    rustix::io::preadv2(file, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT)
+fn read_cached(file: &WatchedFile, buffer: &mut [u8], offset: u64) -> Result<usize, Errno> {
+    let flags = if file.is_in_memory() { ReadWriteFlags::empty() } else { ReadWriteFlags::NOWAIT };
+    rustix::io::preadv2(&**file, &mut [IoSliceMut::new(buffer)], offset, flags)
 }
 
 fn file_failed(cause: impl std::fmt::Display) -> Outcome {

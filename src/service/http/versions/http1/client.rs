@@ -31,6 +31,8 @@ pub struct Http1Client<'a> {
     /// The connection's counts at the start of the request.
     bytes_before: PerDirection<u64>,
     last_read: Instant,
+    /// Whether TCP holds back the short segment that ends each `sendfile`, until the next one fills it.
+    is_corked: bool,
 }
 
 impl<'a> Http1Client<'a> {
@@ -45,6 +47,7 @@ impl<'a> Http1Client<'a> {
             unsent: Vec::new(),
             bytes_before: PerDirection::from_fn(|direction| connection.bytes(direction)),
             last_read: deadline::now(),
+            is_corked: false,
         }
     }
 
@@ -82,6 +85,19 @@ impl<'a> Http1Client<'a> {
     fn write(&mut self, bytes: &[u8]) -> Result<(), Outcome> {
         self.connection.count(Direction::Out, TransferMethod::UserSpace, bytes.len());
         self.stream.write(bytes).map_err(client_failed)
+    }
+
+    fn write_unsent(&mut self) -> Result<(), Outcome> {
+        let mut unsent = std::mem::take(&mut self.unsent);
+        let written = if unsent.is_empty() { Ok(()) } else { self.write(&unsent) };
+        buffers::release(&mut unsent);
+        written
+    }
+
+    fn set_cork(&mut self, is_corked: bool) {
+        if std::mem::replace(&mut self.is_corked, is_corked) != is_corked {
+            self.stream.socket.set_cork(is_corked);
+        }
     }
 
     fn sent_by_kernel(&mut self, method: TransferMethod, count: usize) -> Result<usize, Outcome> {
@@ -194,10 +210,8 @@ impl Client for Http1Client<'_> {
     }
 
     fn flush(&mut self) -> Result<(), Outcome> {
-        let mut unsent = std::mem::take(&mut self.unsent);
-        let written = if unsent.is_empty() { Ok(()) } else { self.write(&unsent) };
-        buffers::release(&mut unsent);
-        written
+        self.set_cork(false);
+        self.write_unsent()
     }
 
     fn takes_files(&self) -> bool {
@@ -211,7 +225,8 @@ impl Client for Http1Client<'_> {
         offset: u64,
         count: usize,
     ) -> Poll<Result<usize, Outcome>> {
-        self.flush()?;
+        self.set_cork(true);
+        self.write_unsent()?;
         let sent = ready!(self.stream.poll_send_file(context, file, offset, count)).map_err(output_failed)?;
         Poll::Ready(self.sent_by_kernel(TransferMethod::Sendfile, sent))
     }
