@@ -123,6 +123,40 @@ fn the_http_mode_uploads_and_lists_of_groups_are_measured() {
 }
 
 #[test]
+fn paired_cells_share_their_rounds_and_a_new_cell_has_them_measured_again() {
+    let experiment = "[[comparison]]\nname = 'a'\npaired = true\nrepeats = 9\nduration = '20ms'\nmode = 'http'\n\
+                      keep_alive = true\nvary.http = ['2', '3']\n";
+    let lab = Lab::new(experiment);
+    let run = || {
+        let output = lab.tune().output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let rounds = |cell: &Value| -> Vec<u64> {
+            cell["samples"].as_array().unwrap().iter().map(|sample| sample["round"].as_u64().unwrap()).collect()
+        };
+        let all: Vec<_> = lab.cells(0).iter().map(rounds).collect();
+        assert!(all.iter().all(|rounds| rounds.len() == 9 && *rounds == all[0]), "{all:?}");
+        all[0].clone()
+    };
+    let first = run();
+    let cell = &lab.cells(0)[1];
+    assert_eq!(cell["samples"][0]["protocol"], "HTTP/3");
+    let ratio = &cell["ratios"]["cpu_us"];
+    let figures = [&ratio["interval"][0], &ratio["median"], &ratio["interval"][1]].map(|it| it.as_f64().unwrap());
+    assert!(figures.is_sorted() && lab.read("report.html").contains(&format!("×{:.2}±", figures[1])), "{ratio}");
+    assert_eq!(run(), first);
+    lab.write(&experiment.replace("'3'", "'3', '1.1'"));
+    assert_ne!(run(), first);
+    assert_eq!(lab.servers_running(), 0);
+}
+
+#[test]
+fn a_download_is_held_to_its_rate() {
+    let lab = Lab::new("[[comparison]]\nname = 'a'\nmethod = 'open'\nrate = 10\nbulk = 1\nbulk_rate = '16MiB'\n");
+    assert!(lab.tune().output().unwrap().status.success());
+    assert!((1.0..16.5).contains(&value(&lab.cells(0)[0], "mib_per_second")), "{:?}", lab.cells(0));
+}
+
+#[test]
 fn the_shards_experiment_runs_as_it_is() {
     let lab = Lab::new("");
     fs::copy("scripts/experiments/shards.toml", lab.path("experiment.toml")).unwrap();
@@ -283,13 +317,13 @@ fn every_peer_runs_and_resumes() {
 }
 
 #[test]
-#[ignore = "needs haproxy, hitch and nginx"]
+#[ignore = "needs h2o, haproxy, hitch and nginx"]
 fn the_peers_have_an_http_mode() {
     let lab = Lab::new(
-        "[[comparison]]\nname = 'a'\nservers = ['haproxy', 'nginx', 'plain', 'hitch']\nmode = 'http'\n\
+        "[[comparison]]\nname = 'a'\nservers = ['h2o', 'haproxy', 'nginx', 'plain', 'hitch']\nmode = 'http'\n\
          keep_alive = true\nupload = '2MiB'\ntimeout = '1m'\n\
          vary = { http = ['1.1', '2'], large_buffers = [false, true] }\n\
-         [[comparison]]\nname = 'b'\nservers = ['nginx']\nmode = 'http'\nhttp = '2'\ntarget = 'files'\n",
+         [[comparison]]\nname = 'b'\nservers = ['h2o', 'nginx']\nmode = 'http'\nhttp = '2'\ntarget = 'files'\n",
     );
     let output = lab.tune().output().unwrap();
     assert!(output.status.success(), "{output:?}");

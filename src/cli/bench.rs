@@ -222,6 +222,7 @@ fn plan(args: &Args, address: SocketAddr) -> anyhow::Result<Plan> {
         upload: args.upload,
         size: args.size,
         timeout: args.timeout,
+        read_rate: None,
         threads: args.threads.or(thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get),
         sources: args.source.clone(),
     })

@@ -57,11 +57,12 @@ fn parse_program(text: &str) -> Result<(ServerKind, PathBuf), String> {
     use ServerKind::*;
     let known = text.split_once('=').and_then(|(name, path)| {
         Some((
-            [Ringbolt, Haproxy, Hitch, Nginx, Stunnel].into_iter().find(|kind| kind.name() == name)?,
+            [Ringbolt, H2o, Haproxy, Hitch, Nginx, Stunnel].into_iter().find(|kind| kind.name() == name)?,
             PathBuf::from(path),
         ))
     });
-    let (kind, path) = known.ok_or("write SERVER=PATH, where SERVER is ringbolt, haproxy, hitch, nginx or stunnel")?;
+    let (kind, path) =
+        known.ok_or("write SERVER=PATH, where SERVER is ringbolt, h2o, haproxy, hitch, nginx or stunnel")?;
     if path.is_file() {
         Ok((kind, path))
     } else {

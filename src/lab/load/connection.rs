@@ -35,6 +35,9 @@ pub trait Connection: AsFd + Send {
         None
     }
 
+    /// Returns how many bytes have been read from the socket.
+    fn bytes_read(&self) -> u64;
+
     /// Returns whether the server has said that it takes no further request on this connection.
     fn is_last(&self) -> bool;
 

@@ -42,6 +42,8 @@ pub struct Plan {
     pub size: Option<Size>,
     /// A request is lost if it has not ended this long after it was due.
     pub timeout: Duration,
+    /// Each thread reads at most this many bytes a second.
+    pub read_rate: Option<Size>,
     pub threads: usize,
     pub sources: Vec<IpAddr>,
 }

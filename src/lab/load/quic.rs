@@ -145,6 +145,10 @@ impl Connection for QuicConnection {
         self.quinn.poll_timeout()
     }
 
+    fn bytes_read(&self) -> u64 {
+        self.quinn.stats().udp_rx.bytes
+    }
+
     fn is_last(&self) -> bool {
         self.http.is_last()
     }

@@ -25,6 +25,7 @@ pub struct TcpConnection {
     /// The protocol has produced these bytes, and neither TLS nor the socket has taken them yet.
     unsent: Vec<u8>,
     due: Vec<Duration>,
+    bytes_read: u64,
 }
 
 impl TcpConnection {
@@ -50,7 +51,7 @@ impl TcpConnection {
             _ => {}
         }
         let socket = TcpStream::from_std(socket.into());
-        Ok(Self { socket, tls, protocol: None, unsent: Vec::new(), due: Vec::new() })
+        Ok(Self { socket, tls, protocol: None, unsent: Vec::new(), due: Vec::new(), bytes_read: 0 })
     }
 
     fn choose_protocol(&mut self, request: &Request) -> Result<(), Failure> {
@@ -84,6 +85,7 @@ impl TcpConnection {
 
     /// Returns `false` once the server has sent close_notify.
     fn receive(&mut self, mut bytes: &[u8], request: &Request) -> Result<bool, Failure> {
+        self.bytes_read += bytes.len() as u64;
         while let Some(tls) = self.tls.as_mut().filter(|_| !bytes.is_empty()) {
             tls.read_tls(&mut bytes)?;
             let state = tls.process_new_packets().map_err(Failure::Tls)?;
@@ -155,6 +157,10 @@ impl Connection for TcpConnection {
             }
         }
         Ok(Progress::Paused)
+    }
+
+    fn bytes_read(&self) -> u64 {
+        self.bytes_read
     }
 
     fn is_last(&self) -> bool {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
-use std::{fs, io, mem};
+use std::{fs, io, mem, thread};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
@@ -57,6 +57,8 @@ pub struct Worker<'a> {
     /// in TIME_WAIT.
     closing: VecDeque<Box<dyn Connection>>,
     attempts: u64,
+    /// This is counted only under a `read_rate`.
+    bytes_read: u64,
     counters: Counters,
 }
 
@@ -98,6 +100,7 @@ impl<'a> Worker<'a> {
             next_timer: None,
             closing: VecDeque::new(),
             attempts: 0,
+            bytes_read: 0,
             counters: Counters::default(),
         })
     }
@@ -274,7 +277,12 @@ impl<'a> Worker<'a> {
 
     fn advance(&mut self, key: usize) {
         let Some(open) = self.connections.get_mut(key) else { return };
+        let before = self.plan.read_rate.map(|rate| (rate, open.connection.bytes_read()));
         let progress = open.connection.advance(&mut self.scratch, &self.request, &mut self.ended);
+        if let Some((rate, before)) = before {
+            self.bytes_read += open.connection.bytes_read() - before;
+            thread::sleep(Duration::from_secs_f64(self.bytes_read as f64 / rate.0 as f64).saturating_sub(self.now()));
+        }
         self.handle_progress(key, progress);
     }
 

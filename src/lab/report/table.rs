@@ -1,7 +1,7 @@
 //! Builds the result tables and notes that the text and HTML reports share. The text is not escaped.
 
 use super::number::figure;
-use crate::lab::tune::{Cell, Comparison, Metric, Results, Spread, Statistic, Status};
+use crate::lab::tune::{Cell, Comparison, Metric, Ratio, Results, Spread, Statistic, Status};
 
 /// These columns come before the figures, and say what each row is.
 const HEADINGS: [&str; 4] = ["comparison", "server", "settings", "metric"];
@@ -79,6 +79,16 @@ impl Entry {
             return Self { value: why.into(), ..Self::default() };
         };
         let base = row[0].metrics.get(&metric).filter(|base| place > 0 && base.value > 0.0);
+        let (ratio, within_noise) = match (cell.ratios.get(&metric), base) {
+            (Some(&Ratio { median, interval: Some([low, high]) }), _) => {
+                (format!("×{median:.2}±{:.2}", (high - low) / 2.0), (low..=high).contains(&1.0))
+            }
+            (Some(Ratio { median, .. }), _) => (format!("×{median:.2}"), false),
+            (None, Some(base)) => {
+                (format!("×{:.2}", value / base.value), own.is_within_noise_of(base).unwrap_or(false))
+            }
+            (None, None) => Default::default(),
+        };
         Self {
             value: figure(*value),
             spread: if *count > 1 && *median > 0.0 {
@@ -86,8 +96,8 @@ impl Entry {
             } else {
                 "".into()
             },
-            ratio: base.map(|base| format!("×{:.2}", value / base.value)).unwrap_or_default(),
-            within_noise: base.and_then(|base| own.is_within_noise_of(base)).unwrap_or(false),
+            ratio,
+            within_noise,
             is_measured: true,
         }
     }
@@ -95,9 +105,13 @@ impl Entry {
 
 pub fn legend(results: &Results) -> String {
     let statistic = if results.statistic == Statistic::Best { "best" } else { "median" };
+    let is_paired =
+        results.comparisons.iter().flat_map(|comparison| &comparison.cells).any(|cell| cell.settings.paired);
+    let paired =
+        if is_paired { " In a paired row it is the median over the rounds, with its 95% interval." } else { "" };
     format!(
         "Each figure is the {statistic} of its repeats, ± half their range; with fewer than three \
-         repeats the noise is unknown. × is the ratio to the first column."
+         repeats the noise is unknown. × is the ratio to the first column.{paired}"
     )
 }
 

@@ -163,6 +163,7 @@ fn plan(address: SocketAddr) -> Result<Plan> {
         upload: Size(0),
         size: Some(SIZE),
         timeout: TIMEOUT,
+        read_rate: None,
         threads: 1,
         sources: Vec::new(),
     })

@@ -161,6 +161,13 @@ impl Comparison {
         ensure!((1..=MAX_CELLS).contains(&count), "`servers` and `vary` must give from 1 to {MAX_CELLS} cells");
         let cell = |index| Cell::new(&keys, servers[0], &choices(&axes, index), overrides);
         let cells = (0..count).map(cell).collect::<anyhow::Result<Vec<_>>>()?;
+        let can_pair = |[one, other]: [&Settings; 2]| {
+            one.paired == other.paired && (!one.paired || one.placement == other.placement)
+        };
+        ensure!(
+            cells.windows(2).all(|two| two[0].row != two[1].row || can_pair([&two[0].settings, &two[1].settings])),
+            "the cells of a paired row run together: do not vary `paired` or `placement` across them"
+        );
         let show = show.filter(|show| !show.is_empty()).unwrap_or_else(|| Metric::usual(cells[0].settings.method));
         Ok(Self { name, description, repeats, show, cells })
     }

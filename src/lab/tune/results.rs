@@ -9,6 +9,7 @@ use super::host::HostInfo;
 use super::host_load::{BUSY_PERCENT, HostLoad};
 use super::job::Job;
 use super::metric::{Metric, Statistic};
+use super::ratio::Ratio;
 use super::sample::{Sample, Status};
 use super::servers::{Program, ServerKind};
 use super::settings::Settings;
@@ -47,6 +48,9 @@ pub struct Cell {
     pub status: Status,
     pub notes: Vec<String>,
     pub metrics: BTreeMap<Metric, Spread>,
+    /// A paired cell has these ratios to the first of its row.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub ratios: BTreeMap<Metric, Ratio>,
     pub samples: Vec<Sample>,
 }
 
@@ -71,7 +75,10 @@ impl Results {
         let cell = |cell| Some(Cell::gather(cell, jobs.iter().find(|job| job.measures(cell))?, experiment.statistic));
         let comparisons = experiment.comparisons.iter().map(|comparison| {
             let mut cells: Vec<Cell> = comparison.cells.iter().filter_map(cell).collect();
-            cells.chunk_by_mut(|a, b| a.row == b.row).for_each(note_unequal_handshakes);
+            for row in cells.chunk_by_mut(|a, b| a.row == b.row) {
+                note_unequal_handshakes(row);
+                add_ratios(row);
+            }
             let experiment::Comparison { name, description, show, .. } = comparison;
             Comparison { name: name.clone(), description: description.clone(), show: show.clone(), cells }
         });
@@ -108,6 +115,14 @@ fn note_unequal_handshakes(row: &mut [Cell]) {
     }
 }
 
+fn add_ratios(row: &mut [Cell]) {
+    let Some((first, others)) = row.split_first_mut() else { return };
+    for cell in others {
+        let ratio = |&metric| Some((metric, Ratio::of(&cell.samples, &first.samples, metric)?));
+        cell.ratios = cell.metrics.keys().filter_map(ratio).collect();
+    }
+}
+
 impl Comparison {
     pub fn rows(&self) -> impl Iterator<Item = &[Cell]> {
         self.cells.chunk_by(|a, b| a.row == b.row)
@@ -138,6 +153,7 @@ impl Cell {
             status,
             notes: stop_reason.into_iter().chain(&cell.note).chain(remarks).cloned().chain(busy).collect(),
             metrics,
+            ratios: BTreeMap::new(),
             samples: job.samples.clone(),
         }
     }

@@ -31,6 +31,9 @@ pub struct Sample {
     pub shard_percent: Vec<f64>,
     /// The steps of a ramp are listed in order of rate.
     pub steps: Vec<Summary>,
+    /// The samples of a paired row that were taken side by side have the same number here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub round: Option<u32>,
 }
 
 impl Status {

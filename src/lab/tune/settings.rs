@@ -10,6 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use crate::config::{Group, Version};
 use crate::lab::load::{self, CipherChoice, HttpVersion, Offer, Resume, Size, Trust};
 
+/// A measurement waits for its last download, which takes a second at this rate.
+const MIN_BULK_RATE: Size = Size(16 << 20);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
@@ -21,6 +24,10 @@ pub struct Settings {
     /// The load sets the rate as a multiple of what a closed loop reaches.
     pub load: Option<f64>,
     pub clients: Option<NonZeroUsize>,
+    /// The servers of a row stay up together, and take turns at short bursts. This and `bulk_rate` are written only if they
+    /// are set, so that stored samples still match their settings.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub paired: bool,
 
     pub size: Size,
     pub upload: Size,
@@ -38,6 +45,9 @@ pub struct Settings {
     pub stall: usize,
     /// This many large downloads run beside the measured requests.
     pub bulk: usize,
+    /// Together they are held to this many bytes a second.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bulk_rate: Option<Size>,
 
     pub target: Workload,
     pub mode: Mode,
@@ -62,6 +72,7 @@ impl Default for Settings {
             rate: None,
             load: None,
             clients: None,
+            paired: false,
             size: Size(1024),
             upload: Size(0),
             keep_alive: false,
@@ -76,6 +87,7 @@ impl Default for Settings {
             hold: 0,
             stall: 0,
             bulk: 0,
+            bulk_rate: None,
             target: Workload::Relay,
             mode: Mode::Relay,
             key: KeyType::P256,
@@ -104,12 +116,24 @@ impl Settings {
         );
         ensure!(!self.duration.0.is_zero() && !self.timeout.0.is_zero(), "`duration` and `timeout` must be above zero");
         ensure!(self.resume != Resume::Ids || self.tls.parse() == Ok(Version::Tls12), "session ids need tls = \"1.2\"");
-        ensure!(self.http != HttpVersion::Http3, "an experiment cannot use HTTP/3: use `ringbolt bench --http 3`");
-        let is_http2 = self.http == HttpVersion::Http2;
-        ensure!(!is_http2 || self.mode == Mode::Http, "http = \"2\" needs mode = \"http\"");
+        ensure!(self.bulk_rate.is_none() || self.bulk > 0, "`bulk_rate` needs `bulk`");
         ensure!(
-            self.streams.get() == 1 || (is_http2 && self.keep_alive),
-            "`streams` needs http = \"2\" and `keep_alive`"
+            self.bulk_rate.is_none_or(|rate| rate.0 >= MIN_BULK_RATE.0),
+            "`bulk_rate` must be at least {MIN_BULK_RATE}"
+        );
+        ensure!(
+            !self.paired || (matches!(self.method, Method::Closed | Method::Open) && self.held() == 0),
+            "`paired` needs method \"closed\" or \"open\", without `hold` or `stall`"
+        );
+        if self.http == HttpVersion::Http3 {
+            ensure!(self.tls.parse() == Ok(Version::Tls13), "http = \"3\" needs tls = \"1.3\"");
+            ensure!(self.per_session.get() == 1, "http = \"3\" resumes no session: remove `per_session`");
+        }
+        let has_streams = matches!(self.http, HttpVersion::Http2 | HttpVersion::Http3);
+        ensure!(!has_streams || self.mode == Mode::Http, "http = \"2\" needs mode = \"http\", and so does \"3\"");
+        ensure!(
+            self.streams.get() == 1 || (has_streams && self.keep_alive),
+            "`streams` needs http = \"2\" or \"3\", and `keep_alive`"
         );
         ensure!(self.streams.get() <= load::MAX_STREAMS, "`streams` can be at most {}", load::MAX_STREAMS);
         ensure!(self.upload.0 <= load::MAX_UPLOAD.0, "`upload` can be at most {}", load::MAX_UPLOAD);

@@ -1,44 +1,31 @@
-//! Makes one measurement: starts a backend and a server, warms up, applies the load, and stops both. Only one trial may
-//! run at a time.
+//! Starts a backend and a server, warms them up, takes samples, and stops both. Only one trial may take a sample at a time.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
+use tempfile::TempDir;
 
 use super::backend::Backend;
 use super::cpus::{self, Layout, Policy};
 use super::fixtures::{self, Fixtures};
 use super::host::{self, HostInfo};
 use super::host_load::CpuTimes;
+use super::measurement::{MIB, Measurement};
 use super::metric::Metric;
 use super::process::{Server, Usage};
 use super::sample::Sample;
-use super::servers::{Program, ServerKind, Setup};
+use super::servers::{Program, ServerKind};
 use super::settings::{Method, Placement, Settings, Workload};
+use super::setup::Setup;
 use crate::lab::load::ramp::{self, Ramp};
-use crate::lab::load::{self, Failure, Pace, Plan, RunControl, Size, Summary};
+use crate::lab::load::{self, Failure, Pace, Plan, RunControl, Size};
 
 const BULK_SIZE: Size = Size(16 << 20);
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(120);
-const MIB: f64 = (1 << 20) as f64;
 
-pub fn run(
-    kind: ServerKind,
-    program: &Program,
-    settings: &Settings,
-    host: &HostInfo,
-    fixtures: &mut Fixtures,
-    control: &RunControl,
-) -> anyhow::Result<Sample> {
-    ensure!(program.is_unchanged(), "{} has changed since this run began: run it again", program.path.display());
-    // The trial runs on its own thread, so that its CPU affinity and scheduling policy end with it.
-    let work = || Trial::start(kind, program, settings, host, fixtures, control)?.measure();
-    thread::scope(|scope| scope.spawn(work).join()).map_err(|_| anyhow!("the measurement panicked"))?
-}
-
-struct Trial<'a> {
+pub struct Trial<'a> {
     settings: &'a Settings,
     host: &'a HostInfo,
     control: &'a RunControl,
@@ -46,20 +33,15 @@ struct Trial<'a> {
     plan: Plan,
     server: Server,
     _backend: Backend,
+    _scratch: TempDir,
     started: Instant,
-}
-
-/// A measurement is the result of one period of load, with what it cost the server.
-struct Measurement {
-    summary: Summary,
-    bulk_bytes: u64,
-    cpu_seconds: f64,
-    shard_percent: Vec<f64>,
-    ktls_percent: Option<f64>,
+    /// Every sample begins with what the warm-up has found.
+    warm_up: Sample,
 }
 
 impl<'a> Trial<'a> {
-    fn start(
+    /// This changes the thread's CPUs and scheduling policy, and the server ends with the thread.
+    pub fn start(
         kind: ServerKind,
         program: &Program,
         settings: &'a Settings,
@@ -67,6 +49,7 @@ impl<'a> Trial<'a> {
         fixtures: &mut Fixtures,
         control: &'a RunControl,
     ) -> anyhow::Result<Self> {
+        ensure!(program.is_unchanged(), "{} has changed since this run began: run it again", program.path.display());
         let count = settings.certificates.get();
         let certificates = fixtures.certificates(settings.key, count).context("cannot make the certificates")?;
         let sizes = [settings.size].into_iter().chain((settings.bulk > 0).then_some(BULK_SIZE));
@@ -82,7 +65,8 @@ impl<'a> Trial<'a> {
         let backend = Backend::start(layout.load.len()).context("cannot start the backend")?;
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let plan = plan(kind, settings, address, layout.load.len())?;
-        let scratch = fixtures.folder();
+        let folder = tempfile::tempdir_in(fixtures.folder()).context("cannot create a temporary folder")?;
+        let scratch = folder.path();
         let descriptors = host.descriptor_limit;
         let setup = Setup { settings, address, backend: backend.address, root, certificates, scratch, descriptors };
         let command = setup.command(kind, program)?;
@@ -91,17 +75,28 @@ impl<'a> Trial<'a> {
         let started = Instant::now();
         let server = Server::start(command, &scratch.join("server.log"))?;
         cpus::move_to(&layout.load)?;
-        Ok(Self { settings, host, control, layout, plan, server, _backend: backend, started })
+        let warm_up = Sample::default();
+        let trial = Self {
+            settings,
+            host,
+            control,
+            layout,
+            plan,
+            server,
+            _backend: backend,
+            _scratch: folder,
+            started,
+            warm_up,
+        };
+        Ok(Self { warm_up: trial.warm_up()?, ..trial })
     }
 
-    fn measure(self) -> anyhow::Result<Sample> {
+    fn warm_up(&self) -> anyhow::Result<Sample> {
         let settings = self.settings;
         let mut sample = Sample::default();
         sample.metrics.insert(Metric::StartupMs, self.wait_for_first_reply()?.as_secs_f64() * 1e3);
         self.server.confine(&self.layout.server);
         let clients = settings.clients().min(load::CLOSED_CLIENTS);
-        let cpu_times = || CpuTimes::read(&self.host.cpus, self.server.usage().seconds);
-        let times_before = cpu_times();
         // One full handshake shows what the server chooses, however short the warm-up is.
         let first =
             load::run(&self.plan, Pace::Open { rate: 1.0, clients: 1 }, Duration::from_millis(1), self.control)?;
@@ -109,7 +104,14 @@ impl<'a> Trial<'a> {
         sample.protocol = first.protocol;
         load::run(&self.plan, Pace::Closed { clients }, settings.warmup.0, self.control)?;
         self.server.confine(&self.layout.server);
+        Ok(sample)
+    }
 
+    pub fn measure(&self) -> anyhow::Result<Sample> {
+        let (settings, mut sample) = (self.settings, self.warm_up.clone());
+        cpus::move_to(&self.layout.load)?;
+        let cpu_times = || CpuTimes::read(&self.host.cpus, self.server.usage().seconds);
+        let times_before = cpu_times();
         let memory_before = self.server.memory_bytes(self.host.memory_measure)?;
         let idle = load::hold(&self.plan, settings.hold, false, self.control)?;
         let stalled = load::hold(&self.plan, settings.stall, true, self.control)?;
@@ -195,6 +197,8 @@ impl<'a> Trial<'a> {
             streams: 1,
             keep_alive: true,
             timeout: STARTUP_TIMEOUT,
+            read_rate: self.settings.bulk_rate,
+            threads: if self.settings.bulk_rate.is_some() { 1 } else { self.plan.threads },
             ..self.plan.clone()
         };
         let offloaded_before = host::kernel_tls_connections().unwrap_or(0);
@@ -225,7 +229,7 @@ impl<'a> Trial<'a> {
         let connections = (summary.connections + bulk.connections + opened as u64) as f64;
         Ok(Measurement {
             summary,
-            bulk_bytes: bulk.body_bytes,
+            bulk,
             cpu_seconds: after.seconds - before.seconds,
             shard_percent: busiest_threads(&before, &after, self.settings.shards.get()),
             ktls_percent: host::kernel_tls_connections()
@@ -249,6 +253,7 @@ fn plan(kind: ServerKind, settings: &Settings, address: SocketAddr, threads: usi
         upload: settings.upload,
         size: Some(settings.size),
         timeout: settings.timeout.0,
+        read_rate: None,
         threads,
         sources: Vec::new(),
     })
@@ -260,50 +265,4 @@ fn busiest_threads(before: &Usage, after: &Usage, count: usize) -> Vec<f64> {
     ticks.sort_by(|a, b| b.cmp(a));
     let total: u64 = ticks.iter().sum();
     ticks.iter().take(count).filter(|_| total > 0).map(|ticks| 100.0 * *ticks as f64 / total as f64).collect()
-}
-
-impl Measurement {
-    fn record(self, sample: &mut Sample, settings: &Settings) {
-        let Self { summary, cpu_seconds, shard_percent, .. } = self;
-        let mib = (summary.body_bytes + summary.upload_bytes + self.bulk_bytes) as f64 / MIB;
-        let resumed_percent = 100.0 * summary.resumed as f64 / summary.connections as f64;
-        let several_shards = shard_percent.len() > 1;
-        let figures = [
-            (Metric::Tps, Some(summary.tps)),
-            (Metric::OfferedTps, summary.rate),
-            // The cost of a request cannot be told apart from that of a download beside it.
-            (Metric::CpuUs, (settings.bulk == 0).then(|| cpu_seconds * 1e6 / summary.completed as f64)),
-            (Metric::CpuMsPerGib, Some(cpu_seconds * 1e3 * 1024.0 / mib)),
-            (Metric::CpuPercent, Some(100.0 * cpu_seconds / summary.seconds)),
-            (Metric::MibPerSecond, Some(mib / summary.seconds)),
-            (Metric::MeanMs, Some(summary.latency_ms.mean)),
-            (Metric::P50Ms, Some(summary.latency_ms.p50)),
-            (Metric::P99Ms, Some(summary.latency_ms.p99)),
-            (Metric::LostPercent, Some(summary.lost_percent())),
-            (Metric::ResumedPercent, summary.negotiated.as_ref().map(|_| resumed_percent)),
-            (Metric::KtlsPercent, self.ktls_percent),
-            (Metric::QuietestShardPercent, shard_percent.last().copied().filter(|_| several_shards)),
-            (Metric::BusiestShardPercent, shard_percent.first().copied().filter(|_| several_shards)),
-        ];
-        let known =
-            |(metric, figure): (Metric, Option<f64>)| Some((metric, figure.filter(|figure| figure.is_finite())?));
-        sample.metrics.extend(figures.into_iter().filter_map(known));
-        sample.shard_percent = shard_percent;
-
-        sample.notes.extend(summary.most_common_failure().map(|reason| format!("requests were lost: {reason}")));
-        if summary.client_limited && settings.placement == Placement::Split {
-            sample.notes.push("the clients were at their limit, so the server may do more".into());
-        }
-        let cpus = settings.cpus.unwrap_or(settings.shards).get() as f64;
-        if settings.method == Method::Ramp && summary.all_clients_busy && cpu_seconds < 0.5 * cpus * summary.seconds {
-            sample.notes.push("all clients were busy while the server was not: try more `clients`".into());
-        }
-        let due = 1.0 - 1.0 / settings.per_session.get() as f64;
-        if summary.negotiated.is_some() && (summary.resumable as f64) < (due - 0.05) * summary.connections as f64 {
-            sample.notes.push("sessions had fewer connections than `per_session`: try a longer `duration`".into());
-        }
-        if summary.resumed * 10 < summary.resumable * 9 {
-            sample.notes.push("it resumed under 90% of the sessions that it was offered".into());
-        }
-    }
 }
