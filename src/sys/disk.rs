@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 use super::secret_buffer::SecretBuffer;
 
 /// What a file is read for, which decides how large it may be. `docs/operations.md` states the limits.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileRole {
     Configuration,
     /// A certificate with its chain, or a private key.

@@ -211,6 +211,11 @@ fn a_password_file_is_watched_and_never_served_and_the_log_names_the_user() {
     server.wait_until("the new file is in force", || with("alice:s:cret") == 401);
     assert_eq!(["bob:s:cret", "carol:plain"].map(with), [200, 401]);
     assert!(!server.reload());
+
+    std::fs::remove_file(server.folder.path("www/users")).unwrap();
+    server.wait_until("a deleted file admits nobody", || with("bob:s:cret") == 401);
+    server.folder.write("www/users", ALICE);
+    server.wait_until("the file is back", || with("alice:s:cret") == 200);
 }
 
 #[test]

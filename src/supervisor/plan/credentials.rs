@@ -2,6 +2,7 @@
 //! are kept, so that a half-written one does no harm.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -354,7 +355,17 @@ impl<'a> Loader<'a> {
 
     /// A file that has changed and gone bad gives its last good contents.
     pub fn parse<T>(&mut self, path: &Path, role: FileRole, parse: impl Fn(&Path, &[u8]) -> Result<T>) -> Result<T> {
-        let read = self.disk.read_as(path, role).with_context(|| format!("cannot read {}", path.display()));
+        let read = match self.disk.read_as(path, role) {
+            // Whoever deletes a password file means to shut its users out.
+            Err(error)
+                if error.kind() == io::ErrorKind::NotFound
+                    && (role, self.reason) == (FileRole::Passwords, PlanReason::FileChanged) =>
+            {
+                self.note_problem(path, format!("{} is gone", path.display()), "nobody is admitted until it is back");
+                Ok(Contents::default())
+            }
+            read => read.with_context(|| format!("cannot read {}", path.display())),
+        };
         let (parsed, bytes) = match (
             read.and_then(|bytes| Ok((parse(path, &bytes)?, Arc::new(bytes)))),
             self.credentials.last_good.get(path),
