@@ -68,7 +68,8 @@ impl Accepted {
             add_vary(&mut response.fields);
         }
         let is_suitable = is_suitable(response);
-        if is_suitable {
+        // RFC 9110, section 15.3.7: a part has the `Vary` that the whole would have.
+        if is_suitable || (response.status == StatusCode::PARTIAL_CONTENT && is_compressible(&response.fields)) {
             add_vary(&mut response.fields);
         }
         is_suitable
@@ -80,8 +81,13 @@ fn is_suitable(response: &Response) -> bool {
     let is_long = response.length == BodyLength::Unknown || matches!(response.length, BodyLength::Known(MIN_LENGTH..));
     is_long
         && !matches!(response.status.as_u16(), ..200 | 204..=206 | 304)
-        && fields.named("content-type").next().is_some_and(is_text)
-        && fields.named("content-encoding").chain(fields.named("content-range")).next().is_none()
+        && fields.named("content-range").next().is_none()
+        && is_compressible(fields)
+}
+
+fn is_compressible(fields: &Fields) -> bool {
+    fields.named("content-type").next().is_some_and(is_text)
+        && fields.named("content-encoding").next().is_none()
         && !lists(fields, "cache-control", "no-transform")
 }
 

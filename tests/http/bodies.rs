@@ -88,7 +88,7 @@ fn only_text_is_compressed_and_the_head_says_so() {
         ("gzip;q=0, br", html, "", true),
         ("gzip", "200 OK\r\nContent-Type: image/png", "", false),
         ("gzip", "200 OK\r\nContent-Type: text/event-stream", "", false),
-        ("gzip", "206 Partial Content\r\nContent-Type: text/html", "", false),
+        ("gzip", "206 Partial Content\r\nContent-Type: text/html", "", true),
         ("gzip", &format!("{html}\r\nContent-Encoding: br"), "br", false),
         ("gzip", &format!("{html}\r\nCache-Control: public, no-transform"), "", false),
     ] {
