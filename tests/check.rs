@@ -255,3 +255,18 @@ fn a_loop_is_found_beside_unrelated_routes_and_a_ca_may_be_spelled_twice() {
         "root = '.'\nclient_ca = 'site.pem'\n[[listener.route]]\nnames = ['localhost']\nclient_ca = './site.pem'";
     assert_eq!(check(twice), "");
 }
+
+#[test]
+fn what_has_a_meaning_only_in_nginx_is_named() {
+    let folder = Folder::new();
+    for (keys, hint) in [
+        ("redirect = { to = '/new/$1' }", "$1 is only text"),
+        ("replace_path = '/new/$1'", "$1 is only text"),
+        ("respond = { status = 444 }", "only in nginx"),
+    ] {
+        folder.configure("", &format!("mode = 'http'\nroot = '.'\n[[listener.route]]\npaths = ['/old/']\n{keys}"));
+        let output = folder.command("check --config ringbolt.toml").output().unwrap();
+        let text = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success() && text.contains("ringbolt.toml:") && text.contains(hint), "{text}");
+    }
+}

@@ -67,3 +67,9 @@ pub fn variable_in(value: &str) -> Option<String> {
         Some(format!("${name} is a variable of nginx's, and only text here: {fix}"))
     })
 }
+
+/// Describes a reference to a regular expression's group in a URL or a path, with the fix.
+pub fn capture_in(value: &str) -> Option<String> {
+    let digit = value.split('$').skip(1).find_map(|rest| rest.chars().next().filter(char::is_ascii_digit))?;
+    Some(format!("${digit} is only text here: remove it, since the rest of the path is appended, or write %24 for a $"))
+}

@@ -129,7 +129,7 @@ fn in_service(keys: &ServiceKeys, place: &str) -> Vec<Remark> {
         rules.iter().flatten().filter_map(|(_, value)| nginx::variable_in(value)).for_each(|cause| add(key, &cause));
     }
     let redirect = keys.redirect.as_ref().map(|redirect| &redirect.0.to.0);
-    if let Some(cause) = redirect.and_then(|to| nginx::variable_in(&to.0)) {
+    if let Some(cause) = redirect.and_then(|to| nginx::variable_in(&to.0).or_else(|| nginx::capture_in(&to.0))) {
         add("redirect", &cause);
     } else if redirect.is_some_and(|to| !to.has_sound_host()) {
         add(

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use crate::config::schema::listener::RouteTable;
-use crate::config::{PathRule, Route};
+use crate::config::{PathRule, Route, nginx};
 
 pub fn check(table: &RouteTable, route: &Route) -> Result<(), String> {
     for (key, is_set) in [("strip_path", table.strip_path.is_some()), ("replace_path", table.replace_path.is_some())] {
@@ -13,6 +13,9 @@ pub fn check(table: &RouteTable, route: &Route) -> Result<(), String> {
     }
     if route.strip_path && route.replace_path.is_some() {
         return Err("both strip_path and replace_path are set: keep one".into());
+    }
+    if let Some(cause) = route.replace_path.as_deref().and_then(nginx::capture_in) {
+        return Err(cause);
     }
     if route.new_prefix().is_some() && route.paths.iter().any(|path| path.starts_with('*')) {
         return Err(

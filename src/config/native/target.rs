@@ -70,6 +70,9 @@ fn redirect(table: &RedirectTable) -> Result<Redirect, String> {
 
 fn respond(table: &RespondTable, folder: &Path) -> Result<Respond, String> {
     let status = table.status.map_or(200, |status| status.0 as u16);
+    if status == 444 {
+        return Err("444 closes the connection only in nginx: write 404, or allow = [] to refuse everyone".into());
+    }
     let body = match (&table.file, &table.text) {
         (Some(_), Some(_)) => return Err("respond has both file and text: keep one".into()),
         (None, None) => None,
