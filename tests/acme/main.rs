@@ -13,9 +13,9 @@ mod wildcards;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::PathBuf;
 use std::process::Command;
 
+use mock::stored;
 use pebble::{EXTERNAL_KEY, Pebble};
 use rustls::pki_types::CertificateDer;
 use support::{EchoBackend, Folder, Offer, Ringbolt};
@@ -62,10 +62,6 @@ fn wait_for_certificate(server: &Ringbolt, name: &str) -> CertificateDer<'static
     // The shards are given a new certificate one after another, so one handshake does not speak for all of them.
     server.wait_until("the CA's certificate is served", || (0..16).all(|_| issued(server, name).is_some()));
     issued(server, name).unwrap()
-}
-
-fn stored(folder: &Folder, file: &str) -> PathBuf {
-    fs::read_dir(folder.path("storage/v1")).unwrap().next().unwrap().unwrap().path().join(file)
 }
 
 #[test]

@@ -129,8 +129,13 @@ impl MockCa {
     }
 
     pub fn stored(&self, file: &str) -> PathBuf {
-        crate::stored(&self.folder, file)
+        stored(&self.folder, file)
     }
+}
+
+/// Returns the path of a file of the one account whose storage is in `folder`.
+pub fn stored(folder: &Folder, file: &str) -> PathBuf {
+    std::fs::read_dir(folder.path("storage/v1")).unwrap().next().unwrap().unwrap().path().join(file)
 }
 
 fn serve(mut socket: &TcpStream, state: &Mutex<State>, base: &str) -> Option<()> {

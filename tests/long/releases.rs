@@ -1,5 +1,9 @@
-//! Upgrades from an earlier release to this tree and back, under load. `scripts/releases` runs it.
+//! Upgrades from an earlier release to this tree and back, under load, and with the ACME storage that the release has made.
+//! `scripts/releases` runs it.
 
+#[allow(dead_code)]
+#[path = "../acme/mock.rs"]
+mod mock;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -18,11 +22,20 @@ fn main() {
     let text = "0123456789".repeat(100_000);
     folder.write("www/file", &text);
     let web = "[[listener.route]]\nnames = ['web']\nmode = 'http'\nroot = 'www'";
-    folder.configure(if is_root { "user = 'nobody'" } else { "" }, &format!("{}\n{web}", backend.setting()));
+    let ca = mock::MockCa::new();
+    let top = format!("{}\n{}", if is_root { "user = 'nobody'" } else { "" }, ca.table());
+    let ordered = format!("[[listener.route]]\nacme = ['a.test']\n{}", backend.setting());
+    folder.configure(&top, &format!("{}\n{web}\n{ordered}", backend.setting()));
     let program = folder.path("program");
     symlink(&earlier, &program).unwrap();
     let command = folder.command_of(program.to_str().unwrap(), "serve --config ringbolt.toml");
     let server = folder.launch(command);
+
+    let is_served = |number: usize| {
+        let issued = ca.state().issued.get(number).cloned();
+        (0..16).all(|_| Some(Offer::new().name("a.test").connect(server.address()).unwrap().certificate()) == issued)
+    };
+    server.wait_until("the release serves the CA's certificate", || is_served(0));
 
     let offer = Offer::new();
     let load = Load::on(server.address());
@@ -48,6 +61,7 @@ fn main() {
             client.echo(&payload(100_000));
         }
         assert!(offer.connect(server.address()).unwrap().is_resumed());
+        assert!(is_served(0));
         println!("upgraded to {}", next.display());
     }
     load.finish();
@@ -60,5 +74,11 @@ fn main() {
         assert_eq!(client.read_rest(), (vec![], true));
     }
     server.wait_until("every old process has exited", || !pids.iter().any(|&pid| is_running(pid)));
-    println!("no connection failed, sessions resumed, and every old process has exited");
+    assert_eq!(ca.state().order_requests.len(), 1);
+    std::fs::remove_file(ca.stored("certificates/a.test.pem")).unwrap();
+    std::fs::remove_file(ca.stored("orders/a.test.json")).unwrap();
+    assert!(server.upgrade());
+    server.wait_until("this tree has ordered a certificate", || is_served(1));
+    assert_eq!(ca.state().accounts, 1);
+    println!("no connection failed, sessions resumed, the certificate and account were kept, and old processes exited");
 }
