@@ -26,8 +26,6 @@ pub struct QuicConnection {
     mailbox: Rc<Mailbox>,
     timer: Deadline,
     is_forgotten: bool,
-    /// About this many bytes of streams wait in quinn for nothing but a later turn.
-    pub backlog: usize,
     /// When the last datagram came.
     pub last_heard: Instant,
 }
@@ -51,7 +49,6 @@ impl QuicConnection {
             mailbox,
             timer,
             is_forgotten: false,
-            backlog: 0,
             last_heard: deadline::now(),
         })
     }
@@ -98,7 +95,6 @@ impl QuicConnection {
                 buffer.clear();
             }
         });
-        self.backlog = if sent >= MAX_BATCH { self.backlog.saturating_sub(sent) } else { 0 };
         if sent >= MAX_BATCH {
             ring::defer(context.waker().clone());
         }

@@ -12,8 +12,8 @@ use crate::admission::MemoryCharge;
 use crate::http::decoded_head::{BadHead, REQUEST_LIMITS};
 use crate::http::http3::{self, ErrorCode, MessageReader, Part};
 use crate::http::{BodyLength, Fields, Method, Request, Response, StatusCode, Version};
-use crate::runtime::buffers::{MAX_BATCH, SMALL_BATCH};
-use crate::runtime::{deadline, ring};
+use crate::runtime::buffers::SMALL_BATCH;
+use crate::runtime::deadline;
 use crate::service::connection::{Connection, PerDirection};
 use crate::service::http::client::{BodyPart, Client, Gone};
 use crate::telemetry::outcome::{Outcome, Reason};
@@ -208,7 +208,6 @@ impl<'a, 'w> Http3Client<'a, 'w> {
                 }
             };
             wire.unsent -= count;
-            wire.quic.backlog += count;
             self.connection.count(Direction::Out, TransferMethod::UserSpace, count);
             self.last_progress = deadline::now();
         }
@@ -302,18 +301,12 @@ impl Client for Http3Client<'_, '_> {
         }
     }
 
-    fn poll_space(&mut self, context: &mut Context<'_>, is_bulk: bool, _: u64) -> Poll<Result<usize, Outcome>> {
+    fn poll_space(&mut self, _: &mut Context<'_>, is_bulk: bool, _: u64) -> Poll<Result<usize, Outcome>> {
         // A head alone waits for the first content.
         if !self.unsent.is_empty() || self.frames.len() > SMALL_BATCH {
             ready!(self.poll_write())?;
         }
-        let wire = self.wire()?;
-        // Content that is read before this turn can send it would have left the CPU's cache by then.
-        if is_bulk && wire.quic.backlog >= MAX_BATCH {
-            ring::defer(context.waker().clone());
-            return Poll::Pending;
-        }
-        Poll::Ready(Ok(match wire.unsent {
+        Poll::Ready(Ok(match self.wire()?.unsent {
             MAX_UNSENT.. => MIN_BATCH,
             _ if is_bulk => BULK_BATCH,
             _ => SMALL_BATCH,
