@@ -32,7 +32,7 @@ mod windows;
 
 pub use error::{ConnectionError, ErrorCode, Reset};
 pub use event::Event;
-pub use frame::{FULL_DATA, StreamId};
+pub use frame::{FULL_DATA, HEADER_LENGTH, StreamId};
 pub use inbox::ReceiveBuffer;
 pub use inflow::Growth;
 pub use state::{Core, Intake, MAX_STREAMS};

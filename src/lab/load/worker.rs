@@ -90,7 +90,8 @@ impl<'a> Worker<'a> {
             start,
             request: Request::new(plan, pace),
             poll: Poll::new()?,
-            scratch: vec![0; 128 << 10],
+            // Small reads keep a limited rate even.
+            scratch: vec![0; if plan.read_rate.is_some() { 16 << 10 } else { 128 << 10 }],
             connections: Slab::new(),
             spare: Vec::new(),
             in_flight: 0,

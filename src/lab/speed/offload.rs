@@ -68,7 +68,7 @@ pub fn compare(duration: Duration) -> Comparison {
 fn measure(duration: Duration, has_kernel_tls: bool) -> Result<Vec<Row>> {
     let control = RunControl::new(Arc::default());
     let mut fixtures = Fixtures::new()?;
-    let backend = Backend::start(1)?;
+    let backend = Backend::start(1, false)?;
     let mut start = |mode| Subject::start(mode, &mut fixtures, backend.address, &control);
     let user_space = start(KtlsMode::Off)?;
     let kernel = has_kernel_tls.then(|| start(KtlsMode::Always)).transpose()?;

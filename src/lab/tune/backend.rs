@@ -23,7 +23,8 @@ pub struct Backend {
 }
 
 impl Backend {
-    pub fn start(threads: usize) -> io::Result<Self> {
+    /// With `yields`, it gives its CPU up after each part of a large reply, so that it does not delay clients that share it.
+    pub fn start(threads: usize, yields: bool) -> io::Result<Self> {
         let mut backend = Self { address: (Ipv4Addr::LOCALHOST, 0).into(), threads: Vec::new() };
         for _ in 0..threads {
             let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)?;
@@ -37,9 +38,10 @@ impl Backend {
             let poll = Poll::new()?;
             poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
             let waker = Waker::new(poll.registry(), STOP)?;
-            backend
-                .threads
-                .push((waker, thread::Builder::new().name("backend".into()).spawn(|| serve(poll, listener))?));
+            backend.threads.push((
+                waker,
+                thread::Builder::new().name("backend".into()).spawn(move || serve(poll, listener, yields))?,
+            ));
         }
         Ok(backend)
     }
@@ -55,13 +57,16 @@ impl Drop for Backend {
     }
 }
 
-fn serve(mut poll: Poll, listener: TcpListener) -> io::Result<()> {
+fn serve(mut poll: Poll, listener: TcpListener, yields: bool) -> io::Result<()> {
     let filler = vec![b'x'; 256 << 10];
     let mut scratch = vec![0; 256 << 10];
     let mut connections: Slab<Connection> = Slab::new();
     let mut events = Events::with_capacity(1024);
     let mut paused = Vec::new();
     loop {
+        if yields && !paused.is_empty() {
+            thread::yield_now();
+        }
         match poll.poll(&mut events, (!paused.is_empty()).then_some(Duration::ZERO)) {
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,
             other => other?,

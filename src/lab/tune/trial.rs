@@ -62,7 +62,8 @@ impl<'a> Trial<'a> {
         }
         let layout = Layout::new(settings, &host.cpus);
         cpus::move_to(&layout.load)?;
-        let backend = Backend::start(layout.load.len()).context("cannot start the backend")?;
+        let yields = settings.bulk > 0 && settings.placement == Placement::Split;
+        let backend = Backend::start(layout.load.len(), yields).context("cannot start the backend")?;
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let plan = plan(kind, settings, address, layout.load.len())?;
         let folder = tempfile::tempdir_in(fixtures.folder()).context("cannot create a temporary folder")?;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, sockopt};
+use rustix::net::{RecvFlags, SendFlags, Shutdown, sockopt};
 use socket2::SockAddr;
 
 use super::slot::{Op, Slot};
@@ -357,9 +357,11 @@ fn send_directly(slot: &mut Slot, bytes: &[u8], flags: SendFlags) -> usize {
     let staged = slot.staged.len();
     let sent = slot.send_limit().and_then(|limit| {
         let first = &slot.staged[..staged.min(limit)];
-        let parts = [IoSlice::new(first), IoSlice::new(&bytes[..bytes.len().min(limit - first.len())])];
         let flags = flags | SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        rustix::net::sendmsg(&slot.descriptor, &parts, &mut SendAncillaryBuffer::default(), flags)
+        match [first, &bytes[..bytes.len().min(limit - first.len())]] {
+            [only, []] | [[], only] => rustix::net::send(&slot.descriptor, only, flags),
+            parts => rustix::net::sendmsg(&slot.descriptor, &parts.map(IoSlice::new), &mut Default::default(), flags),
+        }
     });
     let sent = wrote(slot, sent, staged + bytes.len());
     if !slot.output_failed {

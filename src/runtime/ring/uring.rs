@@ -34,6 +34,10 @@ const POLL_FIRST: u16 = 1;
 const ACCEPT_FLAGS: i32 = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
 const HOLD_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// Up to this many new messages get a turn to themselves, ahead of the deferred tasks, and at most this often in a row.
+const FEW_RECEIVES: usize = 8;
+const MAX_PASSED_OVER: u8 = 2;
+
 thread_local! {
     // The ring is never dropped, because operations still in flight when the thread ends would point into freed slots.
     static RING: ManuallyDrop<RefCell<Option<Ring>>> = const { ManuallyDrop::new(RefCell::new(None)) };
@@ -52,6 +56,10 @@ pub struct Ring {
     held: VecDeque<(Instant, usize)>,
     lent: Vec<usize>,
     deferred: Vec<Waker>,
+    /// How many receives have completed in this turn.
+    receives: usize,
+    /// For how many turns the deferred tasks have been passed over.
+    passed_over: u8,
 }
 
 pub fn install() -> io::Result<()> {
@@ -74,6 +82,8 @@ pub fn install() -> io::Result<()> {
         held: VecDeque::new(),
         lent: Vec::new(),
         deferred: Vec::new(),
+        receives: 0,
+        passed_over: 0,
     };
     ring.watch_writable();
     RING.with(|cell| std::mem::forget(cell.replace(Some(ring))));
@@ -144,8 +154,20 @@ impl Ring {
             self.wait_for_wakeup(wait);
             self.enter(Some(Duration::ZERO))?;
         }
-        self.deferred.drain(..).for_each(Waker::wake);
+        self.wake_deferred();
         Ok(())
+    }
+
+    /// What a task writes leaves at the end of its turn, so a small request would wait for a download's batch twice at
+    /// each of its steps. A turn with many messages is long, and the downloads keep their share of it.
+    fn wake_deferred(&mut self) {
+        let has_few = (1..=FEW_RECEIVES).contains(&std::mem::take(&mut self.receives));
+        if has_few && !self.deferred.is_empty() && self.passed_over < MAX_PASSED_OVER {
+            self.passed_over += 1;
+            return;
+        }
+        self.passed_over = 0;
+        self.deferred.drain(..).for_each(Waker::wake);
     }
 
     fn wait_for_wakeup(&self, wait: Option<Duration>) {
@@ -237,6 +259,7 @@ impl Ring {
     }
 
     fn received(&mut self, key: usize, result: Result<usize, Errno>, flags: u32) {
+        self.receives += 1;
         let slot = &mut self.slots[key];
         if let Some(id) = cqueue::buffer_select(flags) {
             // SAFETY: both come from this completion, which is handled once.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Buf;
 
 use super::turns::{SendScheduler, Waiting};
-use crate::http::http2::{Core, FULL_DATA, ReceiveBuffer, StreamId};
+use crate::http::http2::{Core, FULL_DATA, HEADER_LENGTH, ReceiveBuffer, StreamId};
 use crate::runtime::buffers::{self, MAX_BATCH, SMALL_BATCH};
 use crate::runtime::{deadline, ring};
 use crate::service::connection::{TcpConnection, client_failed};
@@ -66,6 +66,13 @@ struct Room {
     /// Whether the kernel has been asked. That costs a system call, which a small batch does without.
     is_exact: bool,
     is_blocked: bool,
+}
+
+/// Returns the longest frame from `offset` after which the file's pages begin on a cipher block of the next frame's record.
+/// The kernel has to copy each block that spans two pages.
+fn aligned_length(offset: u64) -> usize {
+    const BLOCK: u64 = 16;
+    FULL_DATA - ((offset + (FULL_DATA - HEADER_LENGTH) as u64) % BLOCK) as usize
 }
 
 impl<'a> Wire<'a> {
@@ -201,8 +208,9 @@ impl<'a> Wire<'a> {
         // Each `sendfile` would otherwise push a packet of its own.
         self.stream.socket.set_cork(true);
         let (mut sent, mut has_room) = (0, Ok(true));
-        while sent < count && matches!(has_room, Ok(true)) {
-            let length = FULL_DATA.min(count - sent);
+        // A short rest waits for the next turn, in which it begins a full frame.
+        while (sent == 0 || count - sent >= FULL_DATA) && matches!(has_room, Ok(true)) {
+            let length = aligned_length(offset + sent as u64).min(count - sent);
             has_room = self.send_file_frame(id, file, offset + sent as u64, length);
             sent += length;
         }
