@@ -1,4 +1,4 @@
-//! The requests that are under way on one connection, for the `connections` command.
+//! The requests that are under way on one connection.
 
 use std::cell::{Ref, RefCell};
 use std::sync::Arc;

@@ -26,6 +26,8 @@ use crate::service::pause::state::{DownloadState, RequestSummary};
 use crate::telemetry::outcome::{Outcome, Reason};
 
 const READ_AHEAD: u64 = 8 * MAX_BATCH as u64;
+/// What a worker has read waits for room, so the downloads of one connection share this much.
+const MAX_ON_WORKERS: usize = 2 * MAX_BATCH;
 /// After this, what a worker has read may have been evicted again.
 const STAYS_CACHED: Duration = Duration::from_secs(5);
 
@@ -114,6 +116,7 @@ impl Download {
         }
         // Some file systems cannot say what is in memory. On them every batch is read by a worker.
         let left = self.left.clone();
+        let count = count.min(MAX_ON_WORKERS / exchange.connection.requests.slots().iter().flatten().count().max(1));
         let read = move |file: &File| {
             let _ = rustix::fs::fadvise(
                 file,

@@ -1,32 +1,35 @@
 //! Shares the socket's room and the connection's window between the streams that wait for them.
 //!
-//! Small replies go first. Large ones take turns at the rest of a batch, since one large read and write costs less than several
-//! small ones.
+//! Small replies go first. Large ones get equal shares of a batch, in rotation. A few take whole batches in turn.
 
 use crate::http::http2::FULL_DATA;
+use crate::runtime::buffers::SMALL_BATCH;
 use crate::service::http::versions::tasks::{Slot, Slots};
+
+/// Up to this many large replies take whole batches, since one large read and write costs less than several small ones.
+const FEW_BULK: u32 = 4;
 
 /// The streams that wait.
 #[derive(Clone, Copy, Default)]
 pub struct Waiting {
     small: Slots,
     bulk: Slots,
-    /// Whether a large reply has been served in this round.
-    has_rotated: bool,
+    /// Whether the large replies were few when the round began.
+    are_few: bool,
 }
 
 #[derive(Default)]
 pub struct SendScheduler {
     waiting: Waiting,
-    /// The large reply that went first in the last round.
+    /// The large reply that was served last.
     last: u8,
-    /// The stream whose turn it is.
-    present: Option<u8>,
+    /// The stream whose turn it is, and how much more it may send.
+    present: Option<(u8, u32)>,
 }
 
 impl SendScheduler {
     pub fn waiting(&self) -> Waiting {
-        self.waiting
+        Waiting { are_few: self.waiting.bulk.0.count_ones() <= FEW_BULK, ..self.waiting }
     }
 
     pub fn is_waiting(&self, slot: Slot) -> bool {
@@ -36,16 +39,22 @@ impl SendScheduler {
     /// Returns how much of what is `available` the stream may send now. With none, it waits for its turn.
     pub fn ask(&mut self, slot: Slot, is_bulk: bool, available: usize) -> Option<usize> {
         self.forget(slot);
-        let share = if is_bulk {
-            Some(available).filter(|_| self.present == Some(slot as u8))
-        } else {
-            Some(available.min(FULL_DATA))
+        let share = match self.present {
+            _ if !is_bulk => FULL_DATA,
+            Some((present, share)) if usize::from(present) == slot => share as usize,
+            _ => 0,
         };
-        let granted = share.filter(|&granted| granted > 0);
+        let granted = Some(share.min(available)).filter(|&granted| granted > 0);
         if granted.is_none() {
             if is_bulk { &mut self.waiting.bulk } else { &mut self.waiting.small }.insert(slot);
         }
         granted
+    }
+
+    pub fn count_sent(&mut self, bytes: usize) {
+        if let Some((_, share)) = &mut self.present {
+            *share = share.saturating_sub(bytes as u32);
+        }
     }
 
     pub fn forget(&mut self, slot: Slot) {
@@ -53,20 +62,24 @@ impl SendScheduler {
         self.waiting.bulk.remove(slot);
     }
 
-    /// Takes the next stream out of `round`, and gives it its turn.
-    pub fn begin_turn(&mut self, round: &mut Waiting) -> Option<Slot> {
+    /// Takes the next stream out of `round`, and gives it its turn and its share of `room`.
+    pub fn begin_turn(&mut self, round: &mut Waiting, room: usize) -> Option<Slot> {
+        let are_few = round.are_few;
+        let sharers = if are_few { 1 } else { round.bulk.0.count_ones().max(1) };
+        let frames = (room / SMALL_BATCH).div_ceil(sharers as usize).max(1);
         let slot = round.small.next().or_else(|| {
             let later = Slots(round.bulk.0 & (!1 << self.last)).next();
             later.or_else(|| round.bulk.next()).inspect(|&slot| {
-                round.bulk.remove(slot);
-                // The others of a round get only what is left, which does not count as their turn.
-                if !std::mem::replace(&mut round.has_rotated, true) {
-                    self.last = slot as u8;
+                if are_few {
+                    round.drop_bulk()
+                } else {
+                    round.bulk.remove(slot)
                 }
+                self.last = slot as u8;
             })
         })?;
         self.forget(slot);
-        self.present = Some(slot as u8);
+        self.present = Some((slot as u8, (frames * FULL_DATA) as u32));
         Some(slot)
     }
 
@@ -102,20 +115,20 @@ mod tests {
             assert_eq!(turns.ask(100, false, 0), None);
             let mut round = turns.waiting();
             for _ in 0..3 {
-                order.extend(turns.begin_turn(&mut round));
+                order.extend(turns.begin_turn(&mut round, SMALL_BATCH));
                 turns.end_turn();
             }
         }
-        assert_eq!(order, [100, 3, 70, 100, 70, 127, 100, 127, 3]);
+        assert_eq!(order, [100, 3, 100, 70, 100, 127]);
     }
 
     #[test]
-    fn a_large_reply_sends_only_in_its_turn() {
+    fn many_share_a_batch_equally_in_whole_frames() {
         let mut turns = SendScheduler::default();
-        let _ = [1, 2].map(|slot| turns.ask(slot, true, 1 << 20));
-        assert_eq!(turns.begin_turn(&mut turns.waiting()), Some(1));
-        assert_eq!([1, 2].map(|slot| turns.ask(slot, true, 1 << 20)), [Some(1 << 20), None]);
-        turns.end_turn();
-        assert!(turns.ask(1, true, 1 << 20).is_none() && turns.is_waiting(1));
+        (0..8).for_each(|slot| assert_eq!(turns.ask(slot, true, 1 << 20), None));
+        let slot = turns.begin_turn(&mut turns.waiting(), 16 * SMALL_BATCH).unwrap();
+        assert_eq!(turns.ask(slot, true, 1 << 20), Some(2 * FULL_DATA));
+        turns.count_sent(2 * FULL_DATA);
+        assert!(turns.ask(slot, true, 1 << 20).is_none() && turns.is_waiting(slot));
     }
 }

@@ -167,11 +167,7 @@ impl<'a> Wire<'a> {
             round.drop_bulk();
         }
         let room = Some(self.room(round.has_bulk())).filter(|&room| room > 0)?;
-        // Less than a record is not worth another read and write, and the next turn comes at once.
-        if room < SMALL_BATCH && self.room.written > 0 {
-            round.drop_bulk();
-        }
-        self.turns.begin_turn(round)
+        self.turns.begin_turn(round, room)
     }
 
     /// Whether the socket has been found full in this turn.
@@ -183,7 +179,7 @@ impl<'a> Wire<'a> {
     }
 
     pub fn send_content(&mut self, id: StreamId, content: &[u8], is_last: bool) {
-        self.last_content = deadline::now();
+        self.count_content(content.len());
         if !(MIN_DIRECT..=MAX_BATCH).contains(&content.len()) || self.core.output.len() > SMALL_BATCH {
             return self.core.send_data(id, content, is_last);
         }
@@ -191,6 +187,11 @@ impl<'a> Wire<'a> {
         let length = frames.remaining();
         let written = self.stream.write_parts(frames);
         self.note_written(length, written);
+    }
+
+    fn count_content(&mut self, bytes: usize) {
+        self.turns.count_sent(bytes);
+        self.last_content = deadline::now();
     }
 
     /// How long ago the client last took content of any stream.
@@ -223,7 +224,7 @@ impl<'a> Wire<'a> {
         if !self.core.begin_data_frame(id, length, false) {
             return Err(Reason::ClientReset.into());
         }
-        self.last_content = deadline::now();
+        self.count_content(length);
         self.write_output();
         let sent = match self.stream.poll_send_file(&Context::from_waker(&self.task), file, offset, length) {
             Poll::Ready(Ok(sent)) => sent,
