@@ -132,7 +132,7 @@ reasons! {
 
     BadRequest "bad_request" Client "the HTTP request is malformed",
     AmbiguousPath "ambiguous_path" Client "a backend could read the path as that of another route",
-    LengthRequired "length_required" Client "the body has no Content-Length, which a backend that speaks HTTP/1.0 needs",
+    LengthRequired "length_required" Client "the body has no Content-Length, which its backend needs",
     RequestTimeout "request_timeout" Client "the HTTP request did not arrive in time",
     FileFailed "file_failed" Ringbolt "a file could not be sent whole",
 }

@@ -78,6 +78,10 @@ fn description(path: &str, body: &[u8]) -> String {
 fn django_under_gunicorn_reads_a_body_of_unknown_length() {
     for worker in ["sync", "gthread"] {
         let django = Django::gunicorn(worker);
+        let first = django.upload(VERSIONS[0], 1 << 21);
+        // A worker that closes with the upload unread may reset the connection before its reply is read.
+        let is_refused = first.as_ref().is_err_and(|said| said.ends_with("|411") || said.ends_with("|502"));
+        assert!(is_refused, "before gunicorn is known: {first:?}");
         for (version, length) in
             VERSIONS.into_iter().flat_map(|version| [0, 10, 70_000, 1 << 20, 3 << 20].map(|length| (version, length)))
         {

@@ -88,7 +88,11 @@ async fn gather<'a, C: Client>(
     let max_pause = if needs_length { timeout } else { MAX_GATHER_PAUSE.min(timeout) };
     let mut body = GatheredBody::new(connection.shard.gather_budget.charge(exchange.client_address.ip()));
     match body.gather(&mut exchange.request, &mut exchange.client, exchange.deadline, max_pause).await? {
-        Gathered::Whole if needs_length || body.trailers.as_ref().is_some_and(|trailers| trailers.is_empty()) => {
+        Gathered::Whole
+            if needs_length
+                || may_ignore_chunks
+                || body.trailers.as_ref().is_some_and(|trailers| trailers.is_empty()) =>
+        {
             gather::declare_length(&mut exchange.request, body.content.len() as u64);
         }
         Gathered::TimedOut if needs_length => {

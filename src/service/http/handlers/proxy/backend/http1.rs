@@ -102,8 +102,9 @@ impl<'a> Http1Backend<'a> {
         if let Some(endpoint) = self.endpoint {
             endpoint.note_reply(version, &response);
         }
-        // Such a server has taken the chunks for no body at all, so the client must not be told of a success.
-        if version == Version::Http10 && !self.encoder.is_transparent() && response.status.as_u16() < 400 {
+        // Such a server may have taken the chunks for no body at all, so the client must not be told of a success.
+        let may_ignore_chunks = version == Version::Http10 || self.endpoint.is_some_and(Endpoint::may_ignore_chunks);
+        if may_ignore_chunks && !self.encoder.is_transparent() && response.status.as_u16() < 400 {
             return Err(RequestError::new(Reason::LengthRequired, StatusCode::LENGTH_REQUIRED));
         }
         self.body = BodyDecoder::for_response(if has_body { framing } else { Framing::None });
