@@ -73,6 +73,9 @@ impl HttpClient {
                 anyhow!("the reply is too large")
             }
             ureq::Error::Protocol(error) => anyhow!("the reply is not valid HTTP: {error}"),
+            error if error.to_string().contains("CaUsedAsEndEntity") => {
+                anyhow!("its certificate is a CA's own: give it one with CA:FALSE, or one that this CA has issued")
+            }
             ureq::Error::Io(error) => error.into(),
             other => other.into(),
         }

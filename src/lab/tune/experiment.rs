@@ -189,6 +189,7 @@ impl Cell {
                 _ => {}
             }
         }
+        ensure!(keys.get("http").is_none_or(Value::is_str), "write `http` in quotes, as in http = \"2\"");
         let per_shard: Option<NonZeroUsize> = take(&mut keys, "clients_per_shard")?;
         let mut settings: Settings = keys.try_into().map_err(one_line)?;
         ensure!(per_shard.is_none() || settings.clients.is_none(), "set `clients` or `clients_per_shard`, not both");
