@@ -158,6 +158,26 @@ fn http3_can_be_switched_on_and_upgraded_after_the_drop_as_root() {
 }
 
 #[test]
+fn a_socket_from_systemd_serves_every_shard_and_outlasts_an_upgrade() {
+    let folder = Folder::new();
+    folder.write("www/small", "small");
+    let socket = std::net::UdpSocket::bind(("127.0.0.1", free_port())).unwrap();
+    folder.configure(
+        "",
+        &format!("mode = 'http'\nhttp3 = true\nroot = 'www'\naddress = '{}'", socket.local_addr().unwrap()),
+    );
+    let mut bash = folder.command_of("bash", "-c");
+    bash.args([
+        "LISTEN_FDS=1 LISTEN_PID=$$ exec \"$0\" serve --config ringbolt.toml 3<&0 </dev/null",
+        env!("CARGO_BIN_EXE_ringbolt"),
+    ]);
+    bash.stdin(std::os::fd::OwnedFd::from(socket));
+    let server = folder.launch(bash);
+    let is_served = || (0..16).all(|_| Quic::connect(server.address()).get("/small") == b"small");
+    assert!(is_served() && server.upgrade() && is_served());
+}
+
+#[test]
 fn bench_speaks_http3() {
     let origin = Origin::new("a");
     let server = origin.behind("", "http3 = true");

@@ -71,3 +71,26 @@ impl ProcessKeys {
         config.into()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use quinn_proto::{DatagramEvent, Endpoint};
+
+    use super::*;
+
+    #[test]
+    fn the_shards_of_a_listener_share_their_reset_tokens_and_listeners_do_not() {
+        let keys = ProcessKeys::generate().unwrap();
+        let token = |(listener, shard): (&str, u16)| {
+            let listener = listener.parse().unwrap();
+            let mut endpoint = Endpoint::new(keys.endpoint_config(listener, shard), None, true, None);
+            let (datagram, mut reset) = ([&[0x40, 0, 0][..], &keys.tag, &[7; 100]].concat(), Vec::new());
+            let event =
+                endpoint.handle(std::time::Instant::now(), listener, None, None, datagram[..].into(), &mut reset);
+            assert!(matches!(event, Some(DatagramEvent::Response(_))));
+            *reset.last_chunk::<16>().unwrap()
+        };
+        let [first, sibling, other] = [("127.0.0.1:1", 0), ("127.0.0.1:1", 1), ("127.0.0.1:2", 0)].map(token);
+        assert!(first == sibling && first != other);
+    }
+}
