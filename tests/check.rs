@@ -265,8 +265,7 @@ fn what_has_a_meaning_only_in_nginx_is_named() {
         ("respond = { status = 444 }", "only in nginx"),
     ] {
         folder.configure("", &format!("mode = 'http'\nroot = '.'\n[[listener.route]]\npaths = ['/old/']\n{keys}"));
-        let output = folder.command("check --config ringbolt.toml").output().unwrap();
-        let text = String::from_utf8(output.stderr).unwrap();
-        assert!(!output.status.success() && text.contains("ringbolt.toml:") && text.contains(hint), "{text}");
+        expect(&folder, 1, "ringbolt.toml:");
+        expect(&folder, 1, hint);
     }
 }
