@@ -123,6 +123,21 @@ mod tests {
     }
 
     #[test]
+    fn many_large_replies_rotate_across_rounds() {
+        let mut turns = SendScheduler::default();
+        let mut order = Vec::new();
+        for _ in 0..3 {
+            assert!([3, 20, 70, 90, 127].iter().all(|&slot| turns.ask(slot, true, 1 << 20).is_none()));
+            let mut round = turns.waiting();
+            for _ in 0..2 {
+                order.extend(turns.begin_turn(&mut round, SMALL_BATCH));
+                turns.end_turn();
+            }
+        }
+        assert_eq!(order, [3, 20, 70, 90, 127, 3]);
+    }
+
+    #[test]
     fn many_share_a_batch_equally_in_whole_frames() {
         let mut turns = SendScheduler::default();
         (0..8).for_each(|slot| assert_eq!(turns.ask(slot, true, 1 << 20), None));
